@@ -1,0 +1,47 @@
+"""The one error that a user's mistake raises, and its wording for a name we don't know."""
+
+import difflib
+from collections.abc import Iterable
+
+_MOST_LISTED = 12
+
+
+class InputError(ValueError):
+    """A mistake in what was asked for. The message names the value and the remedy."""
+
+
+def unknown(kind: str, value: object, choices: Iterable[object]) -> InputError:
+    """The error for a name that is not one of `choices`, with the nearest one suggested.
+
+    >>> print(unknown("task", "revers", ["copy", "reverse"]))
+    Unknown task 'revers'. Did you mean 'reverse'? Choose from: copy, reverse.
+    """
+    by_folded = {str(choice).casefold(): str(choice) for choice in choices}
+    nearest = difflib.get_close_matches(str(value).casefold(), by_folded, n=1, cutoff=0.5)
+    hint = f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+    names = list(by_folded.values())
+    listed = ", ".join(names[:_MOST_LISTED])
+    if len(names) > _MOST_LISTED:
+        listed += f" and {len(names) - _MOST_LISTED} more"
+    return InputError(f"Unknown {kind} {value!r}.{hint} Choose from: {listed or 'none'}.")
+
+
+def check_choice(kind: str, value: object, choices: Iterable[object]) -> None:
+    known = list(choices)
+    if value not in known:
+        raise unknown(kind, value, known)
+
+
+def check_choices(kind: str, values: str | Iterable[str], choices: Iterable[str]) -> list[str]:
+    """One name or several, as a list without repeats. An empty selection is a mistake."""
+    known = list(choices)
+    names = list(dict.fromkeys(values)) if _is_collection(values) else [values]
+    if not names:
+        raise InputError(f"No {kind} was selected. Name at least one.")
+    for name in names:
+        check_choice(kind, name, known)
+    return [str(name) for name in names]
+
+
+def _is_collection(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str)

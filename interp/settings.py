@@ -1,0 +1,51 @@
+"""The base of everything that is stored as JSON or read from a configuration file."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from interp.errors import InputError, unknown
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise InputError(f"Expected a number, not {value!r}.")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
+Count = Annotated[Whole, Field(ge=1)]
+Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
+Fraction = Annotated[Amount, Field(le=1)]
+
+
+class Settings(BaseModel):
+    """Frozen, checked fields. A mistake raises `InputError`, in one line."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def __init__(self, /, **fields: Any) -> None:
+        known = type(self).model_fields
+        for key in fields.keys() - known.keys():
+            raise unknown("configuration key", key, known)
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise InputError(_first_problem(error)) from None
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with some fields changed."""
+        fields = {name: getattr(self, name) for name in type(self).model_fields}
+        return type(self)(**fields | changes)
+
+
+def _first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    if problem["type"] == "value_error":
+        message = str(problem["ctx"]["error"])
+    elif problem["type"] == "missing":
+        message = "A value is required."
+    else:
+        message = f"{problem['msg']}, not {problem['input']!r}."
+    place = ".".join(map(str, problem["loc"]))
+    return f"{place}: {message}" if place else message

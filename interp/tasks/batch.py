@@ -1,0 +1,125 @@
+"""A batch is sequences under tasks. Its tokens and its table are built only when asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from interp.errors import InputError
+from interp.tasks.layout import Layout, Roles
+from interp.tasks.sequences import Sequences
+from interp.tasks.vocabulary import PAD
+
+if TYPE_CHECKING:
+    from interp.tasks.suite import Suite
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Batch:
+    """Row `i` is `sequences[sequence[i]]` under `suite.tasks[task[i]]`."""
+
+    suite: Suite
+    sequences: Sequences
+    sequence: Int[np.ndarray, " batch"]
+    task: Int[np.ndarray, " batch"]
+    origin: str = "custom sequences"
+
+    @classmethod
+    def crossed(
+        cls, suite: Suite, sequences: Sequences, tasks: Sequence[int], origin: str
+    ) -> Batch:
+        """Every sequence under every one of `tasks`, with a sequence's rows together."""
+        sequence = np.repeat(np.arange(len(sequences)), len(tasks))
+        return cls(suite, sequences, sequence, np.tile(tasks, len(sequences)), origin)
+
+    def __len__(self) -> int:
+        return len(self.sequence)
+
+    def __repr__(self) -> str:
+        tasks = [self.suite.task_names[index] for index in np.unique(self.task)]
+        return f"Batch({len(self)} rows of {self.origin}; {', '.join(tasks)})"
+
+    def __getitem__(self, rows: Any) -> Batch:
+        """Some rows, by number, slice or mask. `row` restarts from 0; `sequence` is kept."""
+        rows = rows if isinstance(rows, slice) else np.atleast_1d(np.asarray(rows))
+        sequence = self.sequence[rows] if isinstance(rows, slice) or rows.size else np.empty(0)
+        if len(sequence) == 0:
+            raise InputError("That selection leaves an empty batch. Keep at least one row.")
+        return replace(self, sequence=sequence, task=self.task[rows])
+
+    @property
+    def lengths(self) -> Int[np.ndarray, " batch"]:
+        """The number of items in each row's input."""
+        return self.sequences.lengths[self.sequence]
+
+    @property
+    def rows(self) -> pd.DataFrame:
+        """One line per row: its `sequence`, `task` and `length`."""
+        task = np.array(self.suite.task_names, dtype=object)[self.task]
+        table = pd.DataFrame({"sequence": self.sequence, "task": task, "length": self.lengths})
+        return table.rename_axis("row")
+
+    @cached_property
+    def tokens(self) -> Int[Tensor, "batch pos"]:
+        """The teacher-forced layout, padded on the right."""
+        return self._build_tokens()
+
+    @property
+    def prompts(self) -> Int[Tensor, "batch pos"]:
+        """`tokens`, with everything after the first EOS padded."""
+        return self.tokens.masked_fill(torch.from_numpy(self.layout["segment"] != 0), PAD)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.suite, self.tokens)
+
+    @cached_property
+    def meta(self) -> pd.DataFrame:
+        """One line per real token, in (row, pos) order."""
+        return self.layout.table(self.sequence)
+
+    def mask(self, role: Roles = None) -> Bool[Tensor, "batch pos"]:
+        """Where `tokens` has a role, or any of several. Without one, every real token."""
+        return torch.from_numpy(self.layout.mask(role))
+
+    def check_for(self, suite: Suite) -> None:
+        """Refuse a batch whose tokens would mean something else to a model of `suite`."""
+        differing = [f for f in type(suite).model_fields if getattr(suite, f) != getattr(self.suite, f)]
+        if differing:
+            raise InputError(
+                f"This batch comes from a suite with other {' and '.join(differing)} than the "
+                "model's. Sample it with model.suite.sample."
+            )
+        if "tokens" in vars(self) and not torch.equal(self.tokens, self._build_tokens()):
+            raise InputError(
+                "batch.tokens was edited in place, so it no longer matches batch.meta. "
+                "Edit a clone and pass it to the model, or use suite.parse or suite.pairs."
+            )
+
+    def _build_tokens(self) -> Int[Tensor, "batch pos"]:
+        vocab, lengths = self.suite.vocab, self.lengths
+        longest, lead = lengths.max(), int(self.suite.task_tokens)
+        items = self.sequences.items[self.sequence, :longest].astype(np.int64)
+        labels = self.sequences.labels[self.sequence, :longest]
+        inputs = vocab.first_item + items * vocab.n_labels + labels
+        answers = np.take_along_axis(inputs, self.suite.answer_order(items, lengths, self.task), 1)
+
+        # Prompt and answer have one form: task token, items, EOS.
+        halves = np.full((len(self), 2, lead + longest + 1), PAD)
+        halves[:, :, :lead] = 1 + self.task[:, None, None]
+        halves[:, :, lead:-1] = np.stack([inputs, answers], axis=1)
+        halves[np.arange(len(self)), :, lead + lengths] = vocab.eos
+
+        sizes = (lead + lengths + 1)[:, None]
+        in_half = np.arange(halves.shape[2]) < sizes
+        tokens = np.full((len(self), 2 * halves.shape[2]), PAD)
+        tokens[np.arange(tokens.shape[1]) < 2 * sizes] = halves[np.stack([in_half, in_half], 1)]
+        return torch.from_numpy(tokens)

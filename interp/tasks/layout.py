@@ -1,0 +1,144 @@
+"""What each position of a token tensor is, worked out from the tokens alone.
+
+So roles and relations mean the same under teacher forcing and during generation.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from interp.errors import InputError, check_choice, check_choices
+from interp.tasks.vocabulary import NA, PAD
+
+if TYPE_CHECKING:
+    from interp.tasks.suite import Suite
+
+ROLES = ("task", "input", "eos", "output")
+PREDICTING = "predicting"
+SEGMENTS = ("prompt", "answer")
+
+# A feature cannot take a name that batch.meta, a relation or a result gives to something else.
+RESERVED_NAMES = frozenset(
+    {"row", "pos", "sequence", "task", "role", "segment", "length", "label", "kind", "item"}
+    | {"step", "rank", "group", "position", "residual", "shared", "eos", PREDICTING, *ROLES}
+)
+
+Roles = str | Iterable[str] | None
+Grid = Int[np.ndarray, "batch pos"]
+
+
+def check_roles(role: Roles) -> list[str]:
+    return list(ROLES) if role is None else check_choices("role", role, (*ROLES, PREDICTING))
+
+
+class Layout:
+    """Integer columns of shape [batch, pos], by name, with NA where they don't apply."""
+
+    def __init__(self, suite: Suite, tokens: Int[Tensor, "batch pos"]) -> None:
+        self.suite = suite
+        self._tokens = tokens.cpu()
+        self._lead = int(suite.task_tokens)
+        ids = self._tokens.numpy()
+        is_eos = ids == suite.vocab.eos
+        self.tasks = ids[:, 0] - 1 if suite.task_tokens else np.zeros(len(ids), dtype=int)
+        self.lengths = is_eos.argmax(axis=1) - self._lead
+
+        pos = np.arange(ids.shape[1])
+        self._is_input = (pos >= self._lead) & (pos < self._lead + self.lengths[:, None])
+        well_formed = (self.lengths > 0) & (self.tasks >= 0) & (self.tasks < len(suite.tasks))
+        well_formed &= ~(self._is_input & (ids < suite.vocab.first_item)).any(axis=1)
+        if not well_formed.all():
+            start = "a task token, items" if suite.task_tokens else "items"
+            raise InputError(f"Row {well_formed.argmin()} is no prompt: start with {start} and EOS.")
+
+    def __getitem__(self, name: str) -> Grid:
+        if name in self._visible:
+            return self._visible[name]
+        check_choice("column", name, [*self._visible, *self._from_answer])
+        return self._from_answer[name]
+
+    def needs_answer(self, name: str) -> bool:
+        """Whether a column is computed from the true answer, which the model has not seen."""
+        return name not in self._visible
+
+    def mask(self, role: Roles = None) -> Bool[np.ndarray, "batch pos"]:
+        roles = check_roles(role)
+        chosen = np.isin(self["role"], [ROLES.index(name) for name in roles if name in ROLES])
+        return chosen | (self["step"] != NA) if PREDICTING in roles else chosen
+
+    def table(self, sequence: Int[np.ndarray, " batch"]) -> pd.DataFrame:
+        row, pos = np.nonzero(self.mask())
+        table = {"row": row, "pos": pos, "sequence": sequence[row]}
+        names = {"task": self.suite.task_names, "role": ROLES, "segment": SEGMENTS}
+        for column, values in names.items():
+            table[column] = np.array(values, dtype=object)[self[column][row, pos]]
+        values = [*self.suite.feature_names, "label"]
+        nullable = [*values, *(f"next_{name}" for name in values)]
+        for column in [*nullable, "item", "next_item", "group", "rank", "step"]:
+            table[column] = pd.arrays.IntegerArray(self[column][row, pos], self[column][row, pos] < 0)
+        return pd.DataFrame(table | {"length": self.lengths[row]})
+
+    @cached_property
+    def _visible(self) -> dict[str, Grid]:
+        """Columns that depend only on a position's own token and those before it."""
+        vocab, ids = self.suite.vocab, self._tokens.numpy()
+        real, is_item = ids != PAD, ids >= vocab.first_item
+        pos = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
+        lengths = self.lengths[:, None]
+        in_answer = pos > self._lead + lengths
+        step = pos - (2 * self._lead + lengths)
+
+        fields = np.moveaxis(vocab.decode(self._tokens).numpy(), -1, 0)
+        columns = dict(zip(vocab.fields, fields, strict=True))
+        group = np.full(ids.shape, NA)
+        for index, task in enumerate(self.suite.tasks):
+            if task.group_by:
+                group[self.tasks == index] = columns[task.group_by][self.tasks == index]
+        tests = [real & (ids < vocab.eos), self._is_input, ids == vocab.eos, is_item]
+        return columns | {
+            "pos": pos,
+            "task": np.broadcast_to(self.tasks[:, None], ids.shape),
+            "length": np.broadcast_to(lengths, ids.shape),
+            "role": np.select(tests, range(len(ROLES)), NA),
+            "segment": np.where(real, in_answer, NA),
+            "item": np.where(is_item, (ids - vocab.first_item) // vocab.n_labels, NA),
+            "group": group,
+            "step": np.where(real & (step >= 0) & (step < lengths), step, NA),
+        }
+
+    @cached_property
+    def _from_answer(self) -> dict[str, Grid]:
+        """Columns that follow the true answer, whatever the model has generated."""
+        inputs = slice(self._lead, self._lead + self.lengths.max())
+        items = self["item"][:, inputs].clip(min=0)
+        order = self.suite.answer_order(items, self.lengths, self.tasks)
+        step = self["step"]
+
+        def at_step(in_answer_order: np.ndarray) -> Grid:
+            return np.where(step == NA, NA, np.take_along_axis(in_answer_order, step, axis=1))
+
+        def sort(name: str) -> np.ndarray:
+            return np.take_along_axis(self[name][:, inputs], order, axis=1)
+
+        names = [*self.suite.feature_names, "label", "item"]
+        columns = {f"next_{name}": at_step(sort(name)) for name in names}
+
+        rank = np.full(step.shape, NA)
+        rank[:, inputs] = order.argsort(axis=1)
+        outputs_before = self["pos"] - (2 * self._lead + self["length"] + 1)
+        is_output = self["role"] == ROLES.index("output")
+        columns["rank"] = np.select([self._is_input, is_output], [rank, outputs_before], NA)
+
+        # The first place at or after each step where a new group starts.
+        place, never = np.arange(order.shape[1]), order.shape[1]
+        starts = (np.diff(sort("group"), axis=1, prepend=NA) != 0) & (place < self.lengths[:, None])
+        next_start = np.minimum.accumulate(np.where(starts, place, never)[:, ::-1], axis=1)[:, ::-1]
+        columns["next_group_rank"] = at_step(np.where(next_start == never, NA, next_start))
+        return columns

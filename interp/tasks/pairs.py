@@ -1,0 +1,98 @@
+"""Aligned pairs of batches, for patching: the same lengths, and one difference a row."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from interp.errors import InputError, check_choice
+from interp.seeds import stream
+from interp.tasks.batch import Batch
+from interp.tasks.sequences import Sequences
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Patching runs `base`, with activations from `source`. Each holds its own true answer."""
+
+    base: Batch
+    source: Batch
+    change: str
+
+    def __post_init__(self) -> None:
+        self.source.check_for(self.base.suite)
+        if not np.array_equal(self.base.lengths, self.source.lengths):
+            raise InputError("The batches of a pair need equal lengths, row by row.")
+
+
+def make_pairs(batch: Batch, change: str, seed: int, to: str | None) -> Pairs:
+    check_choice("change", change, ["task", *batch.suite.feature_names, "label"])
+    if to is not None and change != "task":
+        raise InputError(f"`to` names a task, so it cannot go with change={change!r}.")
+    rng = stream(seed, "pairs")
+    if change == "task":
+        return Pairs(batch, replace(batch, task=_other_tasks(batch, rng, to)), change)
+
+    # A sequence gets the same change under each of its tasks.
+    used, sequence = np.unique(batch.sequence, return_inverse=True)
+    old = batch.sequences
+    own = Sequences(old.items[used].astype(int), old.labels[used].astype(int), old.lengths[used])
+    if change == "label":
+        _move_one_label(batch, own, rng)
+    else:
+        _change_one_value(batch, own, change, rng)
+    return Pairs(batch, replace(batch, sequences=own, sequence=sequence), change)
+
+
+def _other_tasks(batch: Batch, rng: np.random.Generator, to: str | None) -> Int[np.ndarray, " row"]:
+    n_tasks = len(batch.suite.tasks)
+    if n_tasks == 1:
+        raise InputError("This suite has one task. Change a feature or a label instead.")
+    if to is None:
+        return (batch.task + rng.integers(1, n_tasks, len(batch))) % n_tasks
+    (target,) = batch.suite.task_indices(to)
+    if (batch.task == target).any():
+        raise InputError(f"Some rows already have task {to!r}. Sample the batch without it.")
+    return np.full(len(batch), target)
+
+
+def _move_one_label(batch: Batch, own: Sequences, rng: np.random.Generator) -> None:
+    if batch.suite.labels == "index":
+        raise InputError("This suite labels items by position, so a label cannot change alone.")
+    held = _held(own.labels, own, batch.suite.n_labels)
+    new = _pick(~held, rng, "uses every label. Sample shorter sequences")
+    below = (held & (np.arange(held.shape[1]) < new[:, None])).sum(axis=1)
+    neighbour = (below - rng.integers(2, size=len(own))).clip(0, own.lengths - 1)
+    own.labels[np.arange(len(own)), neighbour] = new
+
+
+def _change_one_value(batch: Batch, own: Sequences, name: str, rng: np.random.Generator) -> None:
+    suite, rows = batch.suite, np.arange(len(own))
+    sizes = [len(feature.values) for feature in suite.features]
+    values = {key: value[..., None] for key, value in suite.feature_values(own.items).items()}
+    values[name] = np.arange(suite.vocab.field_sizes[name])
+    variants = np.ravel_multi_index(list(values.values()), sizes)  # [sequence, item, value]
+
+    is_new = ~_held(own.items, own, suite.vocab.n_items)[rows[:, None, None], variants]
+    allowed = is_new & _real(own)[..., None]
+    choice = _pick(allowed.reshape(len(own), -1), rng, f"has no item whose {name} can change")
+    item, value = np.divmod(choice, variants.shape[-1])
+    own.items[rows, item] = variants[rows, item, value]
+
+
+def _real(sequences: Sequences) -> Bool[np.ndarray, "sequence item"]:
+    return np.arange(sequences.items.shape[1]) < sequences.lengths[:, None]
+
+
+def _held(values: np.ndarray, own: Sequences, pool: int) -> Bool[np.ndarray, "sequence pool"]:
+    held = np.zeros((len(own), pool), dtype=bool)
+    held[np.nonzero(_real(own))[0], values[_real(own)]] = True
+    return held
+
+
+def _pick(
+    allowed: Bool[np.ndarray, "sequence option"], rng: np.random.Generator, problem: str
+) -> Int[np.ndarray, " sequence"]:
+    if not allowed.any(axis=1).all():
+        raise InputError(f"Cannot make a pair: a sequence {problem}.")
+    return np.where(allowed, rng.random(allowed.shape), -1).argmax(axis=1)

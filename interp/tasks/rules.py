@@ -1,0 +1,114 @@
+"""Features describe items, and a task is a rule that puts items in order."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
+
+import numpy as np
+from jaxtyping import Int
+from pydantic import model_validator
+
+from interp.errors import InputError
+from interp.settings import Settings
+
+POSITION = "position"
+
+Columns = Mapping[str, Int[np.ndarray, "sequence item"]]
+KeyFunction = Callable[[Columns], np.ndarray | Sequence[np.ndarray]]
+
+_KEY_FUNCTIONS: dict[str, KeyFunction] = {}
+
+
+class Feature(Settings):
+    """A property that every item has. Its values sort in the order given."""
+
+    name: str
+    values: tuple[str, ...]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.values) < 2:
+            raise InputError(f"Feature {self.name!r} needs at least two values.")
+        check_names(f"value of {self.name!r}", self.values)
+        if self.name.startswith("-"):
+            raise InputError(f"Rename feature {self.name!r}: '-' marks a descending sort key.")
+        return self
+
+
+class Task(Settings):
+    """Sort by each of `keys` in turn; ties keep their input order.
+
+    A key is a feature's name or "position", and a leading "-" reverses it. With `keys=None` the
+    rule is the function registered under this name: see `register_task`.
+    """
+
+    name: str
+    keys: tuple[str, ...] | None
+
+    @property
+    def group_by(self) -> str | None:
+        """The feature whose values form runs in the answer, if there is one."""
+        first = self.keys[0].removeprefix("-") if self.keys else POSITION
+        return None if first == POSITION else first
+
+    def order(
+        self, columns: Columns, lengths: Int[np.ndarray, " sequence"]
+    ) -> Int[np.ndarray, "sequence item"]:
+        """The input position of each answer item. Padding stays last."""
+        position = columns[POSITION]
+        if self.keys is not None:
+            keys = [-columns[key[1:]] if key[0] == "-" else columns[key] for key in self.keys]
+            return np.lexsort([*keys[::-1], position >= lengths[:, None]])
+        # One call per length, so that a user's function never sees padding.
+        order = position.copy()
+        for length in np.unique(lengths):
+            rows = lengths == length
+            unpadded = {name: column[rows, :length] for name, column in columns.items()}
+            order[rows, :length] = np.lexsort(self._computed_keys(unpadded)[::-1])
+        return order
+
+    def _computed_keys(self, columns: Columns) -> list[np.ndarray]:
+        if self.name not in _KEY_FUNCTIONS:
+            raise InputError(
+                f"Task {self.name!r} is a Python function that this process has not registered. "
+                "Import the module that defines it with @interp.register_task."
+            )
+        result = _KEY_FUNCTIONS[self.name](columns)
+        keys = [np.asarray(key) for key in (result if isinstance(result, Sequence) else [result])]
+        shape = columns[POSITION].shape
+        if not keys or any(key.shape != shape or np.isnan(key).any() for key in keys):
+            raise InputError(
+                f"Task {self.name!r} must return one or more sort keys of shape {shape} without "
+                f"NaN. It returned shapes {[key.shape for key in keys]}."
+            )
+        return keys
+
+
+def register_task(function: KeyFunction) -> Task:
+    """Make a task from a function that returns a sort key, or a tuple of them.
+
+    It gets a [sequence, item] array for each feature and for "position", all of one length.
+
+    >>> @register_task
+    ... def odd_positions_last(items):
+    ...     return items["position"] % 2
+    >>> odd_positions_last
+    Task(name='odd_positions_last', keys=None)
+    """
+    _KEY_FUNCTIONS[function.__name__] = function
+    return Task(name=function.__name__, keys=None)
+
+
+def check_names(kind: str, names: Sequence[str]) -> None:
+    """Typed sequences ignore letter case and spacing, so names must differ in more than that."""
+    seen = set()
+    for name in names:
+        folded = fold(name)
+        if not folded:
+            raise InputError(f"A {kind} has an empty name.")
+        if folded in seen:
+            raise InputError(f"The {kind} {name!r} appears twice. Give each its own name.")
+        seen.add(folded)
+
+
+def fold(text: str) -> str:
+    return " ".join(text.casefold().split())

@@ -1,0 +1,48 @@
+"""Sequences of labelled items, before any task is applied, and how they are drawn."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float, Integer
+
+# Random keys drawn at once. It bounds the memory that a large sample needs.
+_KEYS_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Sequences:
+    """Entries past a sequence's length mean nothing."""
+
+    items: Integer[np.ndarray, "sequence item"]
+    labels: Integer[np.ndarray, "sequence item"]
+    lengths: Integer[np.ndarray, " sequence"]
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+
+def draw_distinct(
+    rng: np.random.Generator,
+    lengths: Integer[np.ndarray, " sequence"],
+    pool: int,
+    log_weights: Float[np.ndarray, "sequence pool"] | None = None,
+) -> Integer[np.ndarray, "sequence item"]:
+    """For each row, values of 0..pool-1 without replacement, in random order."""
+    drawn = np.empty((len(lengths), lengths.max()), dtype=np.min_scalar_type(pool))
+    block = max(1, _KEYS_AT_ONCE // pool)
+    for start in range(0, len(drawn), block):
+        rows = slice(start, start + block)
+        # The first arrivals of an exponential race are a weighted draw without replacement.
+        arrivals = rng.standard_exponential((len(drawn[rows]), pool))
+        if log_weights is not None:
+            arrivals = np.log(arrivals) - log_weights[rows]
+        drawn[rows] = arrivals.argsort(axis=1)[:, : drawn.shape[1]]
+    return drawn
+
+
+def ascending(
+    labels: Integer[np.ndarray, "sequence item"], lengths: Integer[np.ndarray, " sequence"]
+) -> Integer[np.ndarray, "sequence item"]:
+    """Each row's first `length` labels, sorted."""
+    padding = np.arange(labels.shape[1]) >= lengths[:, None]
+    return np.sort(np.where(padding, labels.max(), labels), axis=1)

@@ -1,0 +1,109 @@
+"""Token ids, and the units that they stand for.
+
+Ids run: padding, each task, EOS, then one id per (item, label) pair. A token is also a value in
+each *field*: the features, "label" and "kind". The logits have one *unit* per value of each
+field, and the model's input is a multi-hot vector over the same units.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interp.errors import InputError
+from interp.tasks.rules import Feature
+
+PAD = 0
+NA = -1
+
+
+class Vocabulary:
+    def __init__(self, features: Sequence[Feature], task_names: Sequence[str], n_labels: int):
+        self.features = tuple(features)
+        self.task_names = tuple(task_names)
+        self.n_labels = n_labels
+        self.n_items = math.prod(len(feature.values) for feature in features)
+
+        self.eos = 1 + len(task_names)
+        self.first_item = self.eos + 1
+        self.size = self.first_item + self.n_items * n_labels
+        self.eos_kind, self.item_kind = self.eos - 1, self.eos
+
+        sizes = {feature.name: len(feature.values) for feature in features}
+        self.field_sizes = sizes | {"label": n_labels, "kind": self.item_kind + 1}
+        edges = [0, *itertools.accumulate(self.field_sizes.values())]
+        self.fields = dict(zip(self.field_sizes, map(slice, edges, edges[1:]), strict=True))
+        self.n_units = edges[-1]
+        self._first_units = torch.tensor(edges[:-1])
+
+        # An id counts in mixed radix, with the first feature slowest and the label fastest.
+        radices = [*sizes.values(), n_labels]
+        self._radices = torch.tensor(radices)
+        self._strides = torch.tensor([math.prod(radices[i + 1 :]) for i in range(len(radices))])
+
+    def decode(self, tokens: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape field"]:
+        """Each token's value in each field, or NA."""
+        pair = (tokens - self.first_item)[..., None]
+        values = pair // self._strides.to(tokens.device) % self._radices.to(tokens.device)
+        kind = tokens.clamp(max=self.first_item)[..., None] - 1
+        return torch.cat([values.masked_fill(pair < 0, NA), kind], dim=-1)
+
+    def encode(self, values: Int[Tensor, "*shape field"]) -> Int[Tensor, "*shape"]:
+        """The inverse of `decode`. Features and labels count only where the kind is "item"."""
+        pair = (values[..., :-1] * self._strides.to(values.device)).sum(-1)
+        kind = values[..., -1]
+        return torch.where(kind == self.item_kind, self.first_item + pair, kind + 1)
+
+    def units(self, tokens: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape field"]:
+        """Each token's unit in each field, or NA."""
+        values = self.decode(tokens)
+        return torch.where(values == NA, NA, values + self._first_units.to(tokens.device))
+
+    def multi_hot(self, tokens: Int[Tensor, "*shape"]) -> Float[Tensor, "*shape unit"]:
+        units = self.units(tokens)
+        hot = torch.zeros(*tokens.shape, self.n_units, device=tokens.device)
+        return hot.scatter_add_(-1, units.clamp(min=0), (units != NA).to(hot.dtype))
+
+    def split(self, logits: Float[Tensor, "*shape unit"]) -> dict[str, Float[Tensor, "*shape _"]]:
+        if logits.shape[-1] != self.n_units:
+            raise InputError(
+                f"This suite's logits have {self.n_units} units, not {logits.shape[-1]}. "
+                "Pass the output of a model that was built for it."
+            )
+        parts = logits.split(list(self.field_sizes.values()), dim=-1)
+        return dict(zip(self.fields, parts, strict=True))
+
+    def best_values(self, logits: Float[Tensor, "*shape unit"]) -> Int[Tensor, "*shape field"]:
+        return torch.stack([part.argmax(-1) for part in self.split(logits).values()], dim=-1)
+
+    def log_probs(
+        self, logits: Float[Tensor, "*shape unit"], tokens: Int[Tensor, "*shape"]
+    ) -> Float[Tensor, "*shape field"]:
+        """The log-probability of each token's value in each field, and 0 where it has none."""
+        normalised = torch.cat([part.log_softmax(-1) for part in self.split(logits).values()], -1)
+        units = self.units(tokens)
+        return normalised.gather(-1, units.clamp(min=0)).masked_fill(units == NA, 0.0)
+
+    @property
+    def unit_names(self) -> list[tuple[str, str]]:
+        """(field, value) for each unit."""
+        names = {feature.name: feature.values for feature in self.features}
+        names["label"] = tuple(map(str, range(self.n_labels)))
+        names["kind"] = (*self.task_names, "eos", "item")
+        return [(field, value) for field, values in names.items() for value in values]
+
+    def check(self, tokens: Tensor) -> None:
+        if tokens.is_floating_point() or tokens.dtype == torch.bool or tokens.numel() == 0:
+            raise InputError(
+                f"Expected integer token ids, not a {tokens.dtype} tensor of shape "
+                f"{tuple(tokens.shape)}. Pass batch.tokens."
+            )
+        for extreme in map(int, tokens.aminmax()):
+            if not 0 <= extreme < self.size:
+                raise InputError(
+                    f"Token id {extreme} is outside this suite's range, 0 to {self.size - 1}. "
+                    "Make tokens with model.suite.sample or model.to_tokens."
+                )
