@@ -37,8 +37,7 @@ def parse_tokens(suite: Suite, text: str) -> Int[Tensor, " pos"]:
     specials = [fold(name) for name in _special_names(suite)]
     pieces = _split(text)
     if any(piece in specials for piece in pieces):
-        ids = [specials.index(p) if p in specials else _item_token(suite, p) for p in pieces]
-        return torch.tensor(ids)
+        return torch.tensor([parse_token(suite, piece) for piece in pieces])
 
     named, colon, items = text.partition(":")
     tasks = {fold(name): name for name in suite.task_names}
@@ -48,6 +47,16 @@ def parse_tokens(suite: Suite, text: str) -> Int[Tensor, " pos"]:
         raise InputError(f"Start the text with a task, as in '{suite.task_names[0]}: {text}'.")
     batch = suite.parse(items, task=tasks[fold(named)]) if colon else suite.parse(text)
     return batch.tokens[0, : batch.tokens.shape[1] // 2]
+
+
+def parse_token(suite: Suite, text: str) -> int:
+    specials = [fold(name) for name in _special_names(suite)]
+    if fold(text) in specials:
+        return specials.index(fold(text))
+    item, label = _parse_item(suite, fold(text))
+    if label is None:
+        raise InputError(f"To stand as a token, {text!r} needs a label, such as #3.")
+    return suite.vocab.first_item + item * suite.n_labels + label
 
 
 def parse_sequences(suite: Suite, texts: Sequence[str]) -> Sequences:
@@ -75,13 +84,6 @@ def _special_names(suite: Suite) -> list[str]:
 
 def _split(text: str) -> list[str]:
     return [fold(piece) for piece in re.split(r"[,;\n]", text) if piece.strip()]
-
-
-def _item_token(suite: Suite, piece: str) -> int:
-    item, label = _parse_item(suite, piece)
-    if label is None:
-        raise InputError(f"Beside <eos> or a task token, {piece!r} needs a label, such as #3.")
-    return suite.vocab.first_item + item * suite.n_labels + label
 
 
 def _parse_item(suite: Suite, piece: str) -> tuple[int, int | None]:

@@ -1,0 +1,32 @@
+"""Cross-entropy on the predictions made from the first EOS onward."""
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from interp.errors import InputError
+from interp.tasks.vocabulary import PAD, Vocabulary
+
+
+def is_scored(vocab: Vocabulary, tokens: Int[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos-1"]:
+    """Where the next token belongs to the answer."""
+    return ((tokens[:, :-1] == vocab.eos).cumsum(1) > 0) & (tokens[:, 1:] != PAD)
+
+
+def loss_weights(
+    vocab: Vocabulary, tokens: Int[Tensor, "batch pos"]
+) -> Float[Tensor, "batch pos-1"]:
+    """A row's items share a weight of one. Its task token and its EOS each have one more."""
+    scored = is_scored(vocab, tokens)
+    if not scored.any(1).all():
+        raise InputError("A loss needs an answer after the first EOS. Pass batch.tokens.")
+    is_item = scored & (tokens[:, 1:] >= vocab.first_item)
+    return torch.where(is_item, 1 / is_item.sum(1, keepdim=True), scored) / len(tokens)
+
+
+def token_losses(
+    vocab: Vocabulary, logits: Float[Tensor, "*shape d_out"], targets: Int[Tensor, "*shape"]
+) -> Float[Tensor, "*shape"]:
+    """The mean cross-entropy of the features, plus that of the label and that of the kind."""
+    log_probs = vocab.log_probs(logits, targets)
+    return -log_probs[..., :-2].mean(-1) - log_probs[..., -2:].sum(-1)
