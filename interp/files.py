@@ -14,6 +14,13 @@ PARTIAL_SUFFIX = ".partial"
 _FORMULA = re.compile(r"[=+\-@\t\r]")
 
 
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
 def write_atomically(path: PathLike, content: bytes | str) -> Path:
     path = Path(path).expanduser()
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
@@ -32,7 +39,9 @@ def write_atomically(path: PathLike, content: bytes | str) -> Path:
 
 
 def cannot_write(path: Path, error: OSError) -> InputError:
-    return InputError(f"Cannot write {path}: {error.strerror}. Free space or choose another folder.")
+    return InputError(
+        f"Cannot write {path}: {error.strerror}. Free space or choose another folder."
+    )
 
 
 def write_csv(path: PathLike, table: pd.DataFrame) -> Path:

@@ -14,7 +14,9 @@ def stream(seed: int, purpose: str, index: int = 0) -> np.random.Generator:
     Seed 0 for training and seed 0 for a user's sample therefore share no draws.
     """
     key = (zlib.crc32(purpose.encode()), index)
-    return np.random.default_rng(np.random.SeedSequence(check_whole("seed", seed, 0), spawn_key=key))
+    return np.random.default_rng(
+        np.random.SeedSequence(check_whole("seed", seed, 0), spawn_key=key)
+    )
 
 
 def torch_stream(seed: int, purpose: str) -> torch.Generator:

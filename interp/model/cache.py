@@ -120,7 +120,9 @@ class ActivationCache(transformer_lens.ActivationCache):
         """What each neuron adds to its own layer's `hook_mlp_out`, before any norm."""
         neurons = _as_slice(neuron_slice)
         post = neurons.apply(self._at(f"blocks.{layer}.mlp.hook_post", pos_slice), dim=-1)
-        results = post[..., None] * neurons.apply(self.model.blocks[layer].mlp.W_out.to(post), dim=0)
+        results = post[..., None] * neurons.apply(
+            self.model.blocks[layer].mlp.W_out.to(post), dim=0
+        )
         return _project(results, project_output_onto)
 
     def stack_neuron_results(
@@ -217,7 +219,9 @@ class ActivationCache(transformer_lens.ActivationCache):
 
         def add(parts: dict[str, Tensor]) -> None:
             nonlocal stack
-            stack = torch.cat([stack, *(part.to(like).expand(1, *shape) for part in parts.values())])
+            stack = torch.cat(
+                [stack, *(part.to(like).expand(1, *shape) for part in parts.values())]
+            )
             labels.extend(parts)
 
         if "embed" in kinds:

@@ -50,7 +50,9 @@ def generate(
     sizes = (prompts != PAD).sum(1)
     if not sizes.all() or (do_sample and not temperature > 0):
         raise InputError("Generation needs a token in every row, and a temperature above 0.")
-    budget = sizes if max_new_tokens is None else limits.check_whole("max_new_tokens", max_new_tokens)
+    budget = (
+        sizes if max_new_tokens is None else limits.check_whole("max_new_tokens", max_new_tokens)
+    )
     ends = sizes + budget
     width = int(ends.max())
     size = len(prompts) * width * model.cfg.d_model
@@ -99,13 +101,20 @@ def decode(
             values[:, -1] = kinds[every, (at + 1).clamp(max=tokens.shape[1] - 1)]
         chosen = vocab.encode(values)
 
-        history[active, at[active]] = logits[active]
+        history[active, at[active]] = check_logits(logits[active])
         at = at + active
         tokens[active, at[active]] = chosen[active]
         active &= (at + 1 < ends) & ~((chosen == vocab.eos) & stop_at_eos)
         if memory:
             memory.positions = at[:, None]
     return history
+
+
+def check_logits(logits: Float[Tensor, "*shape d_out"]) -> Float[Tensor, "*shape d_out"]:
+    """An argmax over NaN would pass for an answer."""
+    if logits.isnan().any():
+        raise InputError("The model's logits hold NaN. Check its weights, and the hooks on it.")
+    return logits
 
 
 def _gumbel(

@@ -33,7 +33,7 @@ class Hookable(HookedRootModule):
         self.cfg.use_split_qkv_input = use_split_qkv_input
 
     def select_hooks(self, names: Names) -> list[str]:
-        """The hooks that a name, a list or a filter selects. None of them may be one that is off."""
+        """The hooks that a name, a list or a filter selects. Naming one that is off is an error."""
         if names is None or callable(names):
             matched = [name for name in self.hook_dict if names is None or names(name)]
             if not matched:
@@ -85,10 +85,14 @@ class Hookable(HookedRootModule):
 
         def store(tensor: Tensor, hook: Any, suffix: str) -> None:
             if remove_batch_dim and len(tensor) != 1:
-                raise InputError(f"remove_batch_dim needs one row, and this batch has {len(tensor)}.")
+                raise InputError(
+                    f"remove_batch_dim needs one row, and this batch has {len(tensor)}."
+                )
             kept = positions.apply(tensor.detach(), dim=position_axis(hook.name))
             # A copy, so that a later edit in place cannot change what was recorded.
-            stored[hook.name + suffix] = (kept[0] if remove_batch_dim else kept).to(device, copy=True)
+            stored[hook.name + suffix] = (kept[0] if remove_batch_dim else kept).to(
+                device, copy=True
+            )
 
         self.is_caching = True
         forward = [(name, partial(store, suffix="")) for name in names]

@@ -34,7 +34,9 @@ def packed_logits(
     is_read = tokens[:, 1:] != PAD
     positions = is_read.nonzero()[:, 1]
     scored = is_scored(vocab, tokens)[is_read].nonzero()[:, 0]
-    sizes, counts = (each.tolist() for each in is_read.sum(1).unique_consecutive(return_counts=True))
+    sizes, counts = (
+        each.tolist() for each in is_read.sum(1).unique_consecutive(return_counts=True)
+    )
 
     source = vocab.multi_hot(tokens[:, :-1][is_read]).to(model.cfg.dtype)
     basis: Tensor | None = model.unit_embeddings

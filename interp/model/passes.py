@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
 from interp.errors import InputError
-from interp.tasks import Layout, Relation, Roles, Suite
+from interp.tasks import Batch, Layout, Relation, Roles, Suite
 
 if TYPE_CHECKING:
     from interp.model.transformer import Transformer
@@ -108,18 +108,20 @@ class _LibraryHook:
 
 
 @contextmanager
-def editing(model: Transformer, edits: Mapping[str, Edit], note: str = "") -> Iterator[None]:
+def editing(
+    model: Transformer, edits: Mapping[str, Edit], note: str = "", last: bool = False
+) -> Iterator[None]:
     """Attach library hooks, by hook name. Results list `note` under "intervention".
 
-    They are torch's hooks, not TransformerLens's, so `reset_hooks` leaves them alone.
+    They are torch's hooks, not TransformerLens's, so `reset_hooks` leaves them alone. They run
+    before the user's hooks, whenever those were attached, unless `last`.
     """
     with ExitStack() as stack:
         for name, edit in edits.items():
             point = model.hook_dict[name]
             stack.enter_context(point.register_forward_hook(_LibraryHook(model, edit)))
-            # A user's hook sees the edited activation, whenever it was attached.
             for key, hook in list(point._forward_hooks.items()):
-                if not isinstance(hook, _LibraryHook):
+                if not last and not isinstance(hook, _LibraryHook):
                     point._forward_hooks.move_to_end(key)
         if note:
             model.notes.append(note)
@@ -149,6 +151,21 @@ def chunks(
         start = max(0, end - max(1, tokens // int(sizes[order[end - 1]])))
         yield order[start:end]
         end = start
+
+
+def split_batch(
+    model: Transformer, batch: Batch, tokens: int = _TOKENS_PER_CHUNK
+) -> Iterator[tuple[Int[np.ndarray, " row"], Batch]]:
+    """`chunks` of a batch, each with its row numbers. The whole batch's tokens are never built."""
+    check_batch(model, batch)
+    for rows in chunks(model, 2 * (batch.lengths + 1 + batch.suite.task_tokens), tokens):
+        yield rows, batch[rows]
+
+
+def check_batch(model: Transformer, batch: object) -> None:
+    if not isinstance(batch, Batch):
+        raise InputError(f"Pass a batch from model.suite.sample, not a {type(batch).__name__}.")
+    batch.check_for(model.suite)
 
 
 def _hooks(model: nn.Module) -> Iterator[Callable]:

@@ -81,7 +81,9 @@ class Transformer(Hookable):
             # A copy, so that a hook's edit in place does not reach the caller's tensor.
             resid, this = input.clone(), Pass(self.suite, tokens)
         else:
-            raise InputError("With start_at_layer, pass the residual stream: [batch, pos, d_model].")
+            raise InputError(
+                "With start_at_layer, pass the residual stream: [batch, pos, d_model]."
+            )
 
         resid = self.run(this, resid, slice(start_at_layer, stop_at_layer))
         if stop_at_layer is not None:

@@ -92,7 +92,9 @@ class Batch:
 
     def check_for(self, suite: Suite) -> None:
         """Refuse a batch whose tokens would mean something else to a model of `suite`."""
-        differing = [f for f in type(suite).model_fields if getattr(suite, f) != getattr(self.suite, f)]
+        differing = [
+            f for f in type(suite).model_fields if getattr(suite, f) != getattr(self.suite, f)
+        ]
         if differing:
             raise InputError(
                 f"This batch comes from a suite with other {' and '.join(differing)} than the "

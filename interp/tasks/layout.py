@@ -56,7 +56,9 @@ class Layout:
         well_formed &= ~(self._is_input & (ids < suite.vocab.first_item)).any(axis=1)
         if not well_formed.all():
             start = "a task token, items" if suite.task_tokens else "items"
-            raise InputError(f"Row {well_formed.argmin()} is no prompt: start with {start} and EOS.")
+            raise InputError(
+                f"Row {well_formed.argmin()} is no prompt: start with {start} and EOS."
+            )
 
     def __getitem__(self, name: str) -> Grid:
         if name in self._visible:
@@ -82,7 +84,9 @@ class Layout:
         values = [*self.suite.feature_names, "label"]
         nullable = [*values, *(f"next_{name}" for name in values)]
         for column in [*nullable, "item", "next_item", "group", "rank", "step"]:
-            table[column] = pd.arrays.IntegerArray(self[column][row, pos], self[column][row, pos] < 0)
+            table[column] = pd.arrays.IntegerArray(
+                self[column][row, pos], self[column][row, pos] < 0
+            )
         return pd.DataFrame(table | {"length": self.lengths[row]})
 
     @cached_property

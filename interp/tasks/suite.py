@@ -19,7 +19,7 @@ from interp.tasks import paper, text
 from interp.tasks.batch import Batch
 from interp.tasks.layout import RESERVED_NAMES
 from interp.tasks.pairs import Pairs, make_pairs
-from interp.tasks.rules import POSITION, Feature, Task, check_names
+from interp.tasks.rules import POSITION, Feature, Task, check_names, fold
 from interp.tasks.sequences import Sequences, ascending, draw_distinct
 from interp.tasks.vocabulary import Vocabulary
 
@@ -54,7 +54,9 @@ class Suite(Settings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         check_names("feature", self.feature_names)
-        check_names("task", [*self.task_names, "eos", "pad"])
+        check_names("task", self.task_names)
+        for name in {fold(name) for name in self.task_names} & {"eos", "pad", "item", "all"}:
+            raise InputError(f"Rename task {name!r}: tokens and results use that name.")
         for name in self.feature_names:
             if name in RESERVED_NAMES or name.startswith("next_"):
                 raise InputError(f"Rename feature {name!r}: results use that name for a column.")

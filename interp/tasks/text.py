@@ -16,6 +16,7 @@ from interp.tasks.rules import fold
 from interp.tasks.sequences import Sequences
 
 if TYPE_CHECKING:
+    from interp.tasks.batch import Batch
     from interp.tasks.suite import Suite
 
 
@@ -38,15 +39,19 @@ def parse_tokens(suite: Suite, text: str) -> Int[Tensor, " pos"]:
     pieces = _split(text)
     if any(piece in specials for piece in pieces):
         return torch.tensor([parse_token(suite, piece) for piece in pieces])
+    tokens = parse_prompt(suite, text).tokens[0]
+    return tokens[: len(tokens) // 2]
 
-    named, colon, items = text.partition(":")
+
+def parse_prompt(suite: Suite, text: str) -> Batch:
+    """One row for "task: item, item". A suite with one task needs no task's name."""
+    named, colon, items = text.rpartition(":")
     tasks = {fold(name): name for name in suite.task_names}
     if colon:
         check_choice("task", fold(named), tasks)
     elif len(tasks) > 1:
         raise InputError(f"Start the text with a task, as in '{suite.task_names[0]}: {text}'.")
-    batch = suite.parse(items, task=tasks[fold(named)]) if colon else suite.parse(text)
-    return batch.tokens[0, : batch.tokens.shape[1] // 2]
+    return suite.parse(items, task=tasks[fold(named)] if colon else None)
 
 
 def parse_token(suite: Suite, text: str) -> int:
@@ -109,7 +114,9 @@ def _parse_item(suite: Suite, piece: str) -> tuple[int, int | None]:
 
     for feature in suite.features:
         if feature.name not in found:
-            raise InputError(f"{piece!r} has no {feature.name}. Add one of: {', '.join(feature.values)}.")
+            raise InputError(
+                f"{piece!r} has no {feature.name}. Add one of: {', '.join(feature.values)}."
+            )
     if found.get("label", 0) >= suite.n_labels:
         raise InputError(f"The label in {piece!r} is too large: the last is {suite.n_labels - 1}.")
     values = [found[name] for name in suite.feature_names]
@@ -126,5 +133,7 @@ def _labels(suite: Suite, typed: list[int | None]) -> list[int]:
     if not given:
         return [(2 * place + 1) * suite.n_labels // (2 * n) for place in range(n)]
     if len(given) < n or given != sorted(set(given)):
-        raise InputError(f"Labels {given} will not do: give each item one, ascending, or give none.")
+        raise InputError(
+            f"Labels {given} will not do: give each item one, ascending, or give none."
+        )
     return given

@@ -1,0 +1,135 @@
+"""What heads attend to: scores on named relations, and maps in the order of the answer."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+
+from interp.errors import InputError, check_choice
+from interp.evaluation import summarize
+from interp.evaluation.scores import with_conditions
+from interp.model import Transformer
+from interp.model.passes import check_batch, has_foreign_hooks
+from interp.model.recording import record, record_chunks
+from interp.model.sites import Site, SiteNames, find_heads
+from interp.model.sites import heads as all_heads
+from interp.tasks import NA, Batch, Roles
+from interp.tasks.relations import Relations, find_relations
+from interp.tasks.text import token_names
+
+
+def score_heads(
+    model: Transformer,
+    batch: Batch,
+    relations: Relations | None = None,
+    *,
+    role: Roles = "predicting",
+    seed: int = 0,
+) -> pd.DataFrame:
+    """The attention that each head gives to each relation, per task, from queries with `role`.
+
+    `uniform` is what a head would score by attending evenly to all that it can see. A query counts
+    only if some key stands in the relation to it, so tasks without groups have no group lines.
+    """
+    found, heads = find_relations(relations), find_heads(model, all_heads(model))
+    tables = []
+    for rows, part, recorded in record_chunks(model, batch, map(_pattern_hook, heads)):
+        patterns = torch.stack(
+            [recorded[_pattern_hook(site)][:, site.head] for site in heads], dim=1
+        )
+        visible = torch.arange(1, patterns.shape[-1] + 1)
+        for relation in found:
+            mask = torch.from_numpy(relation.mask(part.layout)) & part.mask(role)[:, :, None]
+            queries = mask.any(2).sum(1)
+            scores = (patterns.flatten(2) @ mask.flatten(1)[:, :, None].to(patterns))[..., 0]
+            uniform = (mask.sum(2) / visible).sum(1) / queries
+            lines = part.rows.set_axis(rows).assign(relation=relation.name, uniform=uniform.numpy())
+            for site, score in zip(heads, scores.T / queries, strict=True):
+                tables.append(lines.assign(head=site.name, attention=score.numpy()))
+    table = pd.concat(tables).sort_index(kind="stable")
+    if table["uniform"].isna().all():
+        raise InputError(f"No query with role {role!r} has a key in these relations. Change one.")
+
+    keys = ["task", "head", "relation"]
+    summary = summarize(with_conditions(table, model), keys, "attention", seed=seed)
+    summary = summary[summary["sequences"] > 0].join(table.groupby(keys)["uniform"].mean(), on=keys)
+    uses_answer = {relation.name: relation.uses_answer(model.suite) for relation in found}
+    return summary.assign(uses_answer=summary["relation"].map(uses_answer)).reset_index(drop=True)
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionMaps:
+    """One row's attention, with queries and keys in the same order.
+
+    Index `i` on either axis is position `positions[i]`. `group_starts` names the index at which
+    each group begins, among the input items and among the outputs.
+    """
+
+    patterns: Float[np.ndarray, "head query key"]
+    heads: list[str]
+    tokens: list[str]
+    meta: pd.DataFrame
+    group_starts: dict[int, str]
+    order: str
+    intervention: str
+
+    @property
+    def positions(self) -> np.ndarray:
+        return self.meta["pos"].to_numpy()
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A line per head, query and key, which are given by position."""
+        levels = [self.heads, self.positions, self.positions]
+        index = pd.MultiIndex.from_product(levels, names=["head", "query", "key"])
+        return pd.DataFrame({"attention": self.patterns.ravel()}, index).reset_index()
+
+
+def attention_maps(
+    model: Transformer,
+    batch: Batch,
+    row: int = 0,
+    *,
+    order: str = "output",
+    heads: SiteNames | None = None,
+) -> AttentionMaps:
+    """With `order="output"` the input items are put in answer order, as in Figs 4B and 5C."""
+    check_batch(model, batch)
+    check_choice("order", order, ["input", "output"])
+    if not isinstance(row, int | np.integer) or not 0 <= row < len(batch):
+        raise InputError(f"Row {row!r} is not in this batch. Choose from 0 to {len(batch) - 1}.")
+    sites, own = find_heads(model, all_heads(model) if heads is None else heads), batch[row]
+    hooks = [_pattern_hook(site) for site in sites]
+    if has_foreign_hooks(model):
+        recorded = {name: each[row] for name, each in record(model, batch.tokens, hooks).items()}
+    else:
+        recorded = {
+            name: each[0]
+            for name, each in record(model, own.tokens, hooks, np.array([row])).items()
+        }
+
+    positions, starts = np.arange(own.tokens.shape[1]), {}
+    if order == "output":
+        is_input = own.layout.mask("input")[0]
+        positions[is_input] = positions[is_input][own.layout["rank"][0, is_input].argsort()]
+        task, group = batch.suite.tasks[own.task[0]], own.layout["group"][0, positions]
+        values = {feature.name: feature.values for feature in batch.suite.features}
+        (indices,) = np.nonzero((group != NA) & (np.diff(group, prepend=NA) != 0))
+        starts = {int(index): values[str(task.group_by)][group[index]] for index in indices}
+
+    patterns = torch.stack([recorded[_pattern_hook(site)][site.head] for site in sites])
+    return AttentionMaps(
+        patterns=patterns.float().cpu().numpy()[:, positions][:, :, positions],
+        heads=[site.name for site in sites],
+        tokens=token_names(batch.suite, own.tokens[0, positions]),
+        meta=own.meta.iloc[positions].reset_index(drop=True).assign(row=row),
+        group_starts=starts,
+        order=order,
+        intervention=model.intervention,
+    )
+
+
+def _pattern_hook(site: Site) -> str:
+    return f"blocks.{site.layer}.attn.hook_pattern"

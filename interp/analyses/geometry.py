@@ -1,0 +1,150 @@
+"""The shape of embeddings and activations: modes, similarities and projections."""
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from scipy import stats
+from scipy.spatial.distance import pdist, squareform
+from sklearn.decomposition import PCA
+from sklearn.metrics.pairwise import cosine_similarity
+
+from interp.analyses.activations import Activations, check_values, columns_of
+from interp.errors import InputError
+from interp.evaluation import summarize
+from interp.evaluation.scores import with_conditions
+from interp.limits import check_whole
+from interp.model import Transformer
+from interp.model.recording import record_chunks
+from interp.model.sites import SiteNames, find_sites, is_attention_map
+from interp.seeds import stream
+from interp.tasks import Batch, Roles
+
+
+def label_modes(model: Transformer, n: int = 10) -> pd.DataFrame:
+    """The centred label embeddings' top left singular vectors, scaled by their singular values."""
+    scores, shares = _principal_scores(_label_embeddings(model), n)
+    table = pd.DataFrame(scores).rename_axis(index="label", columns="mode")
+    table = table.melt(value_name="value", ignore_index=False).reset_index()
+    return table.assign(variance_share=shares[table["mode"].to_numpy(dtype=int)])
+
+
+def label_order(model: Transformer, *, permutations: int = 200, seed: int = 0) -> pd.DataFrame:
+    """How ordered the label embeddings are, in one line.
+
+    `order` is the rank correlation, over pairs of labels, of their difference with the distance
+    between their embeddings: 1 on a line. With the labels shuffled, 95% of values fall from
+    `chance_low` to `chance_high`.
+    """
+    embeddings = _label_embeddings(model)
+    if len(embeddings) < 3:
+        raise InputError("An order needs at least three labels.")
+    distances = squareform(stats.rankdata(pdist(embeddings)))
+    gaps = stats.rankdata(pdist(np.arange(len(embeddings))[:, None]))
+
+    def correlation(order: np.ndarray) -> float:
+        return np.corrcoef(gaps, squareform(distances[np.ix_(order, order)]))[0, 1]
+
+    rng, labels = stream(seed, "label order"), np.arange(len(embeddings))
+    count = check_whole("permutations", permutations)
+    low, high = np.quantile(
+        [correlation(rng.permutation(labels)) for _ in range(count)], [0.025, 0.975]
+    )
+    return pd.DataFrame([{"order": correlation(labels), "chance_low": low, "chance_high": high}])
+
+
+def task_similarity(model: Transformer) -> pd.DataFrame:
+    """The `cosine` between the embeddings of each `task` and each `other`."""
+    names = model.suite.task_names
+    if len(names) < 2:
+        raise InputError("This model has one task, so there are no task embeddings to compare.")
+    embeddings = (model.embed.W_task + model.embed.b_task)[: len(names)].detach().cpu().double()
+    pairs = pd.MultiIndex.from_product([names, names], names=["task", "other"])
+    return pd.DataFrame(
+        {"cosine": cosine_similarity(embeddings.numpy()).ravel()}, pairs
+    ).reset_index()
+
+
+def group_similarity(
+    model: Transformer,
+    batch: Batch,
+    sites: SiteNames | None = None,
+    *,
+    role: Roles = "input",
+    seed: int = 0,
+) -> pd.DataFrame:
+    """The mean cosine between different items of a sequence that share a feature's value.
+
+    A line per task, site and `shared` feature. "item" stands for any two items, as a baseline.
+    The sites default to the stream before the first layer and after each.
+    """
+    stream_sites = [f"blocks.{layer}.hook_resid_post" for layer in range(model.cfg.n_layers)]
+    found = find_sites(
+        model, ["blocks.0.hook_resid_pre", *stream_sites] if sites is None else sites
+    )
+    if any(is_attention_map(site.hook) for site in found):
+        raise InputError("An attention map has no direction per token. Choose another site.")
+    tables = []
+    for rows, part, recorded in record_chunks(model, batch, [site.hook for site in found]):
+        item = torch.from_numpy(part.layout["item"])
+        chosen = part.mask(role) & (item >= 0)
+        pairs = chosen[:, :, None] & chosen[:, None] & (item[:, :, None] != item[:, None])
+        sharing = {"item": pairs}
+        for name in batch.suite.feature_names:
+            value = torch.from_numpy(part.layout[name])
+            sharing[name] = pairs & (value[:, :, None] == value[:, None])
+        for site in found:
+            values = (
+                recorded[site.hook] if site.head is None else recorded[site.hook][:, :, site.head]
+            )
+            directions = F.normalize(values.flatten(2).float(), dim=-1)
+            cosines = directions @ directions.mT
+            for name, mask in sharing.items():
+                mean = (cosines * mask).sum((1, 2)) / mask.sum((1, 2))
+                tables.append(
+                    part.rows.set_axis(rows).assign(
+                        site=site.name, shared=name, cosine=mean.numpy()
+                    )
+                )
+    table = pd.concat(tables).sort_index(kind="stable")
+    if table["cosine"].isna().all():
+        raise InputError(f"No sequence has two items with role {role!r}. Choose another role.")
+    return summarize(with_conditions(table, model), ["task", "site", "shared"], seed=seed)
+
+
+def project(acts: Activations, n: int = 3, *, target: str = "current") -> pd.DataFrame:
+    """Principal components (`pc1`, ...) of the mean activation per item and task.
+
+    With `target="next"`, a token counts as the item that it predicts. Features are given by name.
+    """
+    if target not in ("current", "next"):
+        raise InputError(f"The target is 'current' or 'next', not {target!r}.")
+    item = columns_of(acts.meta, "item" if target == "current" else "next_item").iloc[:, 0]
+    keys = [acts.meta["task"]] if "task" in acts.meta else []
+    means = (
+        pd.DataFrame(acts.values)
+        .groupby([*keys, item.rename("item")], sort=False)
+        .mean(skipna=False)
+    )
+    scores, shares = _principal_scores(means.to_numpy(dtype=float), n)
+
+    table = means.index.to_frame(index=False)
+    values = acts.suite.feature_values(table["item"].to_numpy(dtype=int))
+    for feature in acts.suite.features:
+        table[feature.name] = pd.Categorical.from_codes(values[feature.name], feature.values)
+    for index, share in enumerate(shares):
+        table[f"pc{index + 1}"], table[f"pc{index + 1}_share"] = scores[:, index], share
+    return table
+
+
+def _label_embeddings(model: Transformer) -> Float[np.ndarray, "label d_model"]:
+    return model.W_pos.detach().cpu().double().numpy()
+
+
+def _principal_scores(
+    values: Float[np.ndarray, "row unit"], n: int
+) -> tuple[Float[np.ndarray, "row component"], Float[np.ndarray, " component"]]:
+    check_values(values)
+    pca = PCA(min(check_whole("n", n), *values.shape), svd_solver="full")
+    return pca.fit_transform(values), pca.explained_variance_ratio_

@@ -1,0 +1,256 @@
+"""How much of a representation's variance each factor explains, in total and per SVD dimension.
+
+A regression on categories needs only the counts of level pairs and each level's summed
+activations. So the rows are read once, and every fit is on matrices of a few dozen rows.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+from scipy import linalg, sparse
+
+from interp import limits
+from interp.analyses.activations import Activations, check_values, columns_of
+from interp.errors import InputError, check_choice
+from interp.seeds import stream
+
+Codes = Int[np.ndarray, " token"]
+Values = Float[np.ndarray, "token unit"]
+_MOST_LEVELS = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """Shares of variance, from 0 to 1. Split by task, both tables have a `task` column.
+
+    `shares` has a line per factor. `sequential` is what it adds to the factors before it, `unique`
+    what it adds to all the others, and `chance` its sequential share when it is shuffled. The line
+    "shared" holds what the unique shares leave of the explained variance.
+    `dimensions` splits each sequential share over the SVD's dimensions, largest first.
+    """
+
+    shares: pd.DataFrame
+    dimensions: pd.DataFrame
+
+    @property
+    def total(self) -> pd.Series | pd.DataFrame:
+        """Sequential shares by factor, and "residual". Split by task, a line per task."""
+        shares = self.shares[self.shares["factor"] != "shared"]
+        if "task" not in shares:
+            return shares.set_index("factor")["sequential"].rename("share")
+        return shares.pivot_table("sequential", "task", "factor", sort=False)
+
+
+def partition_variance(
+    values: Any,
+    factors: pd.DataFrame | Iterable[str] | None = None,
+    *,
+    units: Any = None,
+    permutations: int = 10,
+    seed: int = 0,
+) -> Partition:
+    """Regress `values` on the columns of `factors`, as categories and in their order.
+
+    `values` is a [tokens, units] matrix, or `Activations`. For those, `factors` may be names of
+    `meta` columns, and defaults to the task (if it varies), the features and the label.
+    `chance` shuffles a factor over `units`, one per row, which `Activations` supply. Without
+    units it is NaN: rows that repeat an item would make it far too low.
+    """
+    if isinstance(values, Activations):
+        varies = "task" in values.meta and values.meta["task"].nunique() > 1
+        factors = _factor_table(values, factors, ["task"] * varies)
+        values, units = values.values, values.units if units is None else units
+    centred = _centre(values)
+    variances, basis = _svd(centred)
+    fit = _Fit(centred, _encode(factors, len(centred)))
+    return fit.partition(basis, variances, units, permutations, seed)
+
+
+def partition_by_task(
+    acts: Activations,
+    factors: Iterable[str] | None = None,
+    *,
+    weighting: str = "centred",
+    permutations: int = 10,
+    seed: int = 0,
+) -> Partition:
+    """One SVD over all tasks, and one regression within each.
+
+    A task's shares are of its squared distance from the mean of all tasks, and the offset of its
+    own mean is the share "task". With `weighting="paper"`, that offset is instead spread over the
+    factors, in each dimension in proportion to what they explain there.
+    """
+    check_choice("weighting", weighting, ["centred", "paper"])
+    table, tasks = _factor_table(acts, factors, []), columns_of(acts.meta, "task")["task"]
+    centred, units = _centre(acts.values), acts.units
+    _, basis = _svd(centred)
+    parts = {}
+    for task in tasks.unique():
+        rows = (tasks == task).to_numpy()
+        own = centred[rows]
+        offset = len(own) * (own.mean(axis=0) @ basis) ** 2
+        own = _centre(own)
+        within = ((own @ basis) ** 2).sum(axis=0)
+        fit = _Fit(own, _encode(table[rows], len(own)))
+        parts[task] = fit.partition(
+            basis, within, units[rows], permutations, seed, offset, weighting
+        )
+    return Partition(
+        *(
+            pd.concat({task: getattr(part, name) for task, part in parts.items()}, names=["task"])
+            .reset_index("task")
+            .reset_index(drop=True)
+            for name in ("shares", "dimensions")
+        )
+    )
+
+
+def partition_current_and_next(acts: Activations, **options: Any) -> dict[str, Partition]:
+    """The same tokens, as the item that they hold and as the item that they predict.
+
+    In a long sorted answer the two go together. Two-item sequences pull them apart.
+    """
+    current = [*acts.suite.feature_names, "label"]
+    following = [f"next_{name}" for name in current]
+    both = acts[columns_of(acts.meta, current + following).notna().all(axis=1)]
+    views = {"current": current, "next": following}
+    return {view: partition_by_task(both, names, **options) for view, names in views.items()}
+
+
+class _Fit:
+    """Least squares of centred values on any of some categorical factors."""
+
+    def __init__(self, centred: Values, codes: dict[str, Codes]) -> None:
+        self.centred, self.codes = centred, codes
+        self.sums = {name: _level_sums(each, centred) for name, each in codes.items()}
+
+    def explained(
+        self, names: Sequence[str], basis: np.ndarray, shuffled: Codes | None = None
+    ) -> Float[np.ndarray, " dimension"]:
+        """Sums of squares along each vector of `basis`. `shuffled` replaces the last factor."""
+        codes, sums = [self.codes[name] for name in names], [self.sums[name] for name in names]
+        if not names:
+            return np.zeros(basis.shape[1])
+        if shuffled is not None:
+            codes[-1], sums[-1] = shuffled, _level_sums(shuffled, self.centred)
+        counts = np.block([[_pair_counts(first, second) for second in codes] for first in codes])
+        projected = np.concatenate(sums) @ basis
+        return (projected * (linalg.pinvh(counts, rtol=1e-11) @ projected)).sum(axis=0)
+
+    def partition(
+        self,
+        basis: Float[np.ndarray, "unit dimension"],
+        variances: Float[np.ndarray, " dimension"],
+        units: Any,
+        permutations: int,
+        seed: int,
+        offset: Float[np.ndarray, " dimension"] | None = None,
+        weighting: str = "centred",
+    ) -> Partition:
+        names = list(self.codes)
+        whole = variances if offset is None else variances + offset
+        weights = np.full(len(whole), 1 / whole.sum())
+        if weighting == "paper":
+            # A dimension with no variance inside the task has no factor to credit.
+            varies = variances > 1e-12 * variances.max()
+            weights *= np.divide(whole, variances, out=np.zeros_like(whole), where=varies)
+
+        nested = [self.explained(names[:count], basis) * weights for count in range(len(names) + 1)]
+        parts = dict(zip(names, np.diff(nested, axis=0).clip(min=0), strict=True))
+        unique, chance = {}, {}
+        for index, name in enumerate(names):
+            others = self.explained([other for other in names if other != name], basis) @ weights
+            unique[name] = max(nested[-1].sum() - others, 0.0)
+            draws = _shuffles(self.codes[name], units, permutations, stream(seed, "chance", index))
+            shuffled = [self.explained(names[: index + 1], basis, each) @ weights for each in draws]
+            chance[name] = np.mean(shuffled) - nested[index].sum() if shuffled else np.nan
+        unique["shared"] = nested[-1].sum() - sum(unique.values())
+
+        if offset is not None and weighting == "centred":
+            parts = {"task": offset * weights} | parts
+            unique["task"] = parts["task"].sum()
+        parts["residual"] = (whole / whole.sum() - sum(parts.values())).clip(min=0)
+        unique["residual"] = parts["residual"].sum()
+        by_dimension = pd.DataFrame(parts).rename_axis(index="dimension", columns="factor")
+        columns = {"sequential": by_dimension.sum(), "unique": unique, "chance": chance}
+        shares = pd.DataFrame(columns, index=pd.Index([*parts, "shared"], name="factor"))
+        dimensions = by_dimension.melt(value_name="share", ignore_index=False)
+        return Partition(shares.reset_index(), dimensions.reset_index())
+
+
+def _factor_table(acts: Activations, factors: Any, first: list[str]) -> pd.DataFrame:
+    if isinstance(factors, pd.DataFrame):
+        return factors
+    default = [*first, *acts.suite.feature_names, "label"]
+    return columns_of(acts.meta, default if factors is None else factors)
+
+
+def _centre(values: Any) -> Values:
+    matrix = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    check_values(matrix)
+    return matrix - matrix.mean(axis=0, dtype=np.float64)
+
+
+def _svd(
+    centred: Values,
+) -> tuple[Float[np.ndarray, " dimension"], Float[np.ndarray, "unit dimension"]]:
+    """Squared singular values, largest first, and the right singular vectors."""
+    variances, basis = np.linalg.eigh(centred.T @ centred)
+    return variances[::-1].clip(min=0), basis[:, ::-1]
+
+
+def _encode(factors: Any, n_rows: int) -> dict[str, Codes]:
+    if not isinstance(factors, pd.DataFrame) or len(factors) != n_rows or factors.columns.empty:
+        raise InputError(
+            f"Pass the factors as a DataFrame with {n_rows} lines, one per activation."
+        )
+    if factors.columns.has_duplicates or {"residual", "shared"} & set(factors.columns):
+        raise InputError("Give each factor its own name, other than 'residual' and 'shared'.")
+    codes = {name: pd.factorize(factors[name], sort=True)[0] for name in factors}
+    for name, each in codes.items():
+        if each.min() < 0:
+            raise InputError(
+                f"Factor {name!r} is NA in {(each < 0).sum()} rows. Select by role first."
+            )
+        if each.max() == 0:
+            raise InputError(
+                f"Factor {name!r} has one level here, so it explains nothing. Drop it."
+            )
+        if each.max() + 1 == n_rows:
+            raise InputError(
+                f"Factor {name!r} has a level per row. Factors are categories: bin it."
+            )
+    levels = sum(int(each.max()) + 1 for each in codes.values())
+    limits.check_size("The factors' levels", levels, _MOST_LEVELS, "Use coarser factors.")
+    return codes
+
+
+def _level_sums(codes: Codes, values: Values) -> Float[np.ndarray, "level unit"]:
+    indicator = sparse.csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)))
+    return indicator @ values
+
+
+def _pair_counts(first: Codes, second: Codes) -> Float[np.ndarray, "first second"]:
+    shape = (first.max() + 1, second.max() + 1)
+    return (
+        np.bincount(first * shape[1] + second, minlength=np.prod(shape))
+        .reshape(shape)
+        .astype(float)
+    )
+
+
+def _shuffles(codes: Codes, units: Any, count: int, rng: np.random.Generator) -> list[Codes]:
+    """The factor, with its values dealt again to the (unit, level) cells that hold them."""
+    if units is None or limits.check_whole("permutations", count, least=0) == 0:
+        return []
+    if len(units) != len(codes):
+        raise InputError(f"Pass one unit per activation: {len(codes)}, not {len(units)}.")
+    n_levels = codes.max() + 1
+    cell, cells = pd.factorize(
+        pd.factorize(np.asarray(units), use_na_sentinel=False)[0] * n_levels + codes
+    )
+    return [rng.permutation(cells % n_levels)[cell] for _ in range(count)]

@@ -1,0 +1,98 @@
+"""How much of each answer is right."""
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from interp.evaluation.decoding import Answers, decode_answers
+from interp.model import Transformer
+from interp.tasks import Batch
+from interp.tasks.vocabulary import Vocabulary
+
+Columns = dict[str, Tensor]
+
+
+def evaluate(model: Transformer, batch: Batch, mode: str = "teacher") -> pd.DataFrame:
+    """One line per row of `batch`. docs/concepts.md defines the modes and the columns.
+
+    "teacher" feeds the true answer, "rollout" feeds the model's own items but tells it the
+    length, and under "free" the model must also emit the task token and EOS.
+    """
+    columns: dict[str, np.ndarray] = {}
+    for answers in decode_answers(model, batch, mode):
+        for name, scores in _row_scores(model.suite.vocab, answers, mode).items():
+            if name not in columns:
+                columns[name] = np.empty(len(batch), scores.numpy().dtype)
+            columns[name][answers.rows] = scores.numpy()
+    return with_conditions(batch.rows.assign(**columns), model, mode)
+
+
+def evaluate_tokens(model: Transformer, batch: Batch, mode: str = "teacher") -> pd.DataFrame:
+    """One line per answer item. `step` is its place in the answer, from 0."""
+    vocab, parts = model.suite.vocab, []
+    for answers in decode_answers(model, batch, mode):
+        is_item = answers.targets >= vocab.first_item
+        scores = _item_scores(vocab, answers, mode) | {
+            "row": torch.tensor(answers.rows)[answers.owner]
+        }
+        parts.append(pd.DataFrame({name: each[is_item].numpy() for name, each in scores.items()}))
+    table = pd.concat(parts).sort_values("row", kind="stable").set_index("row")
+    table.insert(0, "step", table.groupby("row").cumcount())
+    return with_conditions(batch.rows.join(table).reset_index(), model, mode)
+
+
+def with_conditions(
+    table: pd.DataFrame, model: Transformer, mode: str | None = None
+) -> pd.DataFrame:
+    """`table`, saying how it was measured."""
+    conditions = {"mode": mode, "intervention": model.intervention}
+    for name, value in conditions.items():
+        if value is not None:
+            table[name] = pd.Categorical.from_codes(np.zeros(len(table), np.int8), [value])
+    return table
+
+
+def _fields_right(vocab: Vocabulary, answers: Answers) -> Bool[Tensor, "token field"]:
+    emitted = ~answers.logits[:, :1].isnan()
+    return emitted & (vocab.best_values(answers.logits) == vocab.decode(answers.targets))
+
+
+def _item_scores(vocab: Vocabulary, answers: Answers, mode: str) -> Columns:
+    """Scores per token. They mean something only where the target is an item."""
+    right = _fields_right(vocab, answers)
+    if mode == "free":
+        right = right & right[:, -1:]
+    right = right.double()
+    scores = {"item_accuracy": right[:, :-2].mean(1), "label_accuracy": right[:, -2]}
+    scores |= {f"{feature.name}_accuracy": right[:, i] for i, feature in enumerate(vocab.features)}
+    if mode == "teacher":
+        scores["log_prob"] = (
+            vocab.log_probs(answers.logits, answers.targets)[:, :-1].sum(1).double()
+        )
+    return scores
+
+
+def _row_scores(vocab: Vocabulary, answers: Answers, mode: str) -> Columns:
+    is_item, is_eos = answers.targets >= vocab.first_item, answers.targets == vocab.eos
+
+    def total(values: Tensor) -> Tensor:
+        return torch.bincount(answers.owner, values.double(), len(answers.rows))
+
+    items = _item_scores(vocab, answers, mode)
+    means = {name: total(each.where(is_item, 0)) / total(is_item) for name, each in items.items()}
+    kind_right = _fields_right(vocab, answers)[:, -1]
+    exact = (means["item_accuracy"] == 1) & (means["label_accuracy"] == 1)
+    # The paper's decoder knows that the last step is no item, so "item" cannot win there.
+    special = vocab.split(answers.logits[is_eos])["kind"][:, : vocab.item_kind]
+    return {
+        "item_accuracy": means.pop("item_accuracy"),
+        "label_accuracy": means.pop("label_accuracy"),
+        "exact": exact & (total(~kind_right) == 0) if mode == "free" else exact,
+        "items_exact": total(is_item & (items["item_accuracy"] < 1)) == 0,
+        "items_95": total(items["item_accuracy"] * is_item) >= 0.95 * total(is_item) - 1e-9,
+        "eos_accuracy": kind_right[is_eos],
+        "eos_accuracy_paper": (special.argmax(1) == vocab.eos_kind) & ~special[:, 0].isnan(),
+        **means,
+    }

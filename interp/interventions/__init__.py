@@ -1,0 +1,7 @@
+"""Context managers that edit a model's activations. They nest, and they hold during decoding."""
+
+from interp.interventions.ablation import ablate
+from interp.interventions.attention import keep_only, knock_out
+from interp.interventions.patching import patch, patch_path
+
+__all__ = ["ablate", "keep_only", "knock_out", "patch", "patch_path"]

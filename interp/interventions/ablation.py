@@ -1,0 +1,121 @@
+"""Replace the output of heads and MLPs with zero, a mean, or another sequence's."""
+
+from contextlib import AbstractContextManager
+from functools import cache
+
+import numpy as np
+import torch
+from jaxtyping import UInt64
+from torch import Tensor
+
+from interp.errors import InputError, check_choice
+from interp.interventions.replacing import Values, chosen_roles, describe, replacing, take
+from interp.model import Transformer
+from interp.model.passes import Pass, check_batch, editing
+from interp.model.recording import Recorded, record, record_chunks
+from interp.model.sites import SiteNames, find_components
+from interp.seeds import stream
+from interp.tasks import Batch, Layout, Roles
+
+_MEAN_SEQUENCES, _MEAN_LENGTHS = 100, (5, 25)
+_DONORS_PER_LENGTH = 16
+
+
+def ablate(
+    model: Transformer,
+    components: SiteNames,
+    method: str = "zero",
+    *,
+    role: Roles = None,
+    reference: Batch | None = None,
+    seed: int = 0,
+) -> AbstractContextManager[None]:
+    """Ablate heads ("L1H0") or MLPs ("L0MLP"), everywhere or at positions with `role`.
+
+    "mean" puts in the mean over the tokens of `reference` that have `role`. "resample" puts in the
+    activations of another sequence of the same length from `reference`, position by position.
+    Both read a copy of the model that has no hooks. Without a reference they sample one, under
+    every task.
+    """
+    check_choice("method", method, ["zero", "mean", "resample"])
+    sites, roles = find_components(model, components), chosen_roles(role)
+    hooks = list(dict.fromkeys(site.hook for site in sites))
+    note = f"{method} ablation of {describe((site.name for site in sites), roles)}"
+    if reference is not None:
+        check_batch(model, reference)
+
+    if method == "zero":
+        if reference is not None:
+            raise InputError("Zero ablation takes no reference. Pass method='mean' or 'resample'.")
+        return editing(model, replacing(sites, roles, lambda *_: torch.zeros(())), note)
+    if method == "mean":
+        if reference is None:
+            lengths = np.minimum(_MEAN_LENGTHS, model.suite.max_length).tolist()
+            reference = model.suite.sample(
+                _MEAN_SEQUENCES, tuple(lengths), seed=seed, purpose="reference"
+            )
+        values = _means(model.copy(), reference, hooks, roles)
+        return editing(model, replacing(sites, roles, values), f"{note}, over {reference}")
+    source = reference or f"{_DONORS_PER_LENGTH} sequences a length under every task"
+    values = _donated(model.copy(), reference, hooks, seed)
+    return editing(model, replacing(sites, roles, values), f"{note}, from {source}, seed {seed}")
+
+
+def _means(clean: Transformer, reference: Batch, hooks: list[str], roles: Roles) -> Values:
+    sums, count = dict.fromkeys(hooks, torch.zeros(())), 0
+    for _, part, recorded in record_chunks(clean, reference, hooks):
+        mask = part.mask(roles)
+        sums = {hook: sums[hook] + recorded[hook][mask].double().sum(0) for hook in hooks}
+        count += int(mask.sum())
+    if count == 0:
+        raise InputError(f"The reference has no token with role {roles}. Choose another role.")
+    return lambda hook, *_: sums[hook] / count
+
+
+def _donated(clean: Transformer, reference: Batch | None, hooks: list[str], seed: int) -> Values:
+    """A row's donor follows from its prompt and the seed, whatever the chunk or row order."""
+
+    @cache
+    def donors(length: int) -> tuple[Batch, Recorded]:
+        if reference is None:
+            batch = clean.suite.sample(
+                _DONORS_PER_LENGTH, length, seed=seed, purpose=f"donors {length}"
+            )
+        elif (reference.lengths == length).any():
+            batch = reference[reference.lengths == length]
+        else:
+            raise InputError(f"The reference has no sequence of length {length}. Add one.")
+        return batch, record(clean, batch.tokens, hooks)
+
+    def values(hook: str, activation: Tensor, this: Pass) -> Tensor:
+        donated, own = torch.empty_like(activation), _fingerprints(this.layout, seed)
+        for length in np.unique(this.layout.lengths):
+            (rows,) = np.nonzero(this.layout.lengths == length)
+            batch, recorded = donors(int(length))
+            theirs = _fingerprints(batch.layout, seed)
+            is_other = own[rows, None] != theirs
+            if not is_other.any(axis=1).all():
+                raise InputError(f"The reference needs a second sequence of length {length}.")
+            mine = _mix(own[rows] + this.layout.tasks[rows].astype(np.uint64))
+            draws = _mix(mine[:, None] + np.arange(len(batch), dtype=np.uint64))
+            donor = np.where(is_other, draws, 0).argmax(axis=1)
+            donated[rows] = take(recorded[hook], donor, this.positions[rows]).to(donated)
+        return donated
+
+    return values
+
+
+def _fingerprints(layout: Layout, seed: int) -> UInt64[np.ndarray, " batch"]:
+    """A hash of each row's input items and labels."""
+    weights = stream(seed, "fingerprint").integers(
+        2**63, size=layout["pos"].shape[1], dtype=np.uint64
+    )
+    pairs = 1 + layout["item"] * layout.suite.n_labels + layout["label"]
+    return (np.where(layout.mask("input"), pairs, 0).astype(np.uint64) * weights).sum(axis=1)
+
+
+def _mix(x: UInt64[np.ndarray, "*shape"]) -> UInt64[np.ndarray, "*shape"]:
+    """Scramble integers, with the constants of SplitMix64."""
+    x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> 31)

@@ -1,0 +1,62 @@
+"""Zero attention weights by the relation between query and key. The rest are not renormalised.
+
+A mask that is computed from the true answer tells the model about that answer, and renormalising
+would hand it over whole. During decoding, such a mask follows the true answer at the current
+step, whatever the model has generated so far.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from interp.interventions.replacing import chosen_roles, describe
+from interp.model import Transformer
+from interp.model.passes import Edit, Pass, editing
+from interp.model.sites import Site, SiteNames, find_heads
+from interp.tasks import Relation, Roles
+from interp.tasks.relations import Relations, find_relations
+
+USES_ANSWER = "uses the true answer"
+
+
+def knock_out(
+    model: Transformer, heads: SiteNames, relations: Relations, *, role: Roles = None
+) -> AbstractContextManager[None]:
+    """Zero these heads' attention where any of `relations` holds, for queries with `role`."""
+    return _masking(model, heads, relations, role, keep=False)
+
+
+def keep_only(
+    model: Transformer, heads: SiteNames, relations: Relations, *, role: Roles = None
+) -> AbstractContextManager[None]:
+    """Zero these heads' attention where none of `relations` holds, for queries with `role`."""
+    return _masking(model, heads, relations, role, keep=True)
+
+
+def _masking(
+    model: Transformer, heads: SiteNames, relations: Relations, role: Roles, keep: bool
+) -> AbstractContextManager[None]:
+    sites, roles, found = find_heads(model, heads), chosen_roles(role), find_relations(relations)
+    names = [f"{r.name} ({USES_ANSWER})" if r.uses_answer(model.suite) else r.name for r in found]
+    verb = "keep only" if keep else "knock out"
+    note = f"{verb} {', '.join(names)} in {describe((site.name for site in sites), roles)}"
+    return editing(model, _edits(dict.fromkeys(sites, found), roles, keep), note)
+
+
+def _edits(
+    relations: Mapping[Site, Sequence[Relation]], roles: Sequence[str] | None, keep: bool
+) -> dict[str, Edit]:
+    def edit(layer: int, pattern: Tensor, this: Pass) -> Tensor:
+        removed = torch.zeros_like(pattern, dtype=torch.bool)
+        for site in (site for site in relations if site.layer == layer):
+            holds = torch.stack([this.relates(each) for each in relations[site]]).any(0)
+            removed[:, site.head] = ~holds if keep else holds
+        if roles is not None:
+            removed &= this.has_role(roles)[:, None, :, None]
+        return pattern.masked_fill(removed, 0.0)
+
+    layers = {site.layer for site in relations}
+    return {f"blocks.{layer}.attn.hook_pattern": partial(edit, layer) for layer in layers}

@@ -1,0 +1,161 @@
+"""Run `pairs.base` with activations from `pairs.source`.
+
+The source is always teacher-forced on its own answer, by a copy of the model that has no hooks.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import lru_cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from interp.errors import InputError, check_choices
+from interp.interventions.replacing import (
+    Values,
+    chosen_roles,
+    describe,
+    positions_first,
+    replacing,
+    take,
+)
+from interp.model import Transformer
+from interp.model.passes import Pass, check_batch, editing
+from interp.model.recording import Recorded, record
+from interp.model.sites import (
+    Site,
+    SiteNames,
+    components,
+    find_components,
+    find_sites,
+    heads,
+    is_attention_map,
+)
+from interp.tasks import PAD, Pairs, Roles
+
+_EMBED = Site("embed", "blocks.0.hook_resid_pre")
+
+
+def patch(
+    model: Transformer, pairs: Pairs, sites: SiteNames, *, role: Roles = None
+) -> AbstractContextManager[None]:
+    """Patch heads, MLPs, head inputs ("L1H0.q") or whole hooks, everywhere or at `role`."""
+    found, roles = find_sites(model, sites), chosen_roles(role)
+    values = _from_source(model.copy(), pairs, found)
+    note = f"patch {describe((site.name for site in found), roles)} {_origin(pairs)}"
+    return editing(model, replacing(found, roles, values), note)
+
+
+def patch_path(
+    model: Transformer,
+    pairs: Pairs,
+    senders: SiteNames,
+    receivers: SiteNames,
+    *,
+    role: Roles = None,
+) -> AbstractContextManager[None]:
+    """Patch only what `senders` pass straight to `receivers`, through no other head or MLP.
+
+    A sender is a head, an MLP or "embed", and `role` chooses its positions. A receiver is a head,
+    one of its inputs ("L1H0.k"), an MLP or "logits". Layer norms on the way are recomputed.
+    """
+    clean, roles = model.copy(), chosen_roles(role)
+    sending, receiving = find_senders(model, senders, receivers), _find_receivers(model, receivers)
+    names = [site.name for site in sending]
+    sent = replacing(sending, roles, _from_source(clean, pairs, sending))
+    everything = find_components(model, components(model))
+    read = [site.hook for site in receiving]
+    latest: tuple[Pass | None, Recorded] = (None, {})
+
+    def changes(this: Pass) -> Recorded:
+        """How each receiver's input changes when the senders change and all else is frozen."""
+        before = record(clean, this.known_tokens, [*read, *(site.hook for site in everything)])
+        frozen = replacing(everything, None, lambda hook, *_: before[hook])
+        with editing(clean, frozen), editing(clean, sent):
+            after = record(clean, this.known_tokens, read, this.rows)
+        return {hook: after[hook] - before[hook] for hook in read}
+
+    def values(hook: str, activation: Tensor, this: Pass) -> Tensor:
+        nonlocal latest
+        if latest[0] is not this:
+            latest = (this, changes(this))
+        # Added, not put in place, so that other interventions upstream still count.
+        return activation + take(latest[1][hook], np.arange(len(activation)), this.positions)
+
+    targets = ", ".join(dict.fromkeys(site.name for site in receiving))
+    note = f"patch the path from {describe(names, roles)} to {targets} {_origin(pairs)}"
+    return editing(model, replacing(receiving, None, values), note)
+
+
+def find_senders(model: Transformer, senders: SiteNames | None, receivers: SiteNames) -> list[Site]:
+    """The senders named, or all that come before a receiver."""
+    last = max(_find_receivers(model, receivers), key=_depth)
+    known = {site.name: site for site in [_EMBED, *find_components(model, components(model))]}
+    if senders is None:
+        return [site for site in known.values() if _depth(site) < _depth(last)]
+    found = [known[name] for name in check_choices("sender", senders, known)]
+    for site in found:
+        if _depth(site) >= _depth(last):
+            raise InputError(
+                f"No path leads from {site.name} to {last.name}. Choose a later receiver."
+            )
+    return found
+
+
+def _from_source(clean: Transformer, pairs: Pairs, sites: Sequence[Site]) -> Values:
+    check_batch(clean, pairs.base)
+
+    @lru_cache(maxsize=1)  # every step of decoding asks for the same rows
+    def source(rows: tuple[int, ...]) -> tuple[Tensor, Recorded]:
+        tokens = pairs.source[list(rows)].tokens
+        return pairs.base[list(rows)].prompts, record(clean, tokens, [site.hook for site in sites])
+
+    def values(hook: str, activation: Tensor, this: Pass) -> Tensor:
+        rows = np.arange(len(activation)) if this.rows is None else this.rows
+        mistake = InputError("While patching, run the model on pairs.base, with its rows in order.")
+        if rows.max() >= len(pairs.base):
+            raise mistake
+        prompts, recorded = source(tuple(rows.tolist()))
+        tokens = _resized(this.known_tokens.cpu(), prompts.shape[1])
+        if not torch.equal(tokens.masked_fill(prompts == PAD, PAD), prompts):
+            raise mistake
+        taken = take(positions_first(hook, recorded[hook]), np.arange(len(rows)), this.positions)
+        if is_attention_map(hook):
+            taken = _resized(taken, activation.shape[-1], -torch.inf if "scores" in hook else 0.0)
+        # Where generation runs past the source's end, there is nothing to patch in.
+        beyond = torch.from_numpy(
+            this.positions >= 2 * (prompts != PAD).sum(1, keepdim=True).numpy()
+        )
+        return torch.where(
+            beyond[(..., *[None] * (taken.ndim - 2))].to(taken.device), activation, taken
+        )
+
+    return values
+
+
+def _find_receivers(model: Transformer, receivers: SiteNames) -> list[Site]:
+    last = model.cfg.n_layers - 1
+    known = {"logits": [Site("logits", f"blocks.{last}.hook_resid_post")]}
+    for layer in range(last + 1):
+        known[f"L{layer}MLP"] = [Site(f"L{layer}MLP", f"blocks.{layer}.mlp.hook_pre")]
+    for head in heads(model):
+        known[head] = find_sites(model, [f"{head}.{part}" for part in "qkv"])
+        known |= {site.name: [site] for site in known[head]}
+    return [site for name in check_choices("receiver", receivers, known) for site in known[name]]
+
+
+def _depth(site: Site) -> int:
+    """Three steps a layer: heads, the MLP, the stream after them."""
+    if site is _EMBED:
+        return -1
+    return 3 * site.layer + (2 if site.name == "logits" else "mlp" in site.hook)
+
+
+def _resized(tensor: Tensor, size: int, fill: float = PAD) -> Tensor:
+    return F.pad(tensor, (0, size - tensor.shape[-1]), value=fill)
+
+
+def _origin(pairs: Pairs) -> str:
+    return f"from a source with another {pairs.change}"

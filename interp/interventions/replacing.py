@@ -1,0 +1,57 @@
+"""What ablation and patching share: put other values at some sites and roles."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from interp.model.passes import Edit, Pass
+from interp.model.sites import Site, is_attention_map
+from interp.tasks import Roles
+from interp.tasks.layout import check_roles
+
+# (hook, activation, pass) -> values. Both tensors have their positions on axis 1.
+Values = Callable[[str, Tensor, Pass], Tensor]
+
+
+def replacing(
+    sites: Sequence[Site], roles: Sequence[str] | None, values: Values
+) -> dict[str, Edit]:
+    def edit(hook: str, heads: list[int | None], activation: Tensor, this: Pass) -> Tensor:
+        activation = positions_first(hook, activation)
+        chosen = torch.ones([1] * activation.ndim, dtype=torch.bool, device=activation.device)
+        if None not in heads:
+            is_chosen = [head in heads for head in range(activation.shape[2])]
+            chosen = chosen & torch.tensor(is_chosen, device=chosen.device)[:, None]
+        if roles is not None:
+            chosen = chosen & this.has_role(roles)[(..., *[None] * (activation.ndim - 2))]
+        edited = torch.where(chosen, values(hook, activation, this).to(activation), activation)
+        return positions_first(hook, edited)
+
+    return {
+        hook: partial(edit, hook, [site.head for site in sites if site.hook == hook])
+        for hook in dict.fromkeys(site.hook for site in sites)
+    }
+
+
+def positions_first(hook: str, activation: Tensor) -> Tensor:
+    """[batch, pos, ...] for any hook. It is its own inverse."""
+    return activation.transpose(1, 2) if is_attention_map(hook) else activation
+
+
+def take(
+    stored: Tensor, rows: Int[np.ndarray, " batch"], at: Int[np.ndarray, "batch query"]
+) -> Tensor:
+    """Rows of `stored` at some positions. A position past its end gets the last one."""
+    return stored[torch.tensor(rows)[:, None], torch.tensor(at).clamp(max=stored.shape[1] - 1)]
+
+
+def chosen_roles(role: Roles) -> list[str] | None:
+    return None if role is None else check_roles(role)
+
+
+def describe(names: Iterable[str], roles: Sequence[str] | None) -> str:
+    return ", ".join(names) + (f" at {' and '.join(roles)}" if roles else "")

@@ -1,0 +1,157 @@
+"""Run experiments, and write their tables, their figures and one page that needs no network."""
+
+import base64
+import json
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import matplotlib.figure
+import pandas as pd
+
+from interp.errors import InputError
+from interp.files import PathLike, read_bytes, with_index_as_columns, write_atomically, write_csv
+from interp.lab.experiment import Experiment
+from interp.model import Transformer
+from interp.model.storage import checksum, library_versions, weight_bytes
+from interp.views import AttentionView, html, style
+from interp.views.attention import circuitsvis_bundle
+
+MANIFEST = "report.json"
+_LINES_SHOWN = 200
+
+
+def write_report(
+    experiments: Experiment | Iterable[Experiment],
+    model: Transformer,
+    out: PathLike,
+    *,
+    seed: int = 0,
+    on_start: Callable[[Experiment], None] | None = None,
+) -> Path:
+    """Write `out/index.html`, and a folder of files per experiment. Returns the page's path.
+
+    Each experiment gets its own copy of the model, without hooks. A report that is already in
+    `out` is replaced. If an experiment fails, those before it are still written.
+    """
+    chosen = [experiments] if isinstance(experiments, Experiment) else list(experiments)
+    if not chosen or len({each.name for each in chosen}) < len(chosen):
+        raise InputError("A report needs one or more experiments, with different names.")
+    report = _Report(Path(out).expanduser(), model, seed)
+    try:
+        for each in chosen:
+            if on_start:
+                on_start(each)
+            report.add(each, each.run(model.copy(), seed))
+    finally:
+        if report.sections:
+            report.finish()
+    return report.folder / "index.html"
+
+
+class _Report:
+    def __init__(self, folder: Path, model: Transformer, seed: int) -> None:
+        self.folder, self.earlier = folder, _earlier_files(folder)
+        self.sections: list[dict[str, Any]] = []
+        self.files: list[str] = []
+        self.about = {
+            "model": model.cfg.model_name,
+            "weights_sha256": checksum(weight_bytes(model)),
+            "seed": seed,
+            "versions": library_versions(),
+        }
+        if not self.earlier:  # a folder that cannot be written fails now, before the work
+            self._write_manifest()
+
+    def add(self, experiment: Experiment, results: dict[str, Any]) -> None:
+        title, *paragraphs = experiment.paragraphs
+        parts = [self._write(experiment, str(name), result) for name, result in results.items()]
+        section = {"name": experiment.name, "title": title.rstrip("."), "paragraphs": paragraphs}
+        self.sections.append(section | {"parts": parts})
+
+    def finish(self) -> None:
+        has_heads = any(part["kind"] == "heads" for each in self.sections for part in each["parts"])
+        page = html.render(
+            "report.html",
+            about=self.about,
+            sections=self.sections,
+            bundle=has_heads and circuitsvis_bundle(),
+        )
+        write_atomically(self.folder / "index.html", page)
+        # An earlier report's leftovers would pass for this one's results.
+        for name in set(self.earlier) - set(self.files):
+            (self.folder / name).unlink(missing_ok=True)
+        self.earlier = []
+        self._write_manifest()
+
+    def _write(self, experiment: Experiment, name: str, result: Any) -> dict[str, Any]:
+        if isinstance(result, str):
+            return {"kind": "text", "content": result}
+        if isinstance(result, pd.DataFrame | pd.Series):
+            file = self._new_file(experiment, name, "csv")
+            write_csv(self.folder / file, result)
+            return {"kind": "table", "name": name, "file": file, "content": _cells(result)}
+        if isinstance(result, matplotlib.figure.Figure):
+            file, image = self._new_file(experiment, name, "png"), style.render(result, "png")
+            write_atomically(self.folder / file, image)
+            return {
+                "kind": "figure",
+                "name": name,
+                "file": file,
+                "content": base64.b64encode(image).decode(),
+            }
+        if isinstance(result, AttentionView):
+            write_csv(self.folder / self._new_file(experiment, name, "csv"), result.maps.table)
+            return {"kind": "heads", "content": result}
+        raise InputError(
+            f"{experiment.name} returned a {type(result).__name__} as {name!r}. "
+            "Return tables, matplotlib figures, attention views or text."
+        )
+
+    def _new_file(self, experiment: Experiment, name: str, suffix: str) -> str:
+        stem = f"{_slug(experiment.name)}/{_slug(name)}"
+        while f"{stem}.{suffix}" in self.files:
+            stem += "_"
+        self.files.append(f"{stem}.{suffix}")
+        self._write_manifest()
+        return self.files[-1]
+
+    def _write_manifest(self) -> None:
+        files = sorted({*self.files, *self.earlier})
+        write_atomically(
+            self.folder / MANIFEST, json.dumps(self.about | {"files": files}, indent=1)
+        )
+
+
+def _earlier_files(folder: Path) -> list[str]:
+    if not any(folder.glob("*")):
+        return []
+    try:
+        names = json.loads(read_bytes(folder / MANIFEST))["files"]
+        return [name for name in names if re.fullmatch(r"[\w-]+/[\w-]+\.(csv|png)", name)]
+    except (ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{folder} holds files that are not a report. Choose a new or empty folder."
+        ) from None
+
+
+def _slug(name: str) -> str:
+    return re.sub(r"[^\w-]+", "-", name.casefold()).strip("-")[:80] or "result"
+
+
+def _cells(table: pd.DataFrame | pd.Series) -> dict[str, Any]:
+    def text(value: Any) -> str:
+        if value is None or value is pd.NA or (isinstance(value, float) and value != value):
+            return ""
+        return f"{value:z.4f}" if isinstance(value, float) else str(value)
+
+    table = with_index_as_columns(table)
+    return {
+        "columns": list(table.columns),
+        "numeric": [pd.api.types.is_numeric_dtype(dtype) for dtype in table.dtypes],
+        "cells": [
+            list(map(text, line)) for line in table.head(_LINES_SHOWN).itertuples(index=False)
+        ],
+        "lines": len(table),
+    }

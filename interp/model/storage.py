@@ -1,0 +1,168 @@
+"""Run folders: safetensors weights beside one JSON record. See docs/formats.md."""
+
+import hashlib
+import json
+import platform
+import warnings
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import safetensors.torch
+import torch
+
+from interp.errors import InputError, unknown
+from interp.files import PathLike, read_bytes, write_atomically
+from interp.model.architecture import Architecture
+from interp.model.transformer import Transformer
+from interp.tasks import Suite
+
+FORMAT = 1
+RECORD = "run.json"
+WEIGHTS = "model.safetensors"
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the artifacts inside the package, and a checkout beside it.
+ARTIFACTS = (
+    _PACKAGE / "artifacts" if (_PACKAGE / "artifacts").is_dir() else _PACKAGE.parent / "artifacts"
+)
+_SHIPPED = ARTIFACTS / "models"
+
+Record = dict[str, Any]
+
+
+def load(model: PathLike, device: str | torch.device = "cpu") -> Transformer:
+    """A shipped model by name, or the model in a run folder: float32, in eval mode."""
+    folder = find_run(model)
+    record = read_record(folder)
+    if record["weights_sha256"] is None:
+        raise InputError(
+            f"The run in {folder} has not finished. Continue it with: "
+            f'sortlens train --resume --out "{folder}"'
+        )
+    content = read_bytes(folder / WEIGHTS)
+    if checksum(content) != record["weights_sha256"]:
+        raise InputError(
+            f"{folder / WEIGHTS} is not the file that {RECORD} describes: it is cut short, "
+            "damaged or from another run. Copy the folder again."
+        )
+    try:
+        loaded = Transformer(Suite(**record["suite"]), Architecture(**record["architecture"]))
+        loaded.load_state_dict(safetensors.torch.load(content))
+    except (RuntimeError, TypeError, InputError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{folder / RECORD} does not describe these weights: {cause}") from None
+    loaded.cfg.model_name = folder.resolve().name
+    return loaded.to(check_device(device)).eval()
+
+
+def save(model: Transformer, folder: PathLike) -> Path:
+    """Write a model to a new folder that `load` opens."""
+    folder = Path(folder).expanduser()
+    if (folder / RECORD).exists() or (folder / WEIGHTS).exists():
+        raise InputError(f"{folder} already holds a run. Choose another folder.")
+    write_run(folder, model)
+    return folder
+
+
+def list_models() -> pd.DataFrame:
+    """The shipped models. Accuracies are teacher-forced, on lengths longer than in training."""
+    rows = {}
+    for name in _shipped_names():
+        record = read_record(_SHIPPED / name)
+        architecture, training = record["architecture"], record["training"]
+        scores = record["metrics"].get("longer", {}).get("teacher", {}).get("all", {})
+        rows[name] = {
+            "tasks": ", ".join(task["name"] for task in record["suite"]["tasks"]),
+            **{key: architecture[key] for key in ("heads", "d_model", "encoding")},
+            "recipe": training["recipe"]["name"],
+            "seed": training["seed"],
+            **{key: scores.get(key) for key in ("item_accuracy", "label_accuracy", "exact")},
+        }
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("name")
+
+
+def find_run(model: PathLike) -> Path:
+    folder = Path(model).expanduser()
+    if isinstance(model, str) and model in _shipped_names():
+        if (folder / RECORD).is_file():
+            message = (
+                f"Loading the shipped {model!r}. For your folder of that name, pass './{model}'."
+            )
+            warnings.warn(message, stacklevel=3)
+        return _SHIPPED / model
+    if (folder / RECORD).is_file():
+        return folder
+    if folder.exists():
+        raise InputError(f"{folder} is not a run folder. Pass the folder that holds {RECORD}.")
+    raise InputError(f"{unknown('model', str(model), _shipped_names())} Or pass a run folder.")
+
+
+def read_record(folder: Path) -> Record:
+    path = folder / RECORD
+    try:
+        record = json.loads(read_bytes(path))
+        version = record["format"]
+        if version == FORMAT:
+            return {
+                key: record[key] for key in ("suite", "architecture", "weights_sha256")
+            } | record
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Copy the folder again.") from None
+    raise InputError(
+        f"{path} has format {version!r}, and this release reads {FORMAT}. Upgrade sortlens."
+    )
+
+
+def write_run(
+    folder: Path, model: Transformer, details: Mapping[str, Any] | None = None, weights: bool = True
+) -> None:
+    """The record goes last, so a folder whose record has a checksum is complete."""
+    if model.padding_heads or not all(block.attn.concatenates for block in model.blocks):
+        raise InputError(
+            "A run folder cannot hold padded heads or an edited W_O. Save the original."
+        )
+    content = weight_bytes(model)
+    if weights:
+        write_atomically(folder / WEIGHTS, content)
+    record = {
+        "format": FORMAT,
+        "suite": model.suite.model_dump(mode="json"),
+        "architecture": model.architecture.model_dump(mode="json"),
+        "weights_sha256": checksum(content) if weights else None,
+        "versions": library_versions(),
+        **(details or {}),
+    }
+    write_atomically(folder / RECORD, json.dumps(record, indent=1, allow_nan=False) + "\n")
+
+
+def weight_bytes(model: Transformer) -> bytes:
+    state = model.state_dict()
+    return safetensors.torch.save({name: state[name].float().cpu().contiguous() for name in state})
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in ("sortlens", "torch", "transformer-lens", "numpy", "scikit-learn"):
+        versions[name] = next(
+            (each.version for each in metadata.distributions(name=name)), "unknown"
+        )
+    return versions
+
+
+def check_device(device: str | torch.device) -> torch.device:
+    try:
+        return torch.zeros(1, device=device).add(1).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).splitlines()[0][:120]
+        raise InputError(f"Device {device!r} cannot be used here ({cause}). Use 'cpu'.") from None
+
+
+def _shipped_names() -> list[str]:
+    return sorted(path.parent.name for path in _SHIPPED.glob(f"*/{RECORD}"))

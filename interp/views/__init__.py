@@ -1,0 +1,37 @@
+"""Plots and pages. They draw what analyses return, and never compute."""
+
+from interp.views.attention import AttentionView, plot_attention, view_attention
+from interp.views.representations import (
+    plot_label_modes,
+    plot_partition,
+    plot_projection,
+    plot_task_similarity,
+)
+from interp.views.scores import (
+    plot_attribution,
+    plot_cross_decoding,
+    plot_effects,
+    plot_group_similarity,
+    plot_head_scores,
+    plot_logit_lens,
+    plot_probes,
+    plot_summary,
+)
+
+__all__ = [
+    "AttentionView",
+    "plot_attention",
+    "plot_attribution",
+    "plot_cross_decoding",
+    "plot_effects",
+    "plot_group_similarity",
+    "plot_head_scores",
+    "plot_label_modes",
+    "plot_logit_lens",
+    "plot_partition",
+    "plot_probes",
+    "plot_projection",
+    "plot_summary",
+    "plot_task_similarity",
+    "view_attention",
+]

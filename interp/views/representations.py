@@ -1,0 +1,94 @@
+"""Plots of variance, modes, similarities and projections."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.lines import Line2D
+
+from interp.analyses import Partition
+from interp.errors import InputError
+from interp.tasks import paper
+from interp.views import style
+from interp.views.style import COLORS, GREY, MARKERS, Figure, entry, plain
+
+
+def plot_partition(partition: Partition, dimensions: int = 20) -> Figure:
+    """Each factor's share of the top SVD dimensions, and its total over all of them."""
+    shown = partition.dimensions[partition.dimensions["dimension"] < dimensions]
+    parts, totals = style.split(shown, ["task"]), style.split(partition.shares, ["task"])
+    figure, axes = style.panels(list(parts), (3.8, 2.7), sharey=True)
+    for axis, (title, part) in zip(axes, parts.items(), strict=True):
+        cells, bottom = style.grid(part, "dimension", "factor", "share"), 0.0
+        total = totals[title].set_index("factor")["sequential"]
+        explaining = [name for name in cells if name not in ("task", "residual")]
+        colors = {"task": "#444444", "residual": "#CCCCCC"}
+        colors |= {name: COLORS[index % len(COLORS)] for index, name in enumerate(explaining)}
+        for name in cells:
+            label = f"{plain(name)} {total[name]:.0%}"
+            axis.bar(cells.index, cells[name], 0.85, bottom, color=colors[name], label=label)
+            bottom = bottom + cells[name]
+        axis.legend(
+            title="all dimensions", fontsize=8, title_fontsize=8, frameon=False, labelspacing=0.25
+        )
+        axis.locator_params(axis="x", integer=True)
+    figure.supxlabel("SVD dimension", fontsize=9)
+    figure.supylabel("share of variance", fontsize=9)
+    return figure
+
+
+def plot_label_modes(modes: pd.DataFrame) -> Figure:
+    cells = style.grid(modes, "label", "mode", "value")
+    figure, (axis,) = style.panels(["label embeddings"], (2.8, 4.0))
+    largest = np.abs(cells.to_numpy()).max()
+    image = axis.imshow(cells, cmap="RdBu_r", vmin=-largest, vmax=largest, aspect="auto")
+    axis.set(xlabel="mode", ylabel="label")
+    axis.locator_params(integer=True)
+    figure.colorbar(image, label="singular vector, scaled")
+    return figure
+
+
+def plot_task_similarity(similarity: pd.DataFrame) -> Figure:
+    cells = style.grid(similarity, "task", "other", "cosine")
+    figure, (axis,) = style.panels(
+        ["cosine of task embeddings"], (0.5 * len(cells), 0.5 * len(cells) + 0.6)
+    )
+    style.heatmap(axis, cells, -1, 1)
+    return figure
+
+
+def plot_projection(projection: pd.DataFrame, x: str = "pc1", y: str = "pc2") -> Figure:
+    """`project`, per task. An item's first three features set its marker, its fill and its edge.
+
+    A value that names a shape or a colour is drawn as that.
+    """
+    style.require(projection, x, y)
+    features = list(projection.select_dtypes("category"))[:3]
+    if not features:
+        raise InputError("This table has no features. Pass the result of interp.project.")
+    edges = ("#FFFFFF", "#000000", "#777777", "#F0E442", "#56B4E9")
+    styles = [("marker", paper.MARKERS, MARKERS), ("mfc", paper.INKS, COLORS), ("mec", {}, edges)]
+    looks = {}
+    for feature, (option, named, spare) in zip(features, styles, strict=False):
+        values = projection[feature].cat.categories
+        chosen = [named[v] for v in values] if set(values) <= set(named) else spare
+        looks[feature] = {
+            value: {option: chosen[i % len(chosen)]} for i, value in enumerate(values)
+        }
+
+    parts, base = (
+        style.split(projection, ["task"]),
+        {"ls": "", "ms": 7, "marker": "o", "mfc": "#BBBBBB", "mec": GREY},
+    )
+    figure, axes = style.panels(list(parts), (3.3, 3.2), sharex=True, sharey=True)
+    for axis, part in zip(axes, parts.values(), strict=True):
+        for values, items in part.groupby(features, observed=True):
+            own = [looks[feature][value] for feature, value in zip(features, values, strict=True)]
+            axis.plot(items[x], items[y], **base | {k: v for look in own for k, v in look.items()})
+    key = [
+        Line2D([], [], label=entry(value), **base | look)
+        for each in looks.values()
+        for value, look in each.items()
+    ]
+    figure.legend(handles=key, loc="outside right center", fontsize=8, frameon=False)
+    for label, name in ((figure.supxlabel, x), (figure.supylabel, y)):
+        label(f"{name} ({projection[f'{name}_share'].iloc[0]:.0%})", fontsize=9)
+    return figure

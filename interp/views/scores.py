@@ -1,0 +1,176 @@
+"""Plots of means: scores, effects, attention scores, attributions and probes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from interp.errors import InputError
+from interp.views import style
+from interp.views.style import COLORS, GREY, MARKERS, Figure, entry, plain
+
+Metrics = str | Iterable[str] | None
+
+
+def plot_summary(
+    summary: pd.DataFrame,
+    x: str = "task",
+    hue: str | None = None,
+    *,
+    metric: Metrics = None,
+    panel: str | Iterable[str] = ("mode", "metric"),
+    shade: tuple[float, float] | None = None,
+) -> Figure:
+    """Means and intervals from `summarize`: lines over a numeric `x`, and dots over names.
+
+    `shade` marks a range of `x`, such as the lengths seen in training.
+    """
+    summary = style.with_metrics(summary, metric)
+    style.require(summary, x, "low", "high", *[hue] if hue else [])
+    columns = [panel] if isinstance(panel, str) else panel
+    parts = style.split(summary, [name for name in columns if name not in (x, hue)])
+    per_row = summary["metric"].nunique() if len(parts) > 3 else 3
+    figure, axes = style.panels(list(parts), columns=per_row if 1 < per_row < 5 else 3)
+    series = list(summary[hue].unique()) if hue else [None]
+    for axis, part in zip(axes, parts.values(), strict=True):
+        for index, name in enumerate(series):
+            own = part[part[hue] == name] if hue else part
+            if own[x].duplicated().any():
+                raise InputError(
+                    f"Several lines share one {x}. Set hue or panel, or filter the table."
+                )
+            look = {"color": COLORS[index % len(COLORS)], "label": entry(name) if hue else None}
+            if pd.api.types.is_numeric_dtype(summary[x]):
+                own = own.sort_values(x).astype({x: float})
+                axis.plot(own[x], own["mean"], lw=1.3, ls=("-", "--")[index % 2], **look)
+                axis.fill_between(
+                    own[x], own["low"], own["high"], color=look["color"], alpha=0.15, lw=0
+                )
+                axis.set_xlabel(plain(x), fontsize=9)
+            else:
+                shift = 0.6 * (index - (len(series) - 1) / 2) / len(series)
+                places = _name_axis(axis, summary[x].unique()).get_indexer(own[x]) + shift
+                _dots(axis, places, own["mean"], own, marker=MARKERS[index % len(MARKERS)], **look)
+        if shade:
+            axis.axvspan(*shade, color=GREY, alpha=0.12, lw=0)
+    style.legend(figure, axes, hue and plain(hue))
+    return figure
+
+
+def plot_effects(effects: pd.DataFrame, metric: Metrics = None) -> Figure:
+    """`ablation_effects` or `patching_effects`: components by tasks, for each mode and metric."""
+    default = (
+        ["log_prob_diff"]
+        if "source_accuracy" in set(effects.get("metric", ()))
+        else ["item_accuracy"]
+    )
+    effects = style.with_metrics(effects, metric or default)
+    return _heatmaps(effects, "component", "task", ["mode", "metric"], shared_scale=False)
+
+
+def plot_attribution(attribution: pd.DataFrame) -> Figure:
+    """`logit_attribution`: components by tasks, for each field."""
+    return _heatmaps(attribution, "component", "task", ["field"], form=".1f", columns=2)
+
+
+def plot_logit_lens(lens: pd.DataFrame, metric: str = "accuracy") -> Figure:
+    return plot_summary(lens, "site", "field", metric=metric, panel="task")
+
+
+def plot_group_similarity(similarity: pd.DataFrame) -> Figure:
+    return plot_summary(similarity, "site", "shared", panel="task")
+
+
+def plot_head_scores(scores: pd.DataFrame) -> Figure:
+    """`score_heads`: heads by relations, for each task, above uniform attention."""
+    style.require(scores, "head", "relation", "uniform", "uses_answer")
+    scores = scores.assign(relation=scores["relation"] + np.where(scores["uses_answer"], " *", ""))
+    uniform = scores.drop_duplicates(["task", "relation"])
+    both = pd.concat([scores, uniform.assign(head="uniform", mean=uniform["uniform"])])
+    figure = _heatmaps(both, "head", "relation", ["task"], scale=(0, 1))
+    if scores["uses_answer"].any():
+        figure.supxlabel("* computed from the true answer", fontsize=8, color=GREY)
+    return figure
+
+
+def plot_probes(probes: pd.DataFrame) -> Figure:
+    """`probe`, `cross_decode` or `sweep_probes`: each score with its interval and its baselines."""
+    metric = _probe_metric(probes)
+    swept = probes["site"].nunique() > 1
+    parts = style.split(probes, ["role", "task", "target"] if swept else ["role", "site"])
+    widest = max(map(len, parts.values()))
+    figure, axes = style.panels(list(parts), (max(3.2, 0.5 * widest), 3.4), sharey=True)
+    for axis, part in zip(axes, parts.values(), strict=True):
+        names = part["site"] if swept else part["task"] + ": " + part["target"]
+        places = np.arange(len(_name_axis(axis, names)))
+        _dots(axis, places, part[metric], part, marker="o", color=COLORS[0], label=entry("probe"))
+        baselines = [
+            name for name in ("embedding", "untrained", "control", "chance") if name in part
+        ]
+        for index, name in enumerate(baselines, start=1):
+            look = {"marker": MARKERS[index], "color": COLORS[index], "label": entry(name)}
+            axis.plot(places + 0.07 * (index + 0.5), part[name], ls="", ms=4, mfc="none", **look)
+        axis.set_ylabel(metric, fontsize=9)
+        if metric == "accuracy":
+            axis.set_ylim(0, 1.04)
+    style.legend(figure, axes)
+    return figure
+
+
+def plot_cross_decoding(matrix: pd.DataFrame) -> Figure:
+    """`cross_decoding_matrix`: what each probe was trained on, by what it was tested on."""
+    metric = _probe_metric(matrix)
+    trained, tested = (
+        matrix["train_task"] + ": " + matrix["train_target"],
+        matrix["task"] + ": " + matrix["target"],
+    )
+    cells = style.grid(matrix.assign(trained=trained, tested=tested), "trained", "tested", metric)
+    figure, (axis,) = style.panels([metric], (0.42 * cells.shape[1] + 1.2, 0.3 * len(cells) + 1.5))
+    style.heatmap(axis, cells, 0, 1)
+    axis.set(xlabel="tested on", ylabel="trained on")
+    return figure
+
+
+def _heatmaps(
+    table: pd.DataFrame,
+    y: str,
+    x: str,
+    by: list[str],
+    scale: tuple[float, float] | None = None,
+    shared_scale: bool = True,
+    form: str = ".2f",
+    columns: int = 3,
+) -> Figure:
+    style.require(table, y, x, "mean")
+    parts = style.split(table, by)
+    size = (0.42 * table[x].nunique() + 1.0, 0.28 * table[y].nunique() + 1.3)
+    figure, axes = style.panels(list(parts), size, columns)
+    for axis, part in zip(axes, parts.values(), strict=True):
+        same_metric = table if shared_scale else table[table["metric"] == part["metric"].iloc[0]]
+        largest = same_metric["mean"].abs().max() or 1.0
+        cells = style.grid(part, y, x, "mean").reindex(columns=table[x].unique())
+        style.heatmap(axis, cells, *(scale or (-largest, largest)), form)
+    return figure
+
+
+def _name_axis(axis: Axes, names: Iterable[object]) -> pd.Index:
+    index = pd.Index(list(names))
+    labels = [plain(name).replace("blocks.", "L").replace(".hook_", " ") for name in index]
+    axis.set_xticks(range(len(index)), labels, rotation=35, ha="right", rotation_mode="anchor")
+    axis.set_xlim(-0.5, len(index) - 0.5)
+    return index
+
+
+def _dots(
+    axis: Axes, places: np.ndarray, means: pd.Series, ends: pd.DataFrame, **look: Any
+) -> None:
+    axis.vlines(places, ends["low"], ends["high"], color=look["color"], lw=1)
+    axis.plot(places, means, ls="", ms=4.5, **look)
+
+
+def _probe_metric(table: pd.DataFrame) -> str:
+    metric = "r2" if "r2" in table else "accuracy"
+    style.require(table, "task", "target", "site", metric)
+    return metric
