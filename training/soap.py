@@ -72,7 +72,9 @@ def _refresh_bases(state: State) -> None:
     for side in ("left", "right"):
         covariance = state[f"{side}_covariance"]
         # Scaled and lifted off zero: eigh can fail on tiny or repeated zero eigenvalues.
-        lifted = covariance / (covariance.trace() + 1e-30) + 1e-9 * torch.eye(len(covariance)).to(covariance)
+        lifted = covariance / (covariance.trace() + 1e-30) + 1e-9 * torch.eye(len(covariance)).to(
+            covariance
+        )
         basis = torch.linalg.eigh(lifted).eigenvectors.contiguous()
         turns.append(basis.T @ state[side])
         state[side] = basis

@@ -1,0 +1,177 @@
+"""`train`: settle what was asked for, then run it."""
+
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich import progress as bars
+from rich.console import Console
+
+import interp
+from interp.errors import InputError
+from interp.files import PathLike
+from interp.limits import check_whole
+from interp.model.passes import is_hooked
+from interp.model.storage import (
+    RECORD,
+    Record,
+    check_device,
+    checksum,
+    read_record,
+    weight_bytes,
+    write_run,
+)
+from training.config import Config, preset, stored_config
+from training.folder import claim, existing_run
+from training.learner import choose_precision
+from training.loop import Run
+from training.recipes import Recipe
+
+
+def train(
+    config: str | Config | None = None,
+    *,
+    recipe: str | Recipe | None = None,
+    seed: int | None = None,
+    steps: int | None = None,
+    out: PathLike | None = None,
+    resume: bool = False,
+    device: str | torch.device | None = None,
+    threads: int | None = None,
+    snapshot_every: int | None = None,
+    model: interp.Transformer | None = None,
+    progress: bool = True,
+    command: str | None = None,
+) -> interp.Transformer:
+    """Train a preset or a `Config`, and return the model in eval mode.
+
+    `recipe`, `seed` and `steps` replace the configuration's own. With `out` the run is written to
+    that folder, and `resume` continues what is there, on the threads that it began with.
+    `model` is trained in place of a new one, with any hooks that it has. `command` is recorded.
+    """
+    folder = None if out is None else Path(out).expanduser()
+    if folder is None and (resume or snapshot_every):
+        raise InputError("Resuming and snapshots need a run folder. Pass out=.")
+    config = resolve_config(config, recipe, seed, steps, folder if resume else None)
+    model = _model_for(config, model)
+    conditions = _conditions(config, model, device or "cpu", threads, snapshot_every)
+    if folder and not resume:
+        existing_run(folder, config, resume)  # before the lock adds a file to someone's folder
+
+    with ExitStack() as stack:
+        record = None
+        if folder:
+            stack.enter_context(claim(folder))
+            record = existing_run(folder, config, resume)
+        if folder and record and record["weights_sha256"]:
+            return interp.load(folder, device or "cpu")
+        stored = config.model_dump(mode="json", exclude={"suite", "architecture"})
+        details = {"training": stored, "conditions": conditions, "command": command}
+        if record:
+            details = _resumed(record, details)
+        elif folder:
+            write_run(folder, model, details, weights=False)
+
+        conditions = details["conditions"]
+        stack.enter_context(_threads(conditions["threads"]))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        run = Run(config, model.to(check_device(device or conditions["device"])), details, folder)
+        with _progress_bar(config, progress) as report:
+            run.train(report)
+            run.finish()
+    return model.eval()
+
+
+def resolve_config(
+    config: str | Config | None,
+    recipe: str | Recipe | None = None,
+    seed: int | None = None,
+    steps: int | None = None,
+    resumed: Path | None = None,
+) -> Config:
+    if config is None and resumed:
+        if not (resumed / RECORD).is_file():
+            raise InputError(f"{resumed} holds no run to resume. Name a preset or a configuration.")
+        config = stored_config(read_record(resumed))
+    if not isinstance(config, Config):
+        config = preset("six-task" if config is None else config)
+    changes = {"recipe": recipe, "seed": seed}
+    config = config.replace(**{key: value for key, value in changes.items() if value is not None})
+    return config if steps is None else config.replace(recipe=config.recipe.replace(steps=steps))
+
+
+def _model_for(config: Config, given: interp.Transformer | None) -> interp.Transformer:
+    with torch.inference_mode(False):
+        fresh = interp.Transformer(config.suite, config.architecture, config.seed)
+    if given is None:
+        return fresh
+    if (given.suite, given.architecture) != (fresh.suite, fresh.architecture):
+        raise InputError("The model's suite or architecture differs from the configuration's.")
+    return given
+
+
+def _conditions(
+    config: Config,
+    model: interp.Transformer,
+    device: str | torch.device,
+    threads: int | None,
+    snapshot_every: int | None,
+) -> dict[str, Any]:
+    """What else a run's exact weights, or its time, depend on."""
+    for name, value in {"threads": threads, "snapshot_every": snapshot_every}.items():
+        check_whole(name, 1 if value is None else value)
+    return {
+        "device": str(check_device(device)),
+        "precision": choose_precision(config.recipe.precision, check_device(device)),
+        "threads": threads or torch.get_num_threads(),
+        "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "initial_weights_sha256": checksum(weight_bytes(model)),
+        "hooked": is_hooked(model),
+        "snapshot_every": snapshot_every,
+    }
+
+
+def _resumed(record: Record, asked: Record) -> Record:
+    """The details that a run began with. Only its snapshots may change."""
+    before, now = record["conditions"], asked["conditions"]
+    if any(before[key] != now[key] for key in ("initial_weights_sha256", "hooked")):
+        raise InputError("This run began from other weights or hooks. Pass the model= that it had.")
+    conditions = before | {"snapshot_every": now["snapshot_every"] or before["snapshot_every"]}
+    return {key: record[key] for key in asked} | {"conditions": conditions}
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def _progress_bar(config: Config, shown: bool) -> Iterator[Callable[[int, float], None]]:
+    console, steps = Console(stderr=True), config.recipe.steps
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TextColumn("loss {task.fields[loss]:.3f}"),
+        bars.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    with bars.Progress(*columns, console=console, disable=not shown, refresh_per_second=2) as bar:
+        task = bar.add_task(config.name, total=steps, loss=torch.nan, start=False)
+
+        def report(step: int, loss: float) -> None:
+            if not bar.tasks[0].started:  # so that resumed steps do not count toward the speed
+                bar.reset(task, completed=step, loss=loss)
+            bar.update(task, completed=step, loss=loss)
+            if shown and not console.is_terminal and step < steps and step % -(-steps // 10) == 0:
+                console.print(bar.make_tasks_table(bar.tasks))
+
+        yield report

@@ -1,0 +1,103 @@
+"""Everything that decides a run's weights: from a preset, a TOML file or a run folder."""
+
+import tomllib
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from interp import Architecture, Suite
+from interp.errors import InputError, check_choice
+from interp.files import PathLike, read_bytes
+from interp.model.storage import RECORD, Record
+from interp.settings import Count, Settings, Whole
+from training.presets import PRESETS
+from training.recipes import Recipe, named_recipe
+
+
+class Config(Settings):
+    """`recipe` is a name, a `Recipe`, or a dict of changes to the recipe that its "name" gives.
+
+    >>> Config(recipe={"name": "paper", "steps": 10}).recipe.learning_rate
+    0.0005
+    """
+
+    name: str = "custom"
+    suite: Suite = Suite()
+    architecture: Architecture = Architecture()
+    recipe: Recipe = Field(default="fast", validate_default=True)  # type: ignore[assignment]
+    seed: Whole = 0
+    # By default, from just above the training lengths to twice the longest of them.
+    longer_lengths: tuple[Count, Count] | None = None
+    test_sequences: Count = Field(default=200, le=1_000_000)
+
+    @field_validator("recipe", mode="before")
+    @classmethod
+    def _look_up_recipe(cls, recipe: Any, info: ValidationInfo) -> Any:
+        changes = {"name": recipe} if isinstance(recipe, str) else recipe
+        if not isinstance(changes, dict) or "suite" not in info.data:
+            return recipe
+        return named_recipe(changes.get("name", "fast"), info.data["suite"]).replace(**changes)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, lengths in self.splits.items():
+            try:
+                self.suite.length_range(lengths)
+            except InputError as error:
+                place = {"training": "recipe.lengths", "longer": "longer_lengths"}[key]
+                raise InputError(f"{place}: {error}") from None
+        if self.longer_lengths and self.longer_lengths[0] <= self.recipe.lengths[1]:
+            raise InputError(
+                f"longer_lengths must start above the training lengths, {self.recipe.lengths}."
+            )
+        if self.suite.labels == "index" and self.architecture.encoding == "label":
+            raise InputError("Labels by index need the 'learnable' or 'sinusoidal' encoding.")
+        return self
+
+    @property
+    def splits(self) -> dict[str, tuple[int, int]]:
+        """The "training" lengths, and the "longer" ones if the suite has room for any."""
+        longest = self.recipe.lengths[1]
+        longer = self.longer_lengths or (longest + 1, min(2 * longest, self.suite.max_length))
+        has_longer = self.longer_lengths or longer[0] <= longer[1]
+        return {"training": self.recipe.lengths} | ({"longer": longer} if has_longer else {})
+
+
+def preset(name: str) -> Config:
+    """A configuration of the paper's Tables S2 and S3, with the fast recipe."""
+    check_choice("preset", name, PRESETS)
+    return Config(name=name, **PRESETS[name])
+
+
+def read_config(path: PathLike) -> Config:
+    """A TOML file. Its keys are `Config`'s, and `preset` names a configuration to start from."""
+    path = Path(path).expanduser()
+    content = read_bytes(path)
+    try:
+        is_utf16 = content[:2] in (b"\xff\xfe", b"\xfe\xff")
+        fields = tomllib.loads(content.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        if not fields:
+            raise InputError('It sets nothing. Start with a line such as: preset = "six-task"')
+        if "preset" in fields:
+            check_choice("preset", name := fields.pop("preset"), PRESETS)
+            for key, base in PRESETS[name].items():
+                changes = fields.get(key, {})
+                fields[key] = base | changes if isinstance(changes, dict) else changes
+        return Config(**{"name": path.stem} | fields)
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, InputError) as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def stored_config(record: Record) -> Config:
+    """What a run was started with, whatever its recipe's name means today."""
+    try:
+        training = record["training"]
+        parts = {key: record[key] for key in ("suite", "architecture")}
+        return Config(**training | parts | {"recipe": Recipe(**training["recipe"])})
+    except (KeyError, TypeError):
+        raise InputError(
+            f"This {RECORD} holds no training configuration. Choose another folder."
+        ) from None

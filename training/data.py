@@ -1,0 +1,51 @@
+"""Training batches. Each depends on the seed and the step alone, so a run can resume anywhere."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from interp import Batch, Suite
+from interp.errors import InputError
+from interp.seeds import stream
+from training.config import Config
+
+Batches = Callable[[int], Batch]
+
+
+def training_batches(config: Config, suite: Suite) -> Batches:
+    return (_fixed_dataset if config.recipe.dataset_size else _fresh_sequences)(config, suite)
+
+
+def _fresh_sequences(config: Config, suite: Suite) -> Batches:
+    recipe, rows = config.recipe, np.arange(config.recipe.batch_size)
+    low, high = recipe.lengths
+    n_lengths = min(recipe.lengths_per_batch or len(rows), len(rows))
+
+    def batch(step: int) -> Batch:
+        rng = stream(config.seed, "training", step)
+        lengths = rng.integers(low, high + 1, n_lengths)[rows * n_lengths // len(rows)]
+        # Tasks take turns, from a random start, so that each length has some of each.
+        tasks = (rows + rng.integers(len(suite.tasks))) % len(suite.tasks)
+        return Batch(suite, suite.draw(rng, lengths), rows, tasks)
+
+    return batch
+
+
+def _fixed_dataset(config: Config, suite: Suite) -> Batches:
+    """The paper's: one dataset for all seeds, of which the training lengths are read in order."""
+    recipe, n_tasks = config.recipe, len(suite.tasks)
+    low, high = recipe.lengths
+    longest = max(end for _, end in config.splits.values())
+    rng = stream(0, "dataset")
+    sequences = suite.draw(rng, rng.integers(low, longest + 1, recipe.dataset_size))
+    (trained_on,) = np.nonzero(sequences.lengths <= high)
+    if len(trained_on) == 0:
+        raise InputError("The dataset has no sequence of a training length. Raise dataset_size.")
+
+    def batch(step: int) -> Batch:
+        pairs = (step * recipe.batch_size + np.arange(recipe.batch_size)) % (
+            len(trained_on) * n_tasks
+        )
+        return Batch(suite, sequences, trained_on[pairs // n_tasks], pairs % n_tasks)
+
+    return batch

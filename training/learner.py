@@ -1,0 +1,101 @@
+"""One step of training: the loss, its gradients and the update."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp import Batch, Transformer
+from interp.model.loss import loss_weights, token_losses
+from interp.model.packed import can_pack, packed_logits
+from training.recipes import Recipe
+from training.soap import SOAP
+
+
+class Learner:
+    """A model and its optimizers."""
+
+    def __init__(self, model: Transformer, recipe: Recipe, precision: str) -> None:
+        self.model, self.recipe, self.precision = model, recipe, precision
+        self.optimizers = _make_optimizers(model, recipe)
+
+    def backward(self, batch: Batch) -> float:
+        """Compute clipped gradients. The loss that is returned is NaN if they are not finite."""
+        self.model.zero_grad()
+        device = self.model.W_U.device.type
+        with torch.autocast(device, torch.bfloat16, enabled=self.precision == "bfloat16"):
+            loss = training_loss(self.model, batch)
+        loss.backward()
+        limit = self.recipe.clip_norm or torch.inf
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit, foreach=True)
+        return loss.item() if (norm + loss).isfinite() else torch.nan
+
+    def update(self, step: int) -> None:
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = group["peak_lr"] * self.recipe.rate_factor(step)
+            optimizer.step()
+
+    def state(self) -> dict[str, Tensor]:
+        """Weights as "model/NAME", and optimizer state as "optimizer/NAME/KEY"."""
+        state = {f"model/{name}": each for name, each in self.model.state_dict().items()}
+        for name, weight in self.model.named_parameters():
+            for optimizer in self.optimizers:
+                kept = optimizer.state.get(weight, {})
+                state |= {f"optimizer/{name}/{key}": each for key, each in kept.items()}
+        return state
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        self.model.load_state_dict(under("model/", state))
+        names = {weight: name for name, weight in self.model.named_parameters()}
+        for optimizer in self.optimizers:
+            for weight in (each for group in optimizer.param_groups for each in group["params"]):
+                kept = under(f"optimizer/{names[weight]}/", state)
+                optimizer.state[weight] = {
+                    key: each.to(weight.device, copy=True) for key, each in kept.items()
+                }
+
+
+def training_loss(model: Transformer, batch: Batch) -> Float[Tensor, ""]:
+    """By the tuned path, or by the plain one if a hook is attached."""
+    if not can_pack(model):
+        return model.loss_fn(model(batch.tokens).float(), batch.tokens)
+    vocab = model.suite.vocab
+    tokens = batch.tokens[batch.lengths.argsort(kind="stable")].to(model.cfg.device)
+    weights = loss_weights(vocab, tokens)
+    scored = weights > 0
+    losses = token_losses(vocab, packed_logits(model, tokens).float(), tokens[:, 1:][scored])
+    return (losses * weights[scored]).sum()
+
+
+def choose_precision(precision: str, device: torch.device) -> str:
+    """Emulated bfloat16 is far slower than float32, so "auto" takes it only where it is native."""
+    if precision != "auto":
+        return precision
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return "bfloat16" if native else "float32"
+
+
+def under(prefix: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): each for key, each in state.items() if key.startswith(prefix)}
+
+
+def _make_optimizers(model: Transformer, recipe: Recipe) -> list[torch.optim.Optimizer]:
+    def group(
+        weights: list[Tensor], factor: float = 1.0, decay: float = recipe.weight_decay
+    ) -> dict:
+        return {"params": weights, "peak_lr": factor * recipe.learning_rate, "weight_decay": decay}
+
+    embeddings = [*model.embed.parameters(), *model.pos_embed.parameters()]
+    others = [*model.blocks.parameters(), *model.unembed.parameters()]
+    matrices = [
+        group([each for each in embeddings if each.ndim > 1], recipe.embedding_rate_factor),
+        group([each for each in others if each.ndim > 1]),
+    ]
+    vectors = [group([each for each in model.parameters() if each.ndim == 1], decay=0.0)]
+    rate, betas = recipe.learning_rate, recipe.betas
+    if recipe.optimizer == "adam":
+        return [torch.optim.AdamW(matrices + vectors, rate, betas, fused=True)]
+    return [SOAP(matrices, rate, betas), torch.optim.AdamW(vectors, rate, betas, fused=True)]

@@ -1,0 +1,38 @@
+"""Every configuration in the paper's Tables S2 and S3, as fields of a `Config`."""
+
+from typing import Any
+
+Fields = dict[str, dict[str, Any]]
+
+
+def _single_task(task: str, heads: tuple[int, ...], encoding: str = "label") -> Fields:
+    # The widths give one-layer and two-layer models about as many parameters.
+    d_model = 184 if len(heads) == 1 else 128
+    return {
+        "suite": {"tasks": [task], "task_tokens": False},
+        "architecture": {"heads": heads, "d_model": d_model, "encoding": encoding},
+    }
+
+
+def _six_task(heads: tuple[int, int]) -> Fields:
+    return {"suite": {}, "architecture": {"heads": heads}}
+
+
+TABLE_S2 = {
+    "copy": _single_task("copy", (1,)),
+    "reverse": _single_task("reverse", (1,)),
+    "sort-1": _single_task("sort_shape", (1,)),
+    "sort-2": _single_task("sort_shape", (2,)),
+    "sort": _single_task("sort_shape", (1, 1)),
+    "group": _single_task("group_shape", (1, 1)),
+    "sort-sinusoidal": _single_task("sort_shape", (1, 1), "sinusoidal"),
+    "sort-learnable": _single_task("sort_shape", (1, 1), "learnable"),
+}
+
+TABLE_S3 = {
+    "six-task" if heads == (1, 4) else f"six-task-{heads[0]}-{heads[1]}": _six_task(heads)
+    for n in (1, 2, 3, 4, 6)
+    for heads in ((n, n), (n, 1), (1, n))
+}
+
+PRESETS = TABLE_S2 | TABLE_S3

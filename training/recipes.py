@@ -1,0 +1,91 @@
+"""How a model is trained."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from interp import Suite
+from interp.errors import InputError, check_choice
+from interp.settings import Amount, Count, Fraction, Settings, Whole
+
+Positive = Annotated[Amount, Field(gt=0)]
+Beta = Annotated[Amount, Field(lt=1)]
+
+
+class Recipe(Settings):
+    """The defaults are plain Adam on fresh sequences. docs/training.md explains each field."""
+
+    name: str = "custom"
+    steps: Count = Field(le=1_000_000_000)
+    batch_size: Count = Field(default=128, le=65_536)
+
+    lengths: tuple[Count, Count] = (5, 25)
+    dataset_size: Count | None = Field(default=None, le=10_000_000)
+    lengths_per_batch: Count | None = None
+
+    optimizer: Literal["adam", "soap"] = "adam"
+    learning_rate: Positive
+    embedding_rate_factor: Positive = 1.0
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    weight_decay: Amount = 0.0
+    clip_norm: Positive | None = None
+    warmup_steps: Whole = 0
+    cooldown_fraction: Fraction = 0.0
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    evaluations: Count = 20
+    validation_rows: Count = Field(default=192, le=1_000_000)
+    keep: Literal["last", "best"] = "last"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.dataset_size and self.lengths_per_batch:
+            raise InputError(
+                "A fixed dataset is read in order. Drop dataset_size or lengths_per_batch."
+            )
+        return self
+
+    def rate_factor(self, step: int) -> float:
+        """The schedule, for steps from 0: a linear rise, a plateau and a linear fall."""
+        rising = (step + 1) / max(self.warmup_steps, 1)
+        falling = (self.steps - step) / max(self.cooldown_fraction * self.steps, 1)
+        return min(rising, 1.0, falling)
+
+
+def paper(suite: Suite) -> Recipe:
+    """Table S1."""
+    multi_task = len(suite.tasks) > 1
+    return Recipe(
+        name="paper",
+        steps=38_000 if multi_task else 32_000,
+        learning_rate=5e-4 if multi_task else 1e-4,
+        dataset_size=100_000,
+        evaluations=76 if multi_task else 64,
+        validation_rows=1_200,
+        keep="best",
+    )
+
+
+def fast(suite: Suite) -> Recipe:
+    return Recipe(
+        name="fast",
+        steps=1_000,
+        batch_size=64,
+        lengths_per_batch=4,
+        optimizer="soap",
+        learning_rate=3e-3,
+        embedding_rate_factor=4,
+        betas=(0.9, 0.98),
+        weight_decay=0.1,
+        clip_norm=1.0,
+        warmup_steps=50,
+        cooldown_fraction=0.6,
+    )
+
+
+RECIPES = {"fast": fast, "paper": paper}
+
+
+def named_recipe(name: str, suite: Suite) -> Recipe:
+    check_choice("recipe", name, RECIPES)
+    return RECIPES[name](suite)
