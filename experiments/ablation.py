@@ -1,0 +1,17 @@
+import interp
+from experiments.samples import lengths_from
+
+
+@interp.experiment
+def ablation(model: interp.Transformer, seed: int) -> dict:
+    """Each head's ablation
+
+    The drop in accuracy when one head's output is zeroed, on 100 sequences of lengths 26 to 50
+    under each task. Teacher forcing corrects each mistake before the next step, so a head that
+    matters only at a few steps shows its worth under rollout.
+    """
+    batch = model.suite.sample(100, lengths_from(model, 26, 50), seed=seed, even_lengths=True)
+    heads = model.all_head_labels()
+    drops = interp.ablation_effects(model, batch, heads, mode=["teacher", "rollout"], seed=seed)
+    figure = interp.plot_effects(drops, ["item_accuracy", "label_accuracy"])
+    return {"drop in accuracy": figure, "drops": drops}

@@ -1,0 +1,25 @@
+import interp
+from experiments.samples import lengths_from, of_length_30
+
+
+@interp.experiment
+def attention(model: interp.Transformer, seed: int) -> dict:
+    """What the heads attend to
+
+    Each head's attention on each named relation, from the positions that predict an answer item,
+    over 100 sequences of length 30. The bottom row is what even attention would score. Then come
+    one sequence's maps, with the input in answer order so that attention to the next item is a
+    diagonal, and a shorter sequence in circuitsvis.
+    """
+    batch = of_length_30(model, 100, seed)
+    scores = interp.score_heads(model, batch, seed=seed)
+    # The first of the tasks with the most sort keys has the most to show.
+    task = max(model.suite.tasks, key=lambda task: len(task.keys or ())).name
+    maps = interp.attention_maps(model, batch, row=model.suite.task_names.index(task))
+    short = model.suite.sample(1, lengths_from(model, 10, 10), seed=seed, task=task)
+    return {
+        "attention by relation": interp.plot_head_scores(scores),
+        "scores": scores,
+        f"maps under {task}": interp.plot_attention(maps),
+        "heads": interp.view_attention(model, short, order="output"),
+    }

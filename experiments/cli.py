@@ -1,0 +1,211 @@
+"""The `sortlens` command. Each command imports what it needs, so that --help never loads torch."""
+
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+app = typer.Typer(
+    help="Train small transformers that copy, group and sort, and take them apart.",
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_MODEL_HELP = "A shipped model's name, or a run folder."
+Model = Annotated[str, Option(help=_MODEL_HELP)]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Seed = Annotated[int, Option(help="The seed of every sample.")]
+Device = Annotated[str, Option(help="A torch device, such as cpu or cuda.")]
+Only = Annotated[list[str] | None, Option(help="Run only this experiment. May be repeated.")]
+Tasks = Annotated[list[str] | None, Option("--task", help="Only this task. May be repeated.")]
+
+
+def _example(line: str) -> dict[str, Any]:
+    return {"epilog": f"\b\nExample:\n  sortlens {line}"}  # \b stops the line from wrapping
+
+
+@app.command(**_example("train --preset sort --seed 1 --out runs/mine"))
+def train(
+    preset: Annotated[
+        str | None, Option(help="See: sortlens models --presets. [default: six-task]")
+    ] = None,
+    config: Annotated[Path | None, Option(help="A TOML file, in place of a preset.")] = None,
+    recipe: Annotated[str | None, Option(help="fast or paper. [default: fast]")] = None,
+    seed: Annotated[
+        int | None, Option(help="Seeds the weights and the batches. [default: 0]")
+    ] = None,
+    steps: Annotated[int | None, Option(help="In place of the recipe's steps.")] = None,
+    out: Annotated[
+        Path | None, Option(help="The run folder. [default: runs/NAME-RECIPE-SEED]")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in that folder.")] = False,
+    snapshot_every: Annotated[
+        int | None, Option(help="Keep a loadable model every N steps.")
+    ] = None,
+    threads: Annotated[int | None, Option(help="CPU threads. [default: torch's]")] = None,
+    device: Annotated[str | None, Option(help="cpu or cuda. [default: cpu]")] = None,
+    as_json: Json = False,
+) -> None:
+    """Train a model into a run folder, and print its test scores."""
+    import pandas as pd
+
+    import training
+    from interp import InputError
+    from interp.model.storage import read_record
+    from training.api import resolve_config
+
+    if preset and config:
+        raise InputError('Pass --preset or --config, not both. A file can say preset = "NAME".')
+    chosen = training.read_config(config) if config else preset
+    out = out and out.expanduser()
+    settled = resolve_config(chosen, recipe, seed, steps, out if resume else None)
+    out = out or Path("runs") / re.sub(
+        r"[^\w-]+", "-", f"{settled.name}-{settled.recipe.name}-{settled.seed}"
+    )
+    command = shlex.join(["sortlens", *sys.argv[1:]])
+    training.train(
+        settled,
+        out=out,
+        resume=resume,
+        device=device,
+        threads=threads,
+        snapshot_every=snapshot_every,
+        command=command,
+    )
+
+    record = read_record(out)
+    lines = [
+        {"lengths": "{}-{}".format(*split["lengths"]), "mode": mode, **split[mode]["all"]}
+        for split in record["metrics"].values()
+        for mode in split
+        if mode != "lengths"
+    ]
+    summary = {"folder": str(out), "seconds": record["seconds"], "metrics": record["metrics"]}
+    print(
+        json.dumps(summary) if as_json else f"{_text(pd.DataFrame(lines))}\nThe model is in {out}"
+    )
+
+
+@app.command(**_example("evaluate six-task --mode free --length 40-50 --json"))
+def evaluate(
+    model: Annotated[str, Argument(help=_MODEL_HELP)],
+    mode: Annotated[
+        list[str] | None,
+        Option(help="teacher, rollout or free. May be repeated. [default: teacher]"),
+    ] = None,
+    length: Annotated[
+        str | None, Option(help="A length or a range. [default: longer than in training]")
+    ] = None,
+    sequences: Annotated[int, Option(help="How many, each under every task.")] = 500,
+    task: Tasks = None,
+    by: Annotated[str, Option(help="task, length or step (the place in the answer).")] = "task",
+    seed: Seed = 0,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Score a model on fresh sequences. JSON also has the 95% intervals."""
+    from experiments import commands
+
+    summary = commands.evaluate(
+        model, mode or ["teacher"], length, sequences, task, by, seed, device
+    )
+    means = summary.pivot_table("mean", ["lengths", "mode", by], "metric", sort=False).reset_index()
+    print(_json(summary) if as_json else _text(means))
+
+
+@app.command(**_example('predict "red circle solid, blue square dotted" --task reverse'))
+def predict(
+    sequence: Annotated[str, Argument(help="Items between commas, in any case and word order.")],
+    model: Model = "six-task",
+    task: Tasks = None,
+    as_json: Json = False,
+) -> None:
+    """Show a model's answer to a typed sequence, beside the right one."""
+    from experiments import commands
+
+    answers = commands.predict(model, sequence, task)
+    if as_json:
+        print(_json(answers))
+        return
+    for name, lines in answers.fillna("").groupby("task", sort=False):
+        marked = lines[["model", "true"]].assign(
+            **{"": lines["right"].map({True: "", False: "wrong"})}
+        )
+        print(f"{name}: {'right' if lines['right'].all() else 'wrong'}\n{_text(marked)}\n")
+
+
+@app.command(**_example("models --json"))
+def models(
+    presets: Annotated[bool, Option("--presets", help="List what can be trained instead.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List the shipped models, with their teacher-forced scores on longer sequences."""
+    import interp
+    from experiments import commands
+
+    table = commands.presets() if presets else interp.list_models().reset_index()
+    print(_json(table) if as_json else _text(table))
+
+
+@app.command(**_example("run my_probe.py --model six-task"))
+def run(
+    file: Annotated[Path, Argument(help="A file with @interp.experiment functions.")],
+    model: Model = "six-task",
+    out: Annotated[Path | None, Option(help="The report's folder. [default: reports/FILE]")] = None,
+    only: Only = None,
+    seed: Seed = 0,
+    device: Device = "cpu",
+) -> None:
+    """Run your own experiments, and write their tables, figures and page."""
+    import interp
+    from experiments.report import run_with_progress
+
+    folder = out or Path("reports") / file.stem
+    print(run_with_progress(interp.find_experiments(file), only or [], model, folder, seed, device))
+
+
+@app.command(**_example("report --only ablation --out reports/ablation"))
+def report(
+    out: Annotated[Path, Option(help="The report's folder.")] = Path("reports/main"),
+    model: Model = "six-task",
+    only: Only = None,
+    seed: Seed = 0,
+    device: Device = "cpu",
+) -> None:
+    """Run the built-in experiments, and write one offline page."""
+    from experiments.report import BUILT_IN, run_with_progress
+
+    print(run_with_progress(BUILT_IN, only or [], model, out, seed, device))
+
+
+def main() -> None:
+    """A user's mistake gets one line and exit code 2. Anything else keeps its traceback."""
+    try:
+        status = app(sys.argv[1:] or ["--help"], "sortlens", standalone_mode=False)
+    except Exception as error:
+        # Typer's own usage errors, whichever package this release of it takes them from.
+        is_usage = hasattr(error, "format_message")
+        errors = sys.modules.get("interp.errors")
+        if not is_usage and not (errors and isinstance(error, errors.InputError)):
+            raise
+        message = (
+            f"{error.format_message()} See --help." if hasattr(error, "format_message") else error
+        )
+        print(f"sortlens: {' '.join(str(message).splitlines())}", file=sys.stderr)
+        status = 2
+    sys.exit(status)
+
+
+def _text(table: Any) -> str:
+    return table.to_string(index=False, float_format="{:.4f}".format)
+
+
+def _json(table: Any) -> str:
+    return table.to_json(orient="records", force_ascii=False)

@@ -1,0 +1,81 @@
+"""The tables that the command line prints."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+import pandas as pd
+
+import interp
+import training
+from interp.errors import InputError, check_choice, check_choices
+from interp.evaluation.decoding import MODES
+from interp.model.storage import find_run, read_record
+from interp.tasks import PAD
+from interp.tasks.text import parse_prompt, token_names
+from training.config import stored_config
+
+
+def evaluate(
+    name: str,
+    modes: Sequence[str],
+    length: str | None,
+    sequences: int,
+    tasks: Sequence[str] | None,
+    by: str,
+    seed: int,
+    device: str,
+) -> pd.DataFrame:
+    """Means by `by`. By task, the task "all" comes first."""
+    check_choice("grouping", by, ["task", "length", "step"])
+    model = interp.load(name, device)
+    low, high = model.suite.length_range(_parse_length(length) if length else _longer_lengths(name))
+    batch = model.suite.sample(sequences, (low, high), seed=seed, task=tasks, even_lengths=True)
+
+    score, metrics = interp.evaluate_tokens, ["item_accuracy", "label_accuracy"]
+    if by != "step":
+        score, metrics = interp.evaluate, [*metrics, "exact", "items_95", "eos_accuracy"]
+    scores = pd.concat(score(model, batch, mode) for mode in check_choices("mode", modes, MODES))
+    if by == "task":
+        scores = pd.concat([scores.assign(task="all"), scores])
+    summary = interp.summarize(scores, ["mode", by], metrics, seed=seed)
+    return summary.drop(columns="intervention").assign(lengths=f"{low}-{high}")
+
+
+def predict(name: str, sequence: str, tasks: Sequence[str] | None) -> pd.DataFrame:
+    """A line per answer token under free decoding: the `model`'s, the `true` one, and `right`."""
+    model = interp.load(name)
+    suite = model.suite
+    batch = (
+        parse_prompt(suite, sequence)
+        if ":" in sequence and not tasks
+        else suite.parse(sequence, task=tasks)
+    )
+    start, lines = batch.tokens.shape[1] // 2, []
+    for task, *rows in zip(batch.rows["task"], model.generate(batch), batch.tokens, strict=True):
+        answers = (token_names(suite, row[row != PAD][start:]) for row in rows)
+        for own, true in itertools.zip_longest(*answers):
+            lines.append({"task": task, "model": own, "true": true, "right": own == true})
+    return pd.DataFrame(lines)
+
+
+def presets() -> pd.DataFrame:
+    configs = map(training.preset, training.PRESETS)
+    return pd.DataFrame(
+        {"name": config.name, "tasks": ", ".join(config.suite.task_names)}
+        | config.architecture.model_dump(mode="json", include={"heads", "d_model", "encoding"})
+        for config in configs
+    )
+
+
+def _parse_length(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", text)):
+        raise InputError(f"--length is a number or a range such as 26-50, not {text!r}.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _longer_lengths(name: str) -> tuple[int, int]:
+    record = read_record(find_run(name))
+    if "training" not in record:
+        raise InputError(f"{name} does not say what lengths it was trained on. Pass --length.")
+    return list(stored_config(record).splits.values())[-1]

@@ -1,0 +1,25 @@
+import interp
+from experiments.samples import of_length_30
+
+
+@interp.experiment
+def cross_decoding(model: interp.Transformer, seed: int) -> dict:
+    """Cross-decoding
+
+    Does layer 0 give whatever a task groups by one shared code? A logistic regression learns to
+    read the grouping feature from the output items of 150 sequences under one task. On 50 other
+    sequences it is then scored on each grouping feature under each task that groups. Beside it are
+    the same probe on the input embedding and on an untrained model, a control task, and chance.
+    """
+    grouping = {task.name: task.group_by for task in model.suite.tasks if task.group_by}
+    if not grouping:
+        return {"note": "None of this model's tasks groups by a feature."}
+    batch = of_length_30(model, 200, seed)
+    acts = interp.collect(model, batch, "blocks.0.hook_resid_post", role="output")
+    task, feature = next(iter(grouping.items()))
+    tests = [(name, target) for target in dict.fromkeys(grouping.values()) for name in grouping]
+    scores = interp.cross_decode(acts, train=(task, feature), test=tests, seed=seed)
+    return {
+        f"a probe for {feature}, trained under {task}": interp.plot_probes(scores),
+        "scores": scores,
+    }

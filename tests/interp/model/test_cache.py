@@ -1,0 +1,97 @@
+import inspect
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import transformer_lens
+
+import interp
+
+close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-4)
+TARGETS = [
+    (None, False, "blocks.1.hook_resid_post"),
+    (0, False, "blocks.0.hook_resid_pre"),
+    (1, False, "blocks.1.hook_resid_pre"),
+    (1, True, "blocks.1.hook_resid_mid"),
+]
+
+
+@pytest.fixture
+def cache(model, batch):
+    return model.run_with_cache(batch.tokens)[1]
+
+
+@pytest.mark.parametrize(("layer", "mlp_input", "stream"), TARGETS)
+@pytest.mark.parametrize("pos_slice", [None, 3, (2, 6)])
+def test_stacks_sum_to_the_stream(cache, layer, mlp_input, stream, pos_slice):
+    at = pos_slice if isinstance(pos_slice, int) else slice(*pos_slice or [None])
+    options = {"layer": layer, "mlp_input": mlp_input, "pos_slice": pos_slice, "return_labels": True}
+    for stack, labels in (
+        cache.decompose_resid(**options),
+        cache.get_full_resid_decomposition(**options),
+        cache.get_full_resid_decomposition(expand_neurons=False, apply_ln=True, **options),
+    ):
+        assert len(stack) == len(labels) == len(set(labels))
+        close(stack.sum(0), cache[stream][:, at])
+    close(cache.accumulated_resid(**options)[0][-1], cache[stream][:, at])
+
+
+def test_a_components_row_is_what_removing_it_takes_away_with_all_else_frozen(model, batch, cache):
+    frozen = [n for n in cache if n.endswith(("scale", "mlp_out", "1.hook_attn_out"))]
+    with model.hooks([(name, lambda _, hook: cache[hook.name]) for name in frozen]), interp.ablate(model, "L0H0"):
+        without = model(batch.tokens, stop_at_layer=2)
+    stack, labels = cache.stack_head_results(return_labels=True)
+    assert labels == ["L0H0", "L1H0", "L1H1", "L1H2", "L1H3"]
+    close(stack[0], cache["resid_post", 1] - without)
+
+
+def test_heads_and_neurons_sum_to_their_sublayers(model, cache):
+    attention, labels = cache.decompose_resid(mode="attn", incl_embeds=False, return_labels=True)
+    assert labels == cache.decompose_resid_labels(mode="attn", incl_embeds=False) == ["0_attn_out", "1_attn_out"]
+    close(cache.stack_head_results()[1:].sum(0), attention[1])
+    close(cache.stack_head_results(1, incl_remainder=True).sum(0), cache["resid_pre", 1])
+    close(cache.get_neuron_results(1).sum(-2) + model.b_out[1], cache["mlp_out", 1])
+
+    full, names = cache.get_full_resid_decomposition(return_labels=True, project_output_onto=model.W_U)
+    neurons, labels = cache.stack_neuron_results(-1, neuron_slice=5, return_labels=True, project_output_onto=model.W_U)
+    assert labels == ["L0N5", "L1N5"]
+    close(neurons, full[[names.index(label) for label in labels]])
+    cache.compute_head_results()
+    close(cache["result", 1].sum(2), cache["attn_out", 1])
+
+
+def test_logit_attrs_sum_to_a_logit_difference(model, batch, cache):
+    right, wrong = batch.tokens[:, 1], batch.tokens[:, 2]
+    logits = model(batch.tokens)[:, 4] - model.b_U
+    units = model.suite.vocab.units
+    expected = logits.gather(1, units(right)).sum(1) - logits.gather(1, units(wrong)).sum(1)
+    close(cache.logit_attrs(cache.decompose_resid(pos_slice=4), right, wrong, pos_slice=4).sum(0), expected)
+
+
+def test_slices_keep_the_subclass(cache):
+    for rows, index in [(2, 2), ((1, 3), slice(1, 3))]:
+        sliced = cache.apply_slice_to_batch_dim(rows)
+        close(sliced.decompose_resid(), cache.decompose_resid()[:, index])
+    single = cache.apply_slice_to_batch_dim([0]).remove_batch_dim().to("cpu")
+    close(single.stack_head_results(), cache.stack_head_results()[:, 0])
+
+
+def test_inherited_accessors(cache):
+    close(cache.stack_activation("resid_mid"), torch.stack([cache["resid_mid", i] for i in (0, 1)]))
+    assert dict(zip(cache.keys(), cache.values(), strict=True)).keys() == dict(cache.items()).keys()
+    with torch.enable_grad():
+        cache.toggle_autodiff(False)
+        assert not torch.is_grad_enabled()
+    with pytest.raises(KeyError, match="Unknown cached hook"):
+        cache["resid_post", 7]
+
+
+def test_every_other_public_method_refuses(cache):
+    source = Path(__file__).read_text()
+    methods = inspect.getmembers(transformer_lens.ActivationCache, inspect.isfunction)
+    untested = [name for name, _ in methods if name[0] != "_" and f".{name}(" not in source]
+    assert "apply_ln_to_stack" in untested
+    for name in untested:
+        with pytest.raises(NotImplementedError, match="norm"):
+            getattr(cache, name)()
