@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+
+import interp
+from interp import InputError
+from interp.model.passes import is_hooked
+from interp.model.recording import record
+
+
+@pytest.mark.parametrize("role", [None, "input", "predicting"])
+@pytest.mark.parametrize("site", ["blocks.0.hook_resid_post", "blocks.1.attn.hook_v", "L1H2"])
+def test_each_line_is_its_token_run_alone(model, batch, small_chunks, site, role):
+    acts = interp.collect(model, batch, site, role)
+    caches = [model.run_with_cache(batch[row])[1] for row in range(len(batch))]
+    expected = [
+        caches[row]["z", 1][0, pos, 2] if site == "L1H2" else caches[row][site][0, pos].flatten()
+        for row, pos in acts.meta[["row", "pos"]].to_numpy()
+    ]
+    np.testing.assert_allclose(acts.values, np.stack(expected), atol=1e-5)
+    assert len(acts) == batch.mask(role).sum()
+
+
+def test_only_what_was_asked_for_is_kept_and_it_holds_no_graph(model, batch):
+    recorded = record(model, batch.tokens, ["blocks.0.hook_mlp_out"])
+    assert list(recorded) == ["blocks.0.hook_mlp_out"]
+    assert not recorded["blocks.0.hook_mlp_out"].requires_grad
+    assert not is_hooked(model)
+
+
+def test_collected_values_follow_every_edit(model, batch):
+    with model.hooks([("blocks.1.attn.hook_z", lambda z, hook: z + 2)]), interp.ablate(model, "L1H0"):
+        acts = interp.collect(model, batch, "L1H0")
+    assert (acts.values == 2).all()
+    assert acts.intervention == "zero ablation of L1H0"
+
+
+def test_a_selection_keeps_values_and_meta_together(model, batch):
+    acts = interp.collect(model, batch, "hook_pos_embed").where(task="copy", shape=[0, 1])
+    labels = acts.meta["label"].to_numpy(dtype=int)
+    np.testing.assert_allclose(acts.values, model.W_pos.detach()[labels], atol=1e-6)
+    assert set(acts.meta["shape"]) == {0, 1}
+
+
+def test_mistakes_are_named(model, batch):
+    with pytest.raises(InputError, match=r"Did you mean 'blocks\.0\.hook_resid_post'"):
+        interp.collect(model, batch, "blocks.0.resid_post")
+    with pytest.raises(InputError, match="no fixed width"):
+        interp.collect(model, batch, "blocks.0.attn.hook_pattern")
+    with pytest.raises(InputError, match="not a Tensor"):
+        interp.collect(model, batch.tokens, "L0H0")

@@ -1,0 +1,95 @@
+import pandas as pd
+import pytest
+import torch
+
+import interp
+from interp import InputError
+
+
+@pytest.fixture
+def pairs(model, batch):
+    return model.suite.pairs(batch, "color")
+
+
+def assert_same_where_real(actual, expected, batch):
+    torch.testing.assert_close(actual[batch.mask()], expected[batch.mask()], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("site", ["blocks.0.hook_resid_pre", "blocks.1.hook_resid_mid"])
+def test_patching_the_whole_stream_gives_the_sources_logits(model, pairs, site):
+    with interp.patch(model, pairs, site):
+        patched = model(pairs.base)
+    assert_same_where_real(patched, model(pairs.source), pairs.base)
+
+
+@pytest.mark.parametrize(
+    ("site", "hook", "head"),
+    [
+        ("L1H2", "blocks.1.attn.hook_z", 2),
+        ("L1H2.k", "blocks.1.attn.hook_k", 2),
+        ("L0MLP", "blocks.0.hook_mlp_out", slice(None)),
+    ],
+)
+def test_patching_matches_a_plain_hook(model, pairs, site, hook, head):
+    source, mask = model.run_with_cache(pairs.source)[1][hook], pairs.base.mask("output")
+
+    def swap(activation, hook):
+        activation[:, :, head][mask] = source[:, :, head][mask]
+
+    expected = model.run_with_hooks(pairs.base.tokens, fwd_hooks=[(hook, swap)])
+    with interp.patch(model, pairs, site, role="output"):
+        torch.testing.assert_close(model(pairs.base), expected)
+    assert not torch.allclose(model(pairs.base), expected)
+
+
+def test_a_path_to_the_logits_freezes_everything_between(model, pairs):
+    base, source = (model.run_with_cache(each)[1] for each in (pairs.base, pairs.source))
+    x = base["resid_pre", 0]
+    for layer, block in enumerate(model.blocks):
+        x = block.ln1(x + (source if layer == 0 else base)["attn_out", layer])
+        x = block.ln2(x + base["mlp_out", layer])
+    with interp.patch_path(model, pairs, "L0H0", "logits"):
+        assert_same_where_real(model(pairs.base), model.unembed(x), pairs.base)
+
+
+def test_a_path_to_one_input_of_one_head_matches_split_inputs(model, pairs):
+    base, source = (model.run_with_cache(each)[1] for each in (pairs.base, pairs.source))
+    received = model.blocks[0].ln2(base["resid_mid", 0] + source["mlp_out", 0])
+
+    def receive(keys, hook):
+        keys[:, :, 1] = received
+
+    split = model.copy()
+    split.set_use_split_qkv_input(True)
+    expected = split.run_with_hooks(pairs.base, fwd_hooks=[("blocks.1.hook_k_input", receive)])
+    with interp.patch_path(model, pairs, "L0MLP", "L1H1.k"):
+        assert_same_where_real(model(pairs.base), expected, pairs.base)
+    assert not torch.allclose(model(pairs.base), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("mode", ["teacher", "rollout", "free"])
+@pytest.mark.parametrize(
+    "patching",
+    [
+        lambda model, pairs: interp.patch(model, pairs, "L0H0"),
+        lambda model, pairs: interp.patch(model, pairs, "blocks.1.attn.hook_pattern"),
+        lambda model, pairs: interp.patch_path(model, pairs, "L0H0", ["L1H0.q", "L1H1", "L1H2"]),
+    ],
+)
+def test_chunks_and_the_key_value_cache_change_nothing(trained, small_chunks, patching, mode):
+    pairs = trained.suite.pairs(trained.suite.sample(2, (3, 6), seed=3), "task")
+    with patching(trained, pairs):
+        fast = interp.evaluate(trained, pairs.base, mode)
+        with trained.hooks([("hook_embed", lambda embed, hook: None)]):
+            whole = interp.evaluate(trained, pairs.base, mode)
+    pd.testing.assert_frame_equal(fast, whole, atol=1e-3)
+    assert not fast["exact"].all()
+
+
+def test_mistakes_are_named(model, pairs):
+    with interp.patch(model, pairs, "L0H0"), pytest.raises(InputError, match=r"on pairs\.base"):
+        interp.evaluate(model, pairs.base[::-1])
+    with pytest.raises(InputError, match="No path leads from L1H0 to L0MLP"):
+        interp.patch_path(model, pairs, "L1H0", "L0MLP")
+    with pytest.raises(InputError, match="switched off"):
+        interp.patch(model, pairs, "blocks.1.attn.hook_result")
