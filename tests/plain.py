@@ -77,7 +77,7 @@ def logits(model, row):
 
 
 def decode(model, row, mode):
-    """The answer to one row, and the logits behind each token, running the whole prefix each time."""
+    """The answer to one row, and the logits behind each token, with no cache."""
     suite, half = model.suite, len(row) // 2
     eos, seen, answer, history = n_special(suite) - 1, row[:half], [], []
     for true in row[half:]:

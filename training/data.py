@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from interp import Batch, Suite
 from interp.errors import InputError
@@ -10,6 +11,9 @@ from interp.seeds import stream
 from training.config import Config
 
 Batches = Callable[[int], Batch]
+
+# The largest standard deviation of the log-frequencies of a feature's values.
+_MOST_SKEW = 3.0
 
 
 def training_batches(config: Config, suite: Suite) -> Batches:
@@ -26,9 +30,30 @@ def _fresh_sequences(config: Config, suite: Suite) -> Batches:
         lengths = rng.integers(low, high + 1, n_lengths)[rows * n_lengths // len(rows)]
         # Tasks take turns, from a random start, so that each length has some of each.
         tasks = (rows + rng.integers(len(suite.tasks))) % len(suite.tasks)
-        return Batch(suite, suite.draw(rng, lengths), rows, tasks)
+        fraction = recipe.crowded_fraction
+        weights = _crowding(suite, lengths, fraction, rng) if fraction else ()
+        return Batch(suite, suite.draw(rng, lengths, *weights), rows, tasks)
 
     return batch
+
+
+def _crowding(
+    suite: Suite, lengths: Int[np.ndarray, " sequence"], fraction: float, rng: np.random.Generator
+) -> tuple[Float[np.ndarray, "sequence item_pool"], Float[np.ndarray, "sequence label_pool"]]:
+    """Log-weights that give short sequences the large groups and close labels of long ones."""
+    n, lengths = len(lengths), lengths[:, None]
+    skewed, narrow = rng.random((2, n, 1)) < fraction
+
+    items = np.zeros((n, suite.vocab.n_items))
+    for values in suite.feature_values(np.arange(suite.vocab.n_items)).values():
+        skew = skewed * rng.uniform(0, _MOST_SKEW, (n, 1))
+        items += (skew * rng.standard_normal((n, values.max() + 1)))[:, values]
+
+    # A window may hang over either end of the pool, so that the end labels get their share.
+    width = rng.integers(lengths, 2 * lengths + 1).clip(max=suite.n_labels)
+    start = rng.integers(-width // 2, suite.n_labels - width // 2).clip(0, suite.n_labels - width)
+    place = np.arange(suite.n_labels) - start
+    return items, np.where(narrow & ((place < 0) | (place >= width)), -np.inf, 0.0)
 
 
 def _fixed_dataset(config: Config, suite: Suite) -> Batches:

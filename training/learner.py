@@ -5,7 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp import Batch, Transformer
-from interp.model.loss import loss_weights, token_losses
+from interp.model.loss import is_scored, loss_weights, token_losses
 from interp.model.packed import can_pack, packed_logits
 from training.recipes import Recipe
 from training.soap import SOAP
@@ -23,7 +23,7 @@ class Learner:
         self.model.zero_grad()
         device = self.model.W_U.device.type
         with torch.autocast(device, torch.bfloat16, enabled=self.precision == "bfloat16"):
-            loss = training_loss(self.model, batch)
+            loss = training_loss(self.model, batch, self.recipe.special_token_weight)
         loss.backward()
         limit = self.recipe.clip_norm or torch.inf
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit, foreach=True)
@@ -55,16 +55,14 @@ class Learner:
                 }
 
 
-def training_loss(model: Transformer, batch: Batch) -> Float[Tensor, ""]:
+def training_loss(model: Transformer, batch: Batch, special: float = 1.0) -> Float[Tensor, ""]:
     """By the tuned path, or by the plain one if a hook is attached."""
-    if not can_pack(model):
-        return model.loss_fn(model(batch.tokens).float(), batch.tokens)
-    vocab = model.suite.vocab
-    tokens = batch.tokens[batch.lengths.argsort(kind="stable")].to(model.cfg.device)
-    weights = loss_weights(vocab, tokens)
-    scored = weights > 0
-    losses = token_losses(vocab, packed_logits(model, tokens).float(), tokens[:, 1:][scored])
-    return (losses * weights[scored]).sum()
+    vocab, packs, tokens = model.suite.vocab, can_pack(model), batch.tokens.to(model.cfg.device)
+    tokens = tokens[batch.lengths.argsort(kind="stable")] if packs else tokens
+    scored = is_scored(vocab, tokens)
+    logits = packed_logits(model, tokens) if packs else model(tokens)[:, :-1][scored]
+    losses = token_losses(vocab, logits.float(), tokens[:, 1:][scored])
+    return (losses * loss_weights(vocab, tokens, special)[scored]).sum()
 
 
 def choose_precision(precision: str, device: torch.device) -> str:

@@ -22,6 +22,8 @@ class Recipe(Settings):
     lengths: tuple[Count, Count] = (5, 25)
     dataset_size: Count | None = Field(default=None, le=10_000_000)
     lengths_per_batch: Count | None = None
+    crowded_fraction: Fraction = 0.0
+    special_token_weight: Amount = 1.0
 
     optimizer: Literal["adam", "soap"] = "adam"
     learning_rate: Positive
@@ -39,10 +41,9 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.dataset_size and self.lengths_per_batch:
-            raise InputError(
-                "A fixed dataset is read in order. Drop dataset_size or lengths_per_batch."
-            )
+        for key in ("lengths_per_batch", "crowded_fraction"):
+            if self.dataset_size and getattr(self, key):
+                raise InputError(f"{key} needs fresh sequences. Drop it, or drop dataset_size.")
         return self
 
     def rate_factor(self, step: int) -> float:

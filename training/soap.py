@@ -24,7 +24,7 @@ class SOAP(torch.optim.Optimizer):
         lr: float,
         betas: tuple[float, float],
         weight_decay: float = 0.0,
-        refresh_every: int = 10,
+        refresh_every: int = 20,
     ) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
         self.refresh_every = refresh_every

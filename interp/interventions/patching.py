@@ -64,7 +64,7 @@ def patch_path(
     clean, roles = model.copy(), chosen_roles(role)
     sending, receiving = find_senders(model, senders, receivers), _find_receivers(model, receivers)
     names = [site.name for site in sending]
-    sent = replacing(sending, roles, _from_source(clean, pairs, sending))
+    sent = replacing(sending, roles, _from_source(model.copy(), pairs, sending))
     everything = find_components(model, components(model))
     read = [site.hook for site in receiving]
     latest: tuple[Pass | None, Recorded] = (None, {})

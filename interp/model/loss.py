@@ -14,14 +14,14 @@ def is_scored(vocab: Vocabulary, tokens: Int[Tensor, "batch pos"]) -> Bool[Tenso
 
 
 def loss_weights(
-    vocab: Vocabulary, tokens: Int[Tensor, "batch pos"]
+    vocab: Vocabulary, tokens: Int[Tensor, "batch pos"], special: float = 1.0
 ) -> Float[Tensor, "batch pos-1"]:
-    """A row's items share a weight of one. Its task token and its EOS each have one more."""
+    """A row's items share a weight of one. Its task token and its EOS each have `special`."""
     scored = is_scored(vocab, tokens)
     if not scored.any(1).all():
         raise InputError("A loss needs an answer after the first EOS. Pass batch.tokens.")
     is_item = scored & (tokens[:, 1:] >= vocab.first_item)
-    return torch.where(is_item, 1 / is_item.sum(1, keepdim=True), scored) / len(tokens)
+    return torch.where(is_item, 1 / is_item.sum(1, keepdim=True), scored * special) / len(tokens)
 
 
 def token_losses(

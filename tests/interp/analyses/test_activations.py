@@ -28,7 +28,10 @@ def test_only_what_was_asked_for_is_kept_and_it_holds_no_graph(model, batch):
 
 
 def test_collected_values_follow_every_edit(model, batch):
-    with model.hooks([("blocks.1.attn.hook_z", lambda z, hook: z + 2)]), interp.ablate(model, "L1H0"):
+    with (
+        model.hooks([("blocks.1.attn.hook_z", lambda z, hook: z + 2)]),
+        interp.ablate(model, "L1H0"),
+    ):
         acts = interp.collect(model, batch, "L1H0")
     assert (acts.values == 2).all()
     assert acts.intervention == "zero ablation of L1H0"

@@ -15,7 +15,9 @@ def test_scores_match_a_plain_loop(model, batch, small_chunks):
         attention.append(np.mean([pattern[q, row.index(row[q + 1])] for q in queries]))
         uniform.append(np.mean([1 / (q + 1) for q in queries]))
     line = scores.loc["sort_shape", "L1H3", "next_item"]
-    assert [line["mean"], line["uniform"]] == pytest.approx([np.mean(attention), np.mean(uniform)], abs=1e-6)
+    assert [line["mean"], line["uniform"]] == pytest.approx(
+        [np.mean(attention), np.mean(uniform)], abs=1e-6
+    )
     assert line["uses_answer"]
     assert ("copy", "L1H3", "same_group") not in scores.index
 
@@ -30,7 +32,8 @@ def test_a_head_that_attends_evenly_scores_the_uniform_baseline(model, batch):
 def test_a_users_relation_is_scored(model, batch):
     previous = interp.Relation("previous", lambda query, key: key["pos"] == query["pos"] - 1)
     model.add_hook(
-        "blocks.0.attn.hook_pattern", lambda p, hook: p.new_ones(p.shape[-1] - 1).diag(-1).expand_as(p)
+        "blocks.0.attn.hook_pattern",
+        lambda p, hook: p.new_ones(p.shape[-1] - 1).diag(-1).expand_as(p),
     )
     scores = interp.score_heads(model, batch, previous).query("head == 'L0H0'")
     assert scores["mean"].tolist() == [1] * 6

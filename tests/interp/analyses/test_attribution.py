@@ -22,7 +22,9 @@ def test_the_components_sum_to_the_logit(model, batch, small_chunks, edited):
     with model.hooks(hooks) if edited else nullcontext():
         parts = interp.logit_attribution(model, batch).query("field == 'color'")
         expected = centred_color_logits(model, batch)
-    assert parts.groupby("task")["mean"].sum().to_dict() == pytest.approx(expected.to_dict(), abs=1e-5)
+    assert parts.groupby("task")["mean"].sum().to_dict() == pytest.approx(
+        expected.to_dict(), abs=1e-5
+    )
     assert ("edits" in set(parts["component"])) == edited
 
 
@@ -44,4 +46,6 @@ def test_the_lens_is_the_model_with_later_components_zeroed(model, batch, site, 
     lens = interp.logit_lens(model, batch).query("site == @site and metric == 'log_prob'")
     with interp.ablate(model, later) if later else nullcontext():
         expected = interp.evaluate(model, batch).groupby("task")["log_prob"].mean()
-    assert lens.groupby("task")["mean"].sum().to_dict() == pytest.approx(expected.to_dict(), abs=1e-4)
+    assert lens.groupby("task")["mean"].sum().to_dict() == pytest.approx(
+        expected.to_dict(), abs=1e-4
+    )

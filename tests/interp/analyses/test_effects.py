@@ -23,7 +23,9 @@ def test_pairs_are_scored_where_their_answers_differ(model, batch, small_chunks)
         logits = plain.logits(model, base).detach()
 
         def log_prob(pos, token, logits=logits):
-            fields = zip(plain.fields(suite, logits[pos - 1]), plain.unpack(suite, token), strict=False)
+            fields = zip(
+                plain.fields(suite, logits[pos - 1]), plain.unpack(suite, token), strict=False
+            )
             return sum(field.log_softmax(0)[value].item() for field, value in fields)
 
         differing = [pos for pos in range(len(base) // 2, len(base)) if base[pos] != source[pos]]

@@ -19,8 +19,10 @@ def batch(model):
 
 def found(effects, metric, above):
     """The components whose effect passes `above`. All others must have next to none."""
-    sizes = effects[effects["metric"] == metric].groupby("component")["mean"].agg(
-        lambda means: means.abs().max()
+    sizes = (
+        effects[effects["metric"] == metric]
+        .groupby("component")["mean"]
+        .agg(lambda means: means.abs().max())
     )
     assert (sizes[sizes <= above] < above / 10).all(), sizes
     return set(sizes.index[sizes > above])

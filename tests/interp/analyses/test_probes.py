@@ -98,7 +98,12 @@ def test_a_random_estimator_takes_the_seed(acts):
 
 def test_a_sweep_is_its_single_probes(model, acts):
     sweep = interp.sweep_probes(
-        model, acts.batch, [SITE, "L1H0"], ["shape", "texture"], roles=["input", "output"], baselines=()
+        model,
+        acts.batch,
+        [SITE, "L1H0"],
+        ["shape", "texture"],
+        roles=["input", "output"],
+        baselines=(),
     ).set_index(["site", "role", "task", "target"])
     single = interp.probe(acts, "texture", task="group_color", baselines=())
     assert len(sweep) == 16

@@ -38,14 +38,18 @@ def test_each_dimension_matches_statsmodels(unbalanced):
     left, singular, _ = np.linalg.svd(values - values.mean(0), full_matrices=False)
     weights = singular**2 / (singular**2).sum()
     sequential, unique = (
-        np.array([weight * anova(u, factors, kind) for u, weight in zip(left.T, weights, strict=True)])
+        np.array(
+            [weight * anova(u, factors, kind) for u, weight in zip(left.T, weights, strict=True)]
+        )
         for kind in (1, 2)
     )
     parts = interp.partition_variance(values, factors)
     by_dimension = parts.dimensions.pivot_table("share", "dimension", "factor", sort=False)
     np.testing.assert_allclose(by_dimension, sequential, atol=1e-10)
     np.testing.assert_allclose(parts.total, sequential.sum(0), atol=1e-10)
-    np.testing.assert_allclose(parts.shares["unique"], [*unique.sum(0), 1 - unique.sum()], atol=1e-10)
+    np.testing.assert_allclose(
+        parts.shares["unique"], [*unique.sum(0), 1 - unique.sum()], atol=1e-10
+    )
     assert parts.total.index.tolist() == ["a", "b", "c", "residual"]
 
 

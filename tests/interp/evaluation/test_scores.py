@@ -65,7 +65,9 @@ def test_positions_not_yet_generated_are_padding(model, batch):
     model.add_hook("hook_embed", lambda embed, hook: seen.append(embed.any(-1).sum(1)))
     interp.evaluate(model, batch, "rollout")
     half = torch.tensor(batch.lengths) + 2
-    assert torch.equal(torch.stack(seen), torch.stack([(half + i).minimum(2 * half) for i in range(half.max())]))
+    assert torch.equal(
+        torch.stack(seen), torch.stack([(half + i).minimum(2 * half) for i in range(half.max())])
+    )
 
 
 @pytest.mark.parametrize("mode", MODES)

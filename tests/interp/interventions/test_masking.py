@@ -44,7 +44,9 @@ def test_under_rollout_a_mask_follows_the_true_answer(trained):
         expected = interp.evaluate(trained, batch, "rollout")
     with interp.knock_out(trained, heads, "next_item"):
         scores = interp.evaluate(trained, batch, "rollout")
-    pd.testing.assert_frame_equal(*(each.drop(columns="intervention") for each in (scores, expected)))
+    pd.testing.assert_frame_equal(
+        *(each.drop(columns="intervention") for each in (scores, expected))
+    )
     assert not scores["exact"].all()
 
 

@@ -26,7 +26,12 @@ def cache(model, batch):
 @pytest.mark.parametrize("pos_slice", [None, 3, (2, 6)])
 def test_stacks_sum_to_the_stream(cache, layer, mlp_input, stream, pos_slice):
     at = pos_slice if isinstance(pos_slice, int) else slice(*pos_slice or [None])
-    options = {"layer": layer, "mlp_input": mlp_input, "pos_slice": pos_slice, "return_labels": True}
+    options = {
+        "layer": layer,
+        "mlp_input": mlp_input,
+        "pos_slice": pos_slice,
+        "return_labels": True,
+    }
     for stack, labels in (
         cache.decompose_resid(**options),
         cache.get_full_resid_decomposition(**options),
@@ -39,7 +44,10 @@ def test_stacks_sum_to_the_stream(cache, layer, mlp_input, stream, pos_slice):
 
 def test_a_components_row_is_what_removing_it_takes_away_with_all_else_frozen(model, batch, cache):
     frozen = [n for n in cache if n.endswith(("scale", "mlp_out", "1.hook_attn_out"))]
-    with model.hooks([(name, lambda _, hook: cache[hook.name]) for name in frozen]), interp.ablate(model, "L0H0"):
+    with (
+        model.hooks([(name, lambda _, hook: cache[hook.name]) for name in frozen]),
+        interp.ablate(model, "L0H0"),
+    ):
         without = model(batch.tokens, stop_at_layer=2)
     stack, labels = cache.stack_head_results(return_labels=True)
     assert labels == ["L0H0", "L1H0", "L1H1", "L1H2", "L1H3"]
@@ -48,13 +56,21 @@ def test_a_components_row_is_what_removing_it_takes_away_with_all_else_frozen(mo
 
 def test_heads_and_neurons_sum_to_their_sublayers(model, cache):
     attention, labels = cache.decompose_resid(mode="attn", incl_embeds=False, return_labels=True)
-    assert labels == cache.decompose_resid_labels(mode="attn", incl_embeds=False) == ["0_attn_out", "1_attn_out"]
+    assert (
+        labels
+        == cache.decompose_resid_labels(mode="attn", incl_embeds=False)
+        == ["0_attn_out", "1_attn_out"]
+    )
     close(cache.stack_head_results()[1:].sum(0), attention[1])
     close(cache.stack_head_results(1, incl_remainder=True).sum(0), cache["resid_pre", 1])
     close(cache.get_neuron_results(1).sum(-2) + model.b_out[1], cache["mlp_out", 1])
 
-    full, names = cache.get_full_resid_decomposition(return_labels=True, project_output_onto=model.W_U)
-    neurons, labels = cache.stack_neuron_results(-1, neuron_slice=5, return_labels=True, project_output_onto=model.W_U)
+    full, names = cache.get_full_resid_decomposition(
+        return_labels=True, project_output_onto=model.W_U
+    )
+    neurons, labels = cache.stack_neuron_results(
+        -1, neuron_slice=5, return_labels=True, project_output_onto=model.W_U
+    )
     assert labels == ["L0N5", "L1N5"]
     close(neurons, full[[names.index(label) for label in labels]])
     cache.compute_head_results()
@@ -66,7 +82,10 @@ def test_logit_attrs_sum_to_a_logit_difference(model, batch, cache):
     logits = model(batch.tokens)[:, 4] - model.b_U
     units = model.suite.vocab.units
     expected = logits.gather(1, units(right)).sum(1) - logits.gather(1, units(wrong)).sum(1)
-    close(cache.logit_attrs(cache.decompose_resid(pos_slice=4), right, wrong, pos_slice=4).sum(0), expected)
+    close(
+        cache.logit_attrs(cache.decompose_resid(pos_slice=4), right, wrong, pos_slice=4).sum(0),
+        expected,
+    )
 
 
 def test_slices_keep_the_subclass(cache):

@@ -38,6 +38,8 @@ def test_sampling_follows_the_softmax_and_the_seed(model):
     kinds = model.suite.split_logits(model(prompts[0])[0, -1].detach().double())["kind"]
     counts = torch.bincount(drawn[:, -1].clamp(max=8) - 1, minlength=8)
     assert stats.chisquare(counts, (kinds / 3).softmax(0) * 2000).pvalue > 0.001
-    again, other = (model.generate(prompts[:50], 1, do_sample=True, temperature=3.0, seed=s) for s in (1, 2))
+    again, other = (
+        model.generate(prompts[:50], 1, do_sample=True, temperature=3.0, seed=s) for s in (1, 2)
+    )
     assert torch.equal(again, drawn[:50])
     assert not torch.equal(other, drawn[:50])

@@ -39,7 +39,7 @@ def test_hooks_have_the_documented_names_and_shapes(switched_on, batch):
 
 
 def test_names_and_shapes_match_a_real_hooked_transformer(make_model):
-    if not hasattr(transformer_lens, "HookedTransformerConfig"):
+    if "HookedTransformer" not in vars(transformer_lens):
         pytest.skip("TransformerLens 4 has no HookedTransformer")
     ours = make_model(heads=(4, 4))
     sizes = ("d_model", "d_head", "n_heads", "n_layers", "d_mlp", "n_ctx", "d_vocab", "d_vocab_out")
@@ -60,7 +60,20 @@ def test_names_and_shapes_match_a_real_hooked_transformer(make_model):
     assert {n for n, shape in shapes(ours).items() if shapes(theirs)[n] != shape} == {
         name for name in ours.hook_dict if ".ln1." in name
     }
-    for name in ["W_Q", "W_K", "W_V", "W_O", "W_in", "b_in", "W_out", "b_out", "W_E", "W_U", "QK", "OV"]:
+    for name in [
+        "W_Q",
+        "W_K",
+        "W_V",
+        "W_O",
+        "W_in",
+        "b_in",
+        "W_out",
+        "b_out",
+        "W_E",
+        "W_U",
+        "QK",
+        "OV",
+    ]:
         assert getattr(ours, name).shape == getattr(theirs, name).shape, name
     their_weights = theirs.blocks.state_dict()
     for name, weight in ours.blocks.state_dict().items():
@@ -164,7 +177,9 @@ def test_pos_slice_cuts_positions_at_every_hook(switched_on):
 def test_a_selection_that_would_do_nothing_is_refused(model, batch, names, message):
     for attach in (
         lambda: model.run_with_cache(batch.tokens, names_filter=names),
-        lambda: model.run_with_hooks(batch.tokens, fwd_hooks=[("hook_embed", print), (names, print)]),
+        lambda: model.run_with_hooks(
+            batch.tokens, fwd_hooks=[("hook_embed", print), (names, print)]
+        ),
         lambda: model.add_hook(names, print),
     ):
         with pytest.raises(interp.InputError, match=message):
@@ -176,7 +191,9 @@ def test_transformer_lens_patching_agrees_with_ours(model):
     pairs = model.suite.pairs(model.suite.sample(1, 3), "task")
     uniform = model.with_uniform_heads()
     _, source = uniform.run_with_cache(pairs.source.tokens)
-    theirs = patching.get_act_patch_attn_head_out_all_pos(uniform, pairs.base.tokens, source, torch.mean)
+    theirs = patching.get_act_patch_attn_head_out_all_pos(
+        uniform, pairs.base.tokens, source, torch.mean
+    )
     for layer in range(2):
         for head in range(4):
             name = f"L{layer}H{head}"

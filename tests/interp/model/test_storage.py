@@ -47,7 +47,9 @@ print(model(model.suite.sample(2, 5, task="by_keys")).sum().item())
 model.suite.sample(2, 5, task="by_rule").tokens
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert float(result.stdout) == pytest.approx(model(suite.sample(2, 5, task="by_keys")).sum().item())
+    assert float(result.stdout) == pytest.approx(
+        model(suite.sample(2, 5, task="by_keys")).sum().item()
+    )
     assert "has not registered" in result.stderr
 
 

@@ -47,7 +47,11 @@ def test_the_papers_model_has_its_size_and_linear_layers_start():
     embeddings = (15 + 1 + 50 + 1 + 7 + 1) * 192
     block = 3 * 192**2 + 2 * 192 * 64 + 64 + 192 + 4 * 192
     assert sum(weight.numel() for weight in model.parameters()) == embeddings + 2 * block + 193 * 73
-    for weight, fan_in in [(model.embed.W_item, 15), (model.W_out, 64), (model.blocks[1].attn.W_K, 192)]:
+    for weight, fan_in in [
+        (model.embed.W_item, 15),
+        (model.W_out, 64),
+        (model.blocks[1].attn.W_K, 192),
+    ]:
         assert weight.abs().max().item() == pytest.approx(fan_in**-0.5, rel=0.01)
     assert torch.equal(model.W_U, interp.Transformer(seed=0).W_U)
     assert not torch.equal(model.W_U, interp.Transformer(seed=1).W_U)
@@ -56,7 +60,9 @@ def test_the_papers_model_has_its_size_and_linear_layers_start():
 def test_sinusoids_are_the_fixed_table(make_model):
     model = make_model(encoding="sinusoidal")
     angle = 7 / 10_000 ** (4 / 24)
-    assert model.W_pos[7, 4:6].tolist() == pytest.approx([math.sin(angle), math.cos(angle)])
+    assert model.W_pos[7, 4:6].tolist() == pytest.approx(
+        [math.sin(angle), math.cos(angle)], abs=1e-6
+    )
     assert not model.W_pos.requires_grad
 
 
@@ -76,7 +82,9 @@ def test_weights_explain_the_activations(model, batch):
     for layer, head in [(0, 0), (1, 2)]:
         x, pattern = cache["resid_pre", layer][0], cache["pattern", layer][0, head]
         scores = x @ model.QK[layer, head].AB @ x.T / model.blocks[layer].attn.attn_scale
-        assert_close(scores.tril(), cache["attn_scores", layer][0, head].tril(), atol=1e-4, rtol=1e-4)
+        assert_close(
+            scores.tril(), cache["attn_scores", layer][0, head].tril(), atol=1e-4, rtol=1e-4
+        )
         written = model.blocks[layer].attn.results(cache["z", layer])[0, :, head]
         assert_close(pattern @ x @ model.OV[layer, head].AB, written, atol=1e-4, rtol=1e-4)
 

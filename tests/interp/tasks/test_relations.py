@@ -41,7 +41,11 @@ def test_built_in_relations_match_their_definitions():
         assert not any(mask[index, len(row) :].any() for mask in masks.values())
         for query in range(len(row)):
             for name, keys in expected_keys(suite, row, task, query).items():
-                assert np.flatnonzero(masks[name][index, query]).tolist() == keys, (name, task, query)
+                assert np.flatnonzero(masks[name][index, query]).tolist() == keys, (
+                    name,
+                    task,
+                    query,
+                )
 
 
 def test_relations_that_read_the_answer_are_detected():

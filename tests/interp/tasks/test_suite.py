@@ -32,12 +32,16 @@ def test_rows_follow_the_papers_rules(task, task_tokens):
 @given(st.data())
 def test_any_suite_sorts_as_python_does(data):
     sizes = data.draw(st.lists(st.integers(2, 5), min_size=1, max_size=4))
-    features = [Feature(name=f"f{i}", values=[f"v{i}{j}" for j in range(n)]) for i, n in enumerate(sizes)]
+    features = [
+        Feature(name=f"f{i}", values=[f"v{i}{j}" for j in range(n)]) for i, n in enumerate(sizes)
+    ]
     columns = data.draw(st.lists(st.integers(0, len(sizes)), unique=True, max_size=3))
     signs = [data.draw(st.sampled_from([1, -1])) for _ in columns]
     names = [*(feature.name for feature in features), "position"]
     keys = ["-" * (sign < 0) + names[column] for column, sign in zip(columns, signs, strict=True)]
-    suite = Suite(features=features, tasks=[Task(name="t", keys=keys)], n_labels=data.draw(st.integers(1, 20)))
+    suite = Suite(
+        features=features, tasks=[Task(name="t", keys=keys)], n_labels=data.draw(st.integers(1, 20))
+    )
     batch = suite.sample(3, (1, suite.max_length), seed=data.draw(st.integers(0, 99)))
 
     for row in map(plain.real, batch.tokens):
@@ -74,7 +78,16 @@ def test_position_baselines_label_items_by_input_index():
 def test_meta_of_a_known_row():
     text = "square red solid 3, circle blue empty 7"
     meta = Suite().parse(text, task="group_shape").meta
-    assert meta["role"].tolist() == ["task", "input", "input", "eos", "task", "output", "output", "eos"]
+    assert meta["role"].tolist() == [
+        "task",
+        "input",
+        "input",
+        "eos",
+        "task",
+        "output",
+        "output",
+        "eos",
+    ]
     assert meta["segment"].tolist() == ["prompt"] * 4 + ["answer"] * 4
     expected = {
         "shape": [-1, 1, 0, -1, -1, 0, 1, -1],

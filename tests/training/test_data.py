@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import training
+from training.data import training_batches
+
+
+def batches(**recipe):
+    config = training.Config(recipe=recipe)
+    return training_batches(config, config.suite)
+
+
+def test_the_paper_reads_one_dataset_in_order_whatever_the_seed():
+    config = training.Config(recipe={"name": "paper", "dataset_size": 200})
+    draw, other = (training_batches(config.replace(seed=seed), config.suite) for seed in (0, 1))
+    first = draw(0)
+    assert torch.equal(first.tokens, other(0).tokens)
+    assert first.task.tolist() == [pair % 6 for pair in range(128)]
+    assert len(set(first.sequence)) == 22
+    assert len(set(first.lengths)) > 5
+
+    assert (first.sequences.lengths.min(), first.sequences.lengths.max()) == (5, 50)
+    (short,) = np.nonzero(first.sequences.lengths <= 25)
+    read = np.concatenate([draw(step).sequence for step in range(12)])[::6]
+    assert read[: 2 * len(short)].tolist() == [*short, *short]
+
+
+def test_fresh_batches_keep_the_papers_distribution():
+    draw = batches()
+    drawn = [draw(step) for step in range(400)]
+    assert torch.equal(drawn[7].tokens, draw(7).tokens)
+    lengths = np.bincount([batch.lengths[0] for batch in drawn])[5:]
+    firsts = np.concatenate([batch.sequences.items[:, 0] for batch in drawn])
+    assert len(lengths) == 21
+    assert min(stats.chisquare(each).pvalue for each in (lengths, np.bincount(firsts))) > 1e-3
+    tasks = np.bincount(np.concatenate([batch.task for batch in drawn]))
+    assert tasks / tasks.sum() == pytest.approx([1 / 6] * 6, abs=0.005)
+
+
+def test_crowded_sequences_have_closer_labels_and_larger_groups():
+    def measure(fraction):
+        batch = batches(crowded_fraction=fraction, lengths=(10, 10), batch_size=500)(0)
+        items, labels = batch.sequences.items, batch.sequences.labels.astype(int)
+        assert (np.diff(labels) > 0).all()
+        assert all(len(set(row)) == 10 for row in items)
+        assert set(labels.flat) == set(range(50))
+        return np.ptp(labels, axis=1).mean(), np.mean([np.bincount(r // 25).max() for r in items])
+
+    (wide, small), (narrow, large) = measure(0), measure(1)
+    assert narrow < 20 < 35 < wide
+    assert large > small + 1.5

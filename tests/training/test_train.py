@@ -1,0 +1,185 @@
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pandas as pd
+import pytest
+import torch
+
+import interp
+import training
+from interp import InputError
+from training import loop
+from training.folder import claim
+from training.learner import Learner
+
+
+def tiny(**recipe):
+    return training.Config(
+        suite={"tasks": ["copy", "reverse"], "n_labels": 8},
+        architecture={"heads": (1, 2), "d_model": 32, "d_mlp": 16},
+        recipe={"steps": 12, "batch_size": 8, "lengths": (2, 4), "evaluations": 3}
+        | {"validation_rows": 8, "warmup_steps": 2}
+        | recipe,
+        test_sequences=4,
+    )
+
+
+def train(config=None, **options):
+    return training.train(config, **{"progress": False, "threads": 1} | options)
+
+
+def stored(folder):
+    return [(folder / name).read_bytes() for name in ("model.safetensors", "curves.csv")]
+
+
+def test_a_small_model_learns_and_its_folder_tells_the_story(tmp_path):
+    config = tiny(steps=500, batch_size=32, validation_rows=64).replace(test_sequences=100)
+    model = train(config, out=tmp_path, snapshot_every=250)
+    batch = model.suite.sample(100, (2, 4), seed=9)
+    accuracy = interp.evaluate(model, batch, "free")["item_accuracy"].mean()
+    assert accuracy > 0.9
+    assert torch.equal(interp.load(tmp_path)(batch), model(batch))
+    assert not model.training
+
+    record = json.loads((tmp_path / "run.json").read_text())
+    assert (record["format"], record["training"]["seed"], record["step"]) == (1, 0, 500)
+    assert record["versions"]["torch"].startswith(torch.__version__.split("+")[0])
+    recorded = record["metrics"]["training"]["free"]["all"]["item_accuracy"]
+    assert recorded == pytest.approx(accuracy, abs=0.05)
+
+    curves = pd.read_csv(tmp_path / "curves.csv").set_index(["step", "lengths", "task"]).sort_index()
+    assert len(curves) == 4 * 2 * 2
+    assert curves.loc[0].max(axis=None) < 0.4 < 0.9 < curves.loc[500, "training"].min(axis=None)
+    first, _, last = map(interp.load, sorted((tmp_path / "snapshots").iterdir()))
+    assert torch.equal(first.W_U, interp.Transformer(config.suite, config.architecture).W_U)
+    assert torch.equal(last.W_U, model.W_U)
+
+
+def test_the_seed_decides_the_weights_under_any_grad_mode():
+    first = train(tiny())
+    with torch.inference_mode():
+        again = train(tiny())
+    assert torch.equal(first.W_U, again.W_U)
+    assert not torch.equal(first.W_U, train(tiny(), seed=1).W_U)
+
+
+@pytest.mark.parametrize("recipe", [{}, {"name": "paper", "dataset_size": 50}])
+def test_a_run_interrupted_at_any_write_resumes_to_the_same_files(tmp_path, monkeypatch, recipe):
+    config, countdown = tiny(steps=4, evaluations=2, **recipe), -1
+
+    def interrupt(descriptor):
+        nonlocal countdown
+        if (countdown := countdown - 1) == 0:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(os, "fsync", interrupt)
+    train(config, out=tmp_path / "whole")
+    writes = -countdown - 1
+    assert writes == 1 + 4 + 3 + 2  # the record, checkpoints, curves, then weights and record
+    for write in range(1, writes + 1):
+        countdown, folder = write, tmp_path / str(write)
+        with pytest.raises(KeyboardInterrupt):
+            train(config, out=folder)
+        train(config, out=folder, resume=True)
+        assert stored(folder) == stored(tmp_path / "whole")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+def test_a_killed_process_resumes_from_its_folder_alone(tmp_path):
+    config, folder = tiny(steps=200), tmp_path / "killed"
+    script = f"""
+import training
+training.loop.CHECKPOINT_SECONDS = 0
+recipe = training.Recipe(**{config.recipe.model_dump()})
+config = training.Config(**{config.model_dump(exclude={"recipe"})}, recipe=recipe)
+training.train(config, out={str(folder)!r}, threads=1)
+"""
+    with subprocess.Popen([sys.executable, "-c", script]) as process:
+        curves = folder / "curves.csv"
+        while process.poll() is None and not (curves.exists() and "\n67," in curves.read_text()):
+            time.sleep(0.01)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    with pytest.raises(InputError, match="has not finished"):
+        interp.load(folder)
+    training.train(out=folder, resume=True, progress=False)
+    train(config, out=tmp_path / "whole")
+    assert stored(folder) == stored(tmp_path / "whole")
+
+
+def test_the_best_checkpoint_is_chosen_on_validation(tmp_path):
+    config = tiny(keep="best", steps=30, evaluations=30, learning_rate=0.3, cooldown_fraction=0)
+    model = train(config, out=tmp_path, snapshot_every=1)
+    curves = pd.read_csv(tmp_path / "curves.csv").query("lengths == 'longer'")
+    best = curves.groupby("step")["label_accuracy"].mean().idxmax()
+    assert best < 30
+    assert torch.equal(model.W_U, interp.load(tmp_path / "snapshots" / f"step-{best:06d}").W_U)
+
+
+def test_a_hook_takes_part_in_training():
+    config = tiny(weight_decay=0)
+    model = interp.Transformer(config.suite, config.architecture)
+    before = model.blocks[1].attn.W_V.clone()
+    with interp.ablate(model, "L1H0"):
+        train(config, model=model)
+    assert (before != model.blocks[1].attn.W_V).flatten(1).any(1).tolist() == [False, True]
+
+
+def test_a_loss_that_turns_nan_stops_the_run_and_keeps_the_last_good_weights(tmp_path, monkeypatch):
+    update = Learner.update
+
+    def spoil(learner, step):
+        update(learner, step)
+        if step == 5:
+            learner.model.W_U.data[0] = torch.nan
+
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(Learner, "update", spoil)
+    with pytest.raises(training.DivergedError, match=r"at step 6.*step-000005"):
+        train(tiny(), out=tmp_path)
+    assert interp.load(tmp_path / "snapshots" / "step-000005").W_U.isfinite().all()
+
+
+def test_nothing_in_a_folder_is_written_over(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="holds other files"):
+        train(tiny(), out=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+    train(tiny(), out=(folder := tmp_path / "run"))
+    before = stored(folder)
+    with pytest.raises(InputError, match="already holds a run"):
+        train(tiny(), out=folder)
+    with pytest.raises(InputError, match="its seed is 0, not 1"):
+        train(tiny(), seed=1, out=folder, resume=True)
+    with claim(folder), pytest.raises(InputError, match="Another process"):
+        train(tiny(), out=folder, resume=True)
+    train(tiny(), out=folder, resume=True)
+    assert stored(folder) == before
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_failing_disk_is_named_and_the_run_can_resume(tmp_path, monkeypatch, code):
+    def fail(descriptor):
+        if (tmp_path / "checkpoint.safetensors").exists():
+            raise OSError(code, os.strerror(code))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fail)
+        with pytest.raises(InputError, match=os.strerror(code)):
+            train(tiny(), out=tmp_path)
+    assert not list(tmp_path.glob("*.partial"))
+
+    checkpoint = tmp_path / "checkpoint.safetensors"
+    whole = checkpoint.read_bytes()
+    checkpoint.write_bytes(whole[:-100])
+    with pytest.raises(InputError, match="is damaged"):
+        train(out=tmp_path, resume=True)
+    checkpoint.write_bytes(whole)
+    assert torch.equal(train(out=tmp_path, resume=True).W_U, train(tiny()).W_U)
