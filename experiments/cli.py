@@ -1,7 +1,6 @@
 """The `sortlens` command. Each command imports what it needs, so that --help never loads torch."""
 
 import json
-import re
 import shlex
 import sys
 from pathlib import Path
@@ -19,6 +18,7 @@ app = typer.Typer(
 )
 
 _MODEL_HELP = "A shipped model's name, or a run folder."
+_RECIPE_HELP = "fast, paper or exact. [default: the preset's]"
 Model = Annotated[str, Option(help=_MODEL_HELP)]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Seed = Annotated[int, Option(help="The seed of every sample.")]
@@ -37,7 +37,7 @@ def train(
         str | None, Option(help="See: sortlens models --presets. [default: six-task]")
     ] = None,
     config: Annotated[Path | None, Option(help="A TOML file, in place of a preset.")] = None,
-    recipe: Annotated[str | None, Option(help="fast or paper. [default: fast]")] = None,
+    recipe: Annotated[str | None, Option(help=_RECIPE_HELP)] = None,
     seed: Annotated[
         int | None, Option(help="Seeds the weights and the batches. [default: 0]")
     ] = None,
@@ -66,10 +66,7 @@ def train(
     chosen = training.read_config(config) if config else preset
     out = out and out.expanduser()
     settled = resolve_config(chosen, recipe, seed, steps, out if resume else None)
-    out = out or Path("runs") / re.sub(
-        r"[^\w-]+", "-", f"{settled.name}-{settled.recipe.name}-{settled.seed}"
-    )
-    command = shlex.join(["sortlens", *sys.argv[1:]])
+    out = out or Path("runs") / settled.run_name
     training.train(
         settled,
         out=out,
@@ -77,7 +74,7 @@ def train(
         device=device,
         threads=threads,
         snapshot_every=snapshot_every,
-        command=command,
+        command=_command(),
     )
 
     record = read_record(out)
@@ -91,6 +88,42 @@ def train(
     print(
         json.dumps(summary) if as_json else f"{_text(pd.DataFrame(lines))}\nThe model is in {out}"
     )
+
+
+@app.command(**_example("sweep --preset table-s2 --seeds 0-3 --out runs/s2"))
+def sweep(
+    preset: Annotated[
+        list[str] | None, Option(help="A preset, table-s2 or table-s3. May be repeated.")
+    ] = None,
+    config: Annotated[list[Path] | None, Option(help="A TOML file. May be repeated.")] = None,
+    seeds: Annotated[str, Option(help="Such as 0, 0-3 or 1,5.")] = "0-3",
+    recipe: Annotated[str | None, Option(help=_RECIPE_HELP)] = None,
+    steps: Annotated[int | None, Option(help="In place of the recipe's steps.")] = None,
+    out: Annotated[Path, Option(help="Gets a folder for each run.")] = Path("runs/sweep"),
+    processes: Annotated[int | None, Option(help="Runs at once. [default: one a core]")] = None,
+    scheduler: Annotated[str | None, Option(help="Run on this Dask scheduler.")] = None,
+    weights: Annotated[bool, Option(help="Keep each new run's weights.")] = True,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Train presets x seeds. Run it again to skip finished runs and resume the rest."""
+    import training
+    from experiments.commands import parse_seeds
+
+    outcomes = training.sweep(
+        [*(preset or []), *map(training.read_config, config or [])],
+        parse_seeds(seeds),
+        out,
+        recipe=recipe,
+        steps=steps,
+        processes=processes,
+        scheduler=scheduler,
+        keep_weights=weights,
+        device=device,
+        command=_command(),
+    )
+    print(_json(outcomes) if as_json else _text(outcomes))
+    raise typer.Exit(int((outcomes["status"] == "failed").any()))
 
 
 @app.command(**_example("evaluate six-task --mode free --length 40-50 --json"))
@@ -201,6 +234,10 @@ def main() -> None:
         print(f"sortlens: {' '.join(str(message).splitlines())}", file=sys.stderr)
         status = 2
     sys.exit(status)
+
+
+def _command() -> str:
+    return shlex.join(["sortlens", *sys.argv[1:]])
 
 
 def _text(table: Any) -> str:

@@ -10,10 +10,13 @@ import interp
 import training
 from interp.errors import InputError, check_choice, check_choices
 from interp.evaluation.decoding import MODES
+from interp.limits import check_size
 from interp.model.storage import find_run, read_record
 from interp.tasks import PAD
 from interp.tasks.text import parse_prompt, token_names
 from training.config import stored_config
+
+_MOST_SEEDS = 100_000
 
 
 def evaluate(
@@ -29,7 +32,9 @@ def evaluate(
     """Means by `by`. By task, the task "all" comes first."""
     check_choice("grouping", by, ["task", "length", "step"])
     model = interp.load(name, device)
-    low, high = model.suite.length_range(_parse_length(length) if length else _longer_lengths(name))
+    low, high = model.suite.length_range(
+        _parse_range("--length", length) if length else _longer_lengths(name)
+    )
     batch = model.suite.sample(sequences, (low, high), seed=seed, task=tasks, even_lengths=True)
 
     score, metrics = interp.evaluate_tokens, ["item_accuracy", "label_accuracy"]
@@ -68,10 +73,22 @@ def presets() -> pd.DataFrame:
     )
 
 
-def _parse_length(text: str) -> tuple[int, int]:
+def parse_seeds(text: str) -> list[int]:
+    seeds: list[int] = []
+    for part in text.split(","):
+        low, high = _parse_range("--seeds", part)
+        check_size("The seeds", high - low + 1, _MOST_SEEDS, "Sweep them in parts.")
+        seeds += range(low, high + 1)
+    return seeds
+
+
+def _parse_range(option: str, text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", text)):
-        raise InputError(f"--length is a number or a range such as 26-50, not {text!r}.")
-    return int(match[1]), int(match[2] or match[1])
+        raise InputError(f"{option} takes a number or a range such as 3-7, not {text!r}.")
+    low, high = int(match[1]), int(match[2] or match[1])
+    if low > high:
+        raise InputError(f"{option} {text} is an empty range. Write it as {high}-{low}.")
+    return low, high
 
 
 def _longer_lengths(name: str) -> tuple[int, int]:

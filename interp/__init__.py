@@ -39,7 +39,7 @@ from interp.analyses import (
 from interp.errors import InputError
 from interp.evaluation import evaluate, evaluate_tokens, summarize
 from interp.interventions import ablate, keep_only, knock_out, patch, patch_path
-from interp.lab import Experiment, experiment, find_experiments, write_report
+from interp.lab import Claim, Experiment, Runs, Verdict, experiment, find_experiments, write_report
 from interp.model import (
     ActivationCache,
     Architecture,
@@ -85,6 +85,7 @@ __all__ = [
     "AttentionMaps",
     "AttentionView",
     "Batch",
+    "Claim",
     "Experiment",
     "Feature",
     "InputError",
@@ -92,9 +93,11 @@ __all__ = [
     "Partition",
     "Positions",
     "Relation",
+    "Runs",
     "Suite",
     "Task",
     "Transformer",
+    "Verdict",
     "ablate",
     "ablation_effects",
     "attention_maps",

@@ -60,5 +60,10 @@ def with_index_as_columns(table: pd.DataFrame | pd.Series) -> pd.DataFrame:
     return table.reset_index(drop=numbering)
 
 
+def from_csv(text: str) -> str:
+    """A name as it was before `write_csv`."""
+    return text[1:] if text.startswith("'") and _FORMULA.match(text, 1) else text
+
+
 def _as_text(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

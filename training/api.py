@@ -1,5 +1,6 @@
 """`train`: settle what was asked for, then run it."""
 
+import math
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -42,6 +43,7 @@ def train(
     device: str | torch.device | None = None,
     threads: int | None = None,
     snapshot_every: int | None = None,
+    pause_after: float | None = None,
     model: interp.Transformer | None = None,
     progress: bool = True,
     command: str | None = None,
@@ -50,11 +52,12 @@ def train(
 
     `recipe`, `seed` and `steps` replace the configuration's own. With `out` the run is written to
     that folder, and `resume` continues what is there, on the threads that it began with.
+    After `pause_after` seconds it writes a checkpoint and raises `Paused`.
     `model` is trained in place of a new one, with any hooks that it has. `command` is recorded.
     """
     folder = None if out is None else Path(out).expanduser()
-    if folder is None and (resume or snapshot_every):
-        raise InputError("Resuming and snapshots need a run folder. Pass out=.")
+    if folder is None and (resume or snapshot_every or pause_after is not None):
+        raise InputError("Resuming, pausing and snapshots need a run folder. Pass out=.")
     config = resolve_config(config, recipe, seed, steps, folder if resume else None)
     model = _model_for(config, model)
     conditions = _conditions(config, model, device or "cpu", threads, snapshot_every)
@@ -81,7 +84,7 @@ def train(
         stack.enter_context(torch.enable_grad())
         run = Run(config, model.to(check_device(device or conditions["device"])), details, folder)
         with _progress_bar(config, progress) as report:
-            run.train(report)
+            run.train(report, math.inf if pause_after is None else pause_after)
             run.finish()
     return model.eval()
 

@@ -1,5 +1,6 @@
 """Everything that decides a run's weights: from a preset, a TOML file or a run folder."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Any, Self
@@ -29,7 +30,9 @@ class Config(Settings):
     seed: Whole = 0
     # By default, from just above the training lengths to twice the longest of them.
     longer_lengths: tuple[Count, Count] | None = None
-    test_sequences: Count = Field(default=200, le=1_000_000)
+    # For each of the training and the longer lengths. Rollout and free decoding cost more.
+    test_rows: Count = Field(default=6_000, le=10_000_000)
+    decoded_rows: Count = Field(default=1_200, le=10_000_000)
 
     @field_validator("recipe", mode="before")
     @classmethod
@@ -54,6 +57,11 @@ class Config(Settings):
         if self.suite.labels == "index" and self.architecture.encoding == "label":
             raise InputError("Labels by index need the 'learnable' or 'sinusoidal' encoding.")
         return self
+
+    @property
+    def run_name(self) -> str:
+        """The default name of its folder."""
+        return re.sub(r"[^\w-]+", "-", f"{self.name}-{self.recipe.name}-{self.seed}")
 
     @property
     def splits(self) -> dict[str, tuple[int, int]]:

@@ -18,9 +18,8 @@ from interp.model.storage import RECORD, Record, read_record
 from training.config import Config, stored_config
 
 CHECKPOINT = "checkpoint.safetensors"
-CURVES = "curves.csv"
 SNAPSHOTS = "snapshots"
-_LOCK = ".lock"
+LOCK = ".lock"
 
 
 @dataclass
@@ -37,7 +36,7 @@ class Progress:
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
     """Hold the folder's lock. The system frees it when a process dies."""
-    lock = filelock.FileLock(folder / _LOCK, blocking=False)
+    lock = filelock.FileLock(folder / LOCK, blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -56,7 +55,7 @@ def claim(folder: Path) -> Iterator[None]:
 def existing_run(folder: Path, config: Config, resume: bool) -> Record | None:
     """The record of the run to continue, or None for a new run. Nothing else is written over."""
     if not (folder / RECORD).exists():
-        if any(path.name not in (_LOCK, RECORD + PARTIAL_SUFFIX) for path in folder.glob("*")):
+        if any(path.name not in (LOCK, RECORD + PARTIAL_SUFFIX) for path in folder.glob("*")):
             raise InputError(f"{folder} holds other files. Choose a new or empty folder.")
         return None
     if not resume:

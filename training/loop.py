@@ -1,5 +1,6 @@
 """The training loop."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from torch import Tensor
 from interp import Transformer
 from interp.errors import InputError
 from interp.files import write_csv
-from interp.model.storage import Record, checksum, write_run
+from interp.model.storage import CURVES, SCORES, Record, checksum, write_run
 from training import folder as files
 from training import measures
 from training.config import Config
@@ -23,6 +24,10 @@ CHECKPOINT_SECONDS = 15.0
 
 class DivergedError(InputError):
     """The loss or its gradient stopped being finite."""
+
+
+class Paused(Exception):
+    """`pause_after` seconds have passed, and the checkpoint is written."""
 
 
 @dataclass
@@ -43,24 +48,27 @@ class Run:
         described = repr([self.details["training"], self.conditions["initial_weights_sha256"]])
         self.id = checksum(described.encode())
 
-    def train(self, report: Callable[[int, float], None]) -> None:
+    def train(self, report: Callable[[int, float], None], pause_after: float = math.inf) -> None:
         """Continue from the checkpoint, if there is one, to the last step."""
         self._restore()
         batches, progress = training_batches(self.config, self.model.suite), self.progress
         saved_at, first = -CHECKPOINT_SECONDS, progress.step
-        started = time.perf_counter() - progress.seconds
+        started, pause_at = time.perf_counter() - progress.seconds, progress.seconds + pause_after
 
         for progress.step in range(first, self.config.recipe.steps):
             loss = self.learner.backward(batches(progress.step))
-            if loss != loss:
+            if math.isnan(loss):
                 raise self._diverged()
             self._measure()
             # Saved only now, when these weights are known to give a finite loss.
             progress.seconds = time.perf_counter() - started
-            if self.folder and progress.seconds - saved_at >= CHECKPOINT_SECONDS:
+            pauses = progress.seconds >= pause_at and progress.step > first
+            if self.folder and (pauses or progress.seconds - saved_at >= CHECKPOINT_SECONDS):
                 best = {f"best/{name}": each for name, each in self.best.items()}
                 files.write_checkpoint(self.folder, self.id, self.learner.state() | best, progress)
                 saved_at = progress.seconds
+            if pauses:
+                raise Paused(f"Paused at step {progress.step}. Resume the run in {self.folder}.")
             self.learner.update(progress.step)
             report(progress.step + 1, loss)
 
@@ -76,10 +84,12 @@ class Run:
         if self.folder is None:
             return
         progress, keeps_best = self.progress, self.config.recipe.keep == "best"
+        metrics, scores = measures.final_scores(self.model, self.config)
+        write_csv(self.folder / SCORES, scores)
         outcome = {
             "step": progress.best_step if keeps_best else progress.step,
             "seconds": round(progress.seconds, 1),
-            "metrics": measures.final_scores(self.model, self.config),
+            "metrics": metrics,
         }
         write_run(self.folder, self.model, self.details | outcome)
         (self.folder / files.CHECKPOINT).unlink(missing_ok=True)
@@ -96,7 +106,7 @@ class Run:
         points = measures.curve_points(self.model, self.validation, step)
         progress.curves += points
         if self.folder:
-            write_csv(self.folder / files.CURVES, pd.DataFrame(progress.curves))
+            write_csv(self.folder / CURVES, pd.DataFrame(progress.curves))
         if (
             recipe.keep == "best"
             and (score := measures.selection_score(points)) > progress.best_score

@@ -1,5 +1,7 @@
 """How much of each answer is right."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 import torch
@@ -20,8 +22,19 @@ def evaluate(model: Transformer, batch: Batch, mode: str = "teacher") -> pd.Data
     "teacher" feeds the true answer, "rollout" feeds the model's own items but tells it the
     length, and under "free" the model must also emit the task token and EOS.
     """
+    return row_table(model, batch, mode, decode_answers(model, batch, mode))
+
+
+def evaluate_tokens(model: Transformer, batch: Batch, mode: str = "teacher") -> pd.DataFrame:
+    """One line per answer item. `step` is its place in the answer, from 0."""
+    return token_table(model, batch, mode, decode_answers(model, batch, mode))
+
+
+def row_table(
+    model: Transformer, batch: Batch, mode: str, decoded: Iterable[Answers]
+) -> pd.DataFrame:
     columns: dict[str, np.ndarray] = {}
-    for answers in decode_answers(model, batch, mode):
+    for answers in decoded:
         for name, scores in _row_scores(model.suite.vocab, answers, mode).items():
             if name not in columns:
                 columns[name] = np.empty(len(batch), scores.numpy().dtype)
@@ -29,10 +42,11 @@ def evaluate(model: Transformer, batch: Batch, mode: str = "teacher") -> pd.Data
     return with_conditions(batch.rows.assign(**columns), model, mode)
 
 
-def evaluate_tokens(model: Transformer, batch: Batch, mode: str = "teacher") -> pd.DataFrame:
-    """One line per answer item. `step` is its place in the answer, from 0."""
+def token_table(
+    model: Transformer, batch: Batch, mode: str, decoded: Iterable[Answers]
+) -> pd.DataFrame:
     vocab, parts = model.suite.vocab, []
-    for answers in decode_answers(model, batch, mode):
+    for answers in decoded:
         is_item = answers.targets >= vocab.first_item
         scores = _item_scores(vocab, answers, mode) | {
             "row": torch.tensor(answers.rows)[answers.owner]

@@ -1,6 +1,16 @@
 """Experiments, and the reports that they write."""
 
+from interp.lab.claims import Claim, Verdict
 from interp.lab.experiment import Experiment, experiment, find_experiments
 from interp.lab.report import write_report
+from interp.lab.runs import Runs
 
-__all__ = ["Experiment", "experiment", "find_experiments", "write_report"]
+__all__ = [
+    "Claim",
+    "Experiment",
+    "Runs",
+    "Verdict",
+    "experiment",
+    "find_experiments",
+    "write_report",
+]

@@ -10,7 +10,10 @@ from typing import Any
 
 from interp.errors import InputError
 from interp.files import PathLike
+from interp.lab.runs import Runs
 from interp.model import Transformer
+
+_INPUTS = ("model", "runs", "seed")
 
 
 @dataclass(frozen=True)
@@ -30,23 +33,28 @@ class Experiment:
         text = inspect.getdoc(self.function) or self.name.replace("_", " ").capitalize()
         return [" ".join(paragraph.split()) for paragraph in text.split("\n\n")]
 
-    def run(self, model: Transformer, seed: int) -> dict[str, Any]:
-        """Its results, by name."""
-        results = self.function(model, **_seed_argument(self.function, seed))
+    @property
+    def needs(self) -> list[str]:
+        return [name for name in _INPUTS if name in inspect.signature(self.function).parameters]
+
+    def run(self, model: Transformer | None, runs: Runs | None, seed: int) -> dict[str, Any]:
+        """Its results, by name. It gets its own copy of the model, without hooks."""
+        inputs = {"model": model and model.copy(), "runs": runs, "seed": seed}
+        results = self.function(**{name: inputs[name] for name in self.needs})
         return dict(results) if isinstance(results, Mapping) else {self.name: results}
 
 
 def experiment(function: Callable[..., Any]) -> Experiment:
-    """Mark a function of `model`, and of `seed` if it has one, as an experiment.
+    """Mark a function as an experiment. It takes any of `model`, `runs` and `seed`, by name.
 
-    It returns a table, a figure, an attention view or some text, or a dict of those by name.
+    It returns a table, a figure, an attention view, a verdict or text, or a dict of those by name.
     Its docstring becomes the title and the text of its section.
     """
     try:
-        inspect.signature(function).bind("model", **_seed_argument(function, 0))
+        inspect.signature(function).bind(**dict.fromkeys(Experiment(function).needs))
     except (TypeError, ValueError):
         raise InputError(
-            "Put @interp.experiment on a function of (model) or (model, seed)."
+            "Put @interp.experiment on a function whose arguments are named model, runs or seed."
         ) from None
     return Experiment(function)
 
@@ -68,7 +76,3 @@ def find_experiments(path: PathLike) -> list[Experiment]:
     if not own:
         raise InputError(f"{path} defines no experiment. Put @interp.experiment on a function.")
     return own
-
-
-def _seed_argument(function: Callable[..., Any], seed: int) -> dict[str, int]:
-    return {"seed": seed} if "seed" in inspect.signature(function).parameters else {}

@@ -12,7 +12,9 @@ import pandas as pd
 
 from interp.errors import InputError
 from interp.files import PathLike, read_bytes, with_index_as_columns, write_atomically, write_csv
+from interp.lab.claims import Verdict
 from interp.lab.experiment import Experiment
+from interp.lab.runs import Runs
 from interp.model import Transformer
 from interp.model.storage import checksum, library_versions, weight_bytes
 from interp.views import AttentionView, html, style
@@ -24,26 +26,32 @@ _LINES_SHOWN = 200
 
 def write_report(
     experiments: Experiment | Iterable[Experiment],
-    model: Transformer,
+    model: Transformer | None,
     out: PathLike,
     *,
+    runs: Runs | None = None,
     seed: int = 0,
     on_start: Callable[[Experiment], None] | None = None,
 ) -> Path:
     """Write `out/index.html`, and a folder of files per experiment. Returns the page's path.
 
-    Each experiment gets its own copy of the model, without hooks. A report that is already in
-    `out` is replaced. If an experiment fails, those before it are still written.
+    `runs` defaults to the shipped ones. A report that is already in `out` is replaced. If an
+    experiment fails, those before it are still written.
     """
     chosen = [experiments] if isinstance(experiments, Experiment) else list(experiments)
     if not chosen or len({each.name for each in chosen}) < len(chosen):
         raise InputError("A report needs one or more experiments, with different names.")
-    report = _Report(Path(out).expanduser(), model, seed)
+    needs = {name for each in chosen for name in each.needs}
+    if model is None and "model" in needs:
+        raise InputError("An experiment takes a model. Pass one.")
+    model = model if "model" in needs else None
+    runs = (runs or Runs()) if "runs" in needs else None
+    report = _Report(Path(out).expanduser(), model, runs, seed)
     try:
         for each in chosen:
             if on_start:
                 on_start(each)
-            report.add(each, each.run(model.copy(), seed))
+            report.add(each, each.run(model, runs, seed))
     finally:
         if report.sections:
             report.finish()
@@ -51,13 +59,18 @@ def write_report(
 
 
 class _Report:
-    def __init__(self, folder: Path, model: Transformer, seed: int) -> None:
+    def __init__(
+        self, folder: Path, model: Transformer | None, runs: Runs | None, seed: int
+    ) -> None:
         self.folder, self.earlier = folder, _earlier_files(folder)
         self.sections: list[dict[str, Any]] = []
         self.files: list[str] = []
+        self.verdicts: list[tuple[Verdict, str]] = []
         self.about = {
-            "model": model.cfg.model_name,
-            "weights_sha256": checksum(weight_bytes(model)),
+            "model": model and model.cfg.model_name,
+            "weights_sha256": model and checksum(weight_bytes(model)),
+            "runs": runs and len(runs.records),
+            "unfinished_runs": [path.name for path in runs.unfinished] if runs else [],
             "seed": seed,
             "versions": library_versions(),
         }
@@ -72,10 +85,14 @@ class _Report:
 
     def finish(self) -> None:
         has_heads = any(part["kind"] == "heads" for each in self.sections for part in each["parts"])
+        self.verdicts.sort(key=lambda each: each[0].claim.number)
+        if self.verdicts:
+            write_csv(self.folder / self._new_file("verdicts", "all", "csv"), self._verdict_table())
         page = html.render(
             "report.html",
             about=self.about,
             sections=self.sections,
+            verdicts=self.verdicts,
             bundle=has_heads and circuitsvis_bundle(),
         )
         write_atomically(self.folder / "index.html", page)
@@ -85,15 +102,26 @@ class _Report:
         self.earlier = []
         self._write_manifest()
 
+    def _verdict_table(self) -> pd.DataFrame:
+        return pd.DataFrame(
+            {"claim": each.claim.number, "statement": each.claim.statement}
+            | {"verdict": each.verdict, "basis": each.basis}
+            for each, _ in self.verdicts
+        )
+
     def _write(self, experiment: Experiment, name: str, result: Any) -> dict[str, Any]:
         if isinstance(result, str):
             return {"kind": "text", "content": result}
+        if isinstance(result, Verdict):
+            self.verdicts.append((result, experiment.name))
+            table = self._write(experiment, f"claim {result.claim.number} by seed", result.table)
+            return table | {"kind": "verdict", "verdict": result}
         if isinstance(result, pd.DataFrame | pd.Series):
-            file = self._new_file(experiment, name, "csv")
+            file = self._new_file(experiment.name, name, "csv")
             write_csv(self.folder / file, result)
             return {"kind": "table", "name": name, "file": file, "content": _cells(result)}
         if isinstance(result, matplotlib.figure.Figure):
-            file, image = self._new_file(experiment, name, "png"), style.render(result, "png")
+            file, image = self._new_file(experiment.name, name, "png"), style.render(result, "png")
             write_atomically(self.folder / file, image)
             return {
                 "kind": "figure",
@@ -102,15 +130,15 @@ class _Report:
                 "content": base64.b64encode(image).decode(),
             }
         if isinstance(result, AttentionView):
-            write_csv(self.folder / self._new_file(experiment, name, "csv"), result.maps.table)
+            write_csv(self.folder / self._new_file(experiment.name, name, "csv"), result.maps.table)
             return {"kind": "heads", "content": result}
         raise InputError(
             f"{experiment.name} returned a {type(result).__name__} as {name!r}. "
-            "Return tables, matplotlib figures, attention views or text."
+            "Return tables, matplotlib figures, attention views, verdicts or text."
         )
 
-    def _new_file(self, experiment: Experiment, name: str, suffix: str) -> str:
-        stem = f"{_slug(experiment.name)}/{_slug(name)}"
+    def _new_file(self, section: str, name: str, suffix: str) -> str:
+        stem = f"{_slug(section)}/{_slug(name)}"
         while f"{stem}.{suffix}" in self.files:
             stem += "_"
         self.files.append(f"{stem}.{suffix}")

@@ -22,13 +22,15 @@ from interp.tasks import Suite
 FORMAT = 1
 RECORD = "run.json"
 WEIGHTS = "model.safetensors"
+CURVES = "curves.csv"
+SCORES = "scores.csv"
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the artifacts inside the package, and a checkout beside it.
 ARTIFACTS = (
     _PACKAGE / "artifacts" if (_PACKAGE / "artifacts").is_dir() else _PACKAGE.parent / "artifacts"
 )
-_SHIPPED = ARTIFACTS / "models"
+SHIPPED_RUNS = ARTIFACTS / "runs"
 
 Record = dict[str, Any]
 
@@ -42,6 +44,8 @@ def load(model: PathLike, device: str | torch.device = "cpu") -> Transformer:
             f"The run in {folder} has not finished. Continue it with: "
             f'sortlens train --resume --out "{folder}"'
         )
+    if not (folder / WEIGHTS).exists():
+        raise InputError(f"{folder} has a run's results but no {WEIGHTS}. Train it again.")
     content = read_bytes(folder / WEIGHTS)
     if checksum(content) != record["weights_sha256"]:
         raise InputError(
@@ -54,7 +58,7 @@ def load(model: PathLike, device: str | torch.device = "cpu") -> Transformer:
     except (RuntimeError, TypeError, InputError) as error:
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"{folder / RECORD} does not describe these weights: {cause}") from None
-    loaded.cfg.model_name = folder.resolve().name
+    loaded.cfg.model_name = str(model) if model in _shipped() else folder.resolve().name
     return loaded.to(check_device(device)).eval()
 
 
@@ -69,9 +73,11 @@ def save(model: Transformer, folder: PathLike) -> Path:
 
 def list_models() -> pd.DataFrame:
     """The shipped models. Accuracies are teacher-forced, on lengths longer than in training."""
-    rows = {}
-    for name in _shipped_names():
-        record = read_record(_SHIPPED / name)
+    rows: dict[str, dict[str, Any]] = {}
+    for name, folder in _shipped().items():
+        if any(line["run"] == folder.name for line in rows.values()):
+            continue
+        record = read_record(folder)
         architecture, training = record["architecture"], record["training"]
         scores = record["metrics"].get("longer", {}).get("teacher", {}).get("all", {})
         rows[name] = {
@@ -80,24 +86,25 @@ def list_models() -> pd.DataFrame:
             "recipe": training["recipe"]["name"],
             "seed": training["seed"],
             **{key: scores.get(key) for key in ("item_accuracy", "label_accuracy", "exact")},
+            "run": folder.name,
         }
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis("name")
 
 
 def find_run(model: PathLike) -> Path:
     folder = Path(model).expanduser()
-    if isinstance(model, str) and model in _shipped_names():
+    if isinstance(model, str) and model in _shipped():
         if (folder / RECORD).is_file():
             message = (
                 f"Loading the shipped {model!r}. For your folder of that name, pass './{model}'."
             )
             warnings.warn(message, stacklevel=3)
-        return _SHIPPED / model
+        return _shipped()[model]
     if (folder / RECORD).is_file():
         return folder
     if folder.exists():
         raise InputError(f"{folder} is not a run folder. Pass the folder that holds {RECORD}.")
-    raise InputError(f"{unknown('model', str(model), _shipped_names())} Or pass a run folder.")
+    raise InputError(f"{unknown('model', str(model), _shipped())} Or pass a run folder.")
 
 
 def read_record(folder: Path) -> Record:
@@ -164,5 +171,8 @@ def check_device(device: str | torch.device) -> torch.device:
         raise InputError(f"Device {device!r} cannot be used here ({cause}). Use 'cpu'.") from None
 
 
-def _shipped_names() -> list[str]:
-    return sorted(path.parent.name for path in _SHIPPED.glob(f"*/{RECORD}"))
+def _shipped() -> dict[str, Path]:
+    """The short names first, then every shipped run that has its weights."""
+    runs = {path.parent.name: path.parent for path in sorted(SHIPPED_RUNS.glob(f"*/{WEIGHTS}"))}
+    names = json.loads(read_bytes(ARTIFACTS / "names.json"))
+    return {name: runs[run] for name, run in names.items() if run in runs} | runs

@@ -25,7 +25,8 @@ def tiny(**recipe):
         recipe={"steps": 12, "batch_size": 8, "lengths": (2, 4), "evaluations": 3}
         | {"validation_rows": 8, "warmup_steps": 2}
         | recipe,
-        test_sequences=4,
+        test_rows=8,
+        decoded_rows=8,
     )
 
 
@@ -38,7 +39,7 @@ def stored(folder):
 
 
 def test_a_small_model_learns_and_its_folder_tells_the_story(tmp_path):
-    config = tiny(steps=500, batch_size=32, validation_rows=64).replace(test_sequences=100)
+    config = tiny(steps=500, batch_size=32, validation_rows=64).replace(decoded_rows=200)
     model = train(config, out=tmp_path, snapshot_every=250)
     batch = model.suite.sample(100, (2, 4), seed=9)
     accuracy = interp.evaluate(model, batch, "free")["item_accuracy"].mean()
@@ -52,7 +53,9 @@ def test_a_small_model_learns_and_its_folder_tells_the_story(tmp_path):
     recorded = record["metrics"]["training"]["free"]["all"]["item_accuracy"]
     assert recorded == pytest.approx(accuracy, abs=0.05)
 
-    curves = pd.read_csv(tmp_path / "curves.csv").set_index(["step", "lengths", "task"]).sort_index()
+    curves = (
+        pd.read_csv(tmp_path / "curves.csv").set_index(["step", "lengths", "task"]).sort_index()
+    )
     assert len(curves) == 4 * 2 * 2
     assert curves.loc[0].max(axis=None) < 0.4 < 0.9 < curves.loc[500, "training"].min(axis=None)
     first, _, last = map(interp.load, sorted((tmp_path / "snapshots").iterdir()))
@@ -81,7 +84,7 @@ def test_a_run_interrupted_at_any_write_resumes_to_the_same_files(tmp_path, monk
     monkeypatch.setattr(os, "fsync", interrupt)
     train(config, out=tmp_path / "whole")
     writes = -countdown - 1
-    assert writes == 1 + 4 + 3 + 2  # the record, checkpoints, curves, then weights and record
+    assert writes == 1 + 4 + 3 + 3  # the record, checkpoints, curves, and the final files
     for write in range(1, writes + 1):
         countdown, folder = write, tmp_path / str(write)
         with pytest.raises(KeyboardInterrupt):

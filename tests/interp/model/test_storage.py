@@ -72,7 +72,7 @@ def edit_record(folder, **changes):
     ("damage", "message"),
     [
         (lambda f: (f / "model.safetensors").write_bytes(b"short"), "cut short"),
-        (lambda f: (f / "model.safetensors").unlink(), "Cannot read"),
+        (lambda f: (f / "model.safetensors").unlink(), "but no model.safetensors"),
         (lambda f: (f / "run.json").write_text('{"format": 1, "su'), "is damaged"),
         (lambda f: (f / "run.json").write_text("[]"), "is damaged"),
         (lambda f: (f / "run.json").unlink(), "not a run folder"),

@@ -1,0 +1,104 @@
+"""The finished runs under a folder, as tables and as models."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from interp.errors import InputError
+from interp.files import PathLike, from_csv
+from interp.model import Transformer, load
+from interp.model.storage import CURVES, RECORD, SCORES, SHIPPED_RUNS, WEIGHTS, Record, read_record
+
+RUN_KEYS = ["name", "recipe", "seed"]
+
+
+class Runs:
+    """A sweep's folder, or by default the runs that ship with sortlens.
+
+    Every table starts with `name`, `recipe` and `seed`. Runs with one name and recipe may be
+    pooled, so they must differ in their seeds alone.
+    """
+
+    def __init__(self, folder: PathLike | None = None) -> None:
+        self.folder = SHIPPED_RUNS if folder is None else Path(folder).expanduser()
+        self.records: dict[tuple[str, str, int], Record] = {}
+        self.folders: dict[tuple[str, str, int], Path] = {}
+        self.unfinished: list[Path] = []
+        found = sorted(path.parent for path in self.folder.rglob(RECORD))
+        for path in (path for path in found if not set(path.parents) & set(found)):  # no snapshots
+            record = read_record(path)
+            if "metrics" in record:
+                self._add(path, record)
+            elif "training" in record:
+                self.unfinished.append(path)
+        if not self.records:
+            raise InputError(f"{self.folder} holds no finished run. Make some: sortlens sweep.")
+
+    def __repr__(self) -> str:
+        return f"Runs({len(self.records)} finished, {len(self.unfinished)} unfinished)"
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """A line per run."""
+        return pd.DataFrame(
+            dict(zip(RUN_KEYS, key, strict=True))
+            | {"steps": record["training"]["recipe"]["steps"], "seconds": record["seconds"]}
+            | {"precision": record["conditions"]["precision"]}
+            | {"has_weights": (self.folders[key] / WEIGHTS).exists()}
+            for key, record in self.records.items()
+        )
+
+    @cached_property
+    def metrics(self) -> pd.DataFrame:
+        """Test scores by `lengths` ("training" or "longer"), `mode` and `task` (or "all")."""
+        return pd.DataFrame(
+            dict(zip(RUN_KEYS, key, strict=True), lengths=split, mode=mode, task=task) | scores
+            for key, record in self.records.items()
+            for split, modes in record["metrics"].items()
+            for mode, tasks in modes.items()
+            if mode != "lengths"
+            for task, scores in tasks.items()
+        )
+
+    @cached_property
+    def curves(self) -> pd.DataFrame:
+        """Validation accuracy by training `step`."""
+        return self._read(CURVES)
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        """Test scores `at` each value of `by`: a sequence's "length", or a "step" of the answer."""
+        return self._read(SCORES)
+
+    def models(self, names: str | Iterable[str]) -> dict[tuple[str, str, int], Transformer]:
+        """The models of these names whose weights were kept, by (name, recipe, seed)."""
+        wanted = [names] if isinstance(names, str) else list(names)
+        return {
+            key: load(self.folders[key])
+            for name in wanted
+            for key in sorted(self.folders)
+            if key[0] == name and (self.folders[key] / WEIGHTS).exists()
+        }
+
+    def _add(self, path: Path, record: Record) -> None:
+        training = record["training"]
+        key = (training["name"], training["recipe"]["name"], training["seed"])
+        for other in (other for other in self.records if other[:2] == key[:2]):
+            if other == key or _setting(self.records[other]) != _setting(record):
+                raise InputError(
+                    f"{self.folders[other]} and {path} share a name and a recipe, but are not "
+                    "two seeds of one configuration. Move one to another folder."
+                )
+        self.records[key], self.folders[key] = record, path
+
+    def _read(self, file: str) -> pd.DataFrame:
+        options = {"dtype": {"task": str}, "keep_default_na": False, "na_values": [""]}
+        tables = {key: pd.read_csv(path / file, **options) for key, path in self.folders.items()}
+        table = pd.concat(tables, names=RUN_KEYS).reset_index(RUN_KEYS).reset_index(drop=True)
+        return table.assign(task=table["task"].map(from_csv))
+
+
+def _setting(record: Record) -> list[object]:
+    return [record["suite"], record["architecture"], record["training"] | {"seed": None}]

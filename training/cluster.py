@@ -1,0 +1,81 @@
+"""Runs on a Dask cluster that shares no disk with us.
+
+A run travels to a worker as files, trains for a while, and comes back. So a lost worker costs
+only that stretch, and the run folder here can always be resumed.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from interp.errors import InputError
+from interp.files import PARTIAL_SUFFIX, read_bytes, write_atomically
+from interp.model.storage import RECORD
+from training.api import train
+from training.config import Config
+from training.folder import CHECKPOINT, LOCK, claim
+from training.loop import Paused
+
+STRETCH_SECONDS = 60.0
+# Each holds an open lock file and a checkpoint in memory while it waits for a worker.
+RUNS_AT_ONCE = 128
+
+Files = dict[str, bytes]
+
+
+def connect(scheduler: str) -> Any:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise InputError("A scheduler needs Dask. Install sortlens with [cluster].") from None
+    try:
+        return Client(scheduler, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"No Dask scheduler answers at {scheduler!r} ({error}). Check the address."
+        ) from None
+
+
+def train_on(client: Any, options: dict[str, Any], config: Config, folder: Path) -> None:
+    with claim(folder):
+        error: Exception | None = Paused()
+        while isinstance(error, Paused):
+            task = client.submit(
+                _stretch, options, config, _pack(folder), STRETCH_SECONDS, pure=False
+            )
+            files, error = task.result()
+            _unpack(files, folder)
+        if error:
+            raise error
+        (folder / CHECKPOINT).unlink(missing_ok=True)
+
+
+def _stretch(
+    options: dict[str, Any], config: Config, files: Files, seconds: float
+) -> tuple[Files, Exception | None]:
+    """On a worker. A run that fails still sends back what it has."""
+    with tempfile.TemporaryDirectory() as name:
+        _unpack(files, Path(name))
+        try:
+            train(config, out=name, resume=True, pause_after=seconds, **options)
+        except Paused as paused:
+            return _pack(Path(name)), paused
+        except InputError as error:
+            return _pack(Path(name)), InputError(str(error).replace(name, config.run_name))
+        return _pack(Path(name)), None
+
+
+def _pack(folder: Path) -> Files:
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    kept = (path for path in paths if path.name != LOCK and path.suffix != PARTIAL_SUFFIX)
+    return {path.relative_to(folder).as_posix(): read_bytes(path) for path in kept}
+
+
+def _unpack(files: Files, folder: Path) -> None:
+    """An unfinished record marks the folder as a run's first, and a finished one goes last."""
+    if RECORD in files and not (folder / RECORD).exists():
+        unfinished = json.loads(files[RECORD]) | {"weights_sha256": None}
+        write_atomically(folder / RECORD, json.dumps(unfinished))
+    for name in sorted(files, key=lambda name: name == RECORD):
+        write_atomically(folder / name, files[name])
