@@ -24,6 +24,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Seed = Annotated[int, Option(help="The seed of every sample.")]
 Device = Annotated[str, Option(help="A torch device, such as cpu or cuda.")]
 Only = Annotated[list[str] | None, Option(help="Run only this experiment. May be repeated.")]
+Runs = Annotated[Path | None, Option(help="A sweep's folder. [default: the shipped runs]")]
 Tasks = Annotated[list[str] | None, Option("--task", help="Only this task. May be repeated.")]
 
 
@@ -192,6 +193,7 @@ def run(
     file: Annotated[Path, Argument(help="A file with @interp.experiment functions.")],
     model: Model = "six-task",
     out: Annotated[Path | None, Option(help="The report's folder. [default: reports/FILE]")] = None,
+    runs: Runs = None,
     only: Only = None,
     seed: Seed = 0,
     device: Device = "cpu",
@@ -201,21 +203,22 @@ def run(
     from experiments.report import run_with_progress
 
     folder = out or Path("reports") / file.stem
-    print(run_with_progress(interp.find_experiments(file), only or [], model, folder, seed, device))
+    found = interp.find_experiments(file)
+    print(run_with_progress(found, only or [], model, runs, folder, seed, device))
 
 
-@app.command(**_example("report --only ablation --out reports/ablation"))
+@app.command(**_example("report --only head_ablation --out reports/ablation"))
 def report(
     out: Annotated[Path, Option(help="The report's folder.")] = Path("reports/main"),
-    model: Model = "six-task",
+    model: Annotated[str | None, Option(help="Report on this one model instead.")] = None,
+    runs: Runs = None,
     only: Only = None,
     seed: Seed = 0,
-    device: Device = "cpu",
 ) -> None:
-    """Run the built-in experiments, and write one offline page."""
-    from experiments.report import BUILT_IN, run_with_progress
+    """Test the paper's claims, and write them with their figures as one offline page."""
+    from experiments.report import built_in, run_with_progress
 
-    print(run_with_progress(BUILT_IN, only or [], model, out, seed, device))
+    print(run_with_progress(built_in(model, runs), only or [], model, runs, out, seed, "cpu"))
 
 
 def main() -> None:

@@ -7,27 +7,32 @@ from rich import progress as bars
 from rich.console import Console
 
 import interp
-from experiments.ablation import ablation
-from experiments.accuracy import accuracy
-from experiments.attention import attention
-from experiments.cross_decoding import cross_decoding
-from experiments.variance import variance
-from interp.errors import check_choices
+from experiments import beyond, one_model, paper
+from interp.errors import InputError, check_choices
+from training import PRESETS, preset
+from training.config import stored_config
 
-BUILT_IN = (accuracy, ablation, attention, variance, cross_decoding)
+
+def built_in(model: str | None, runs: Path | None) -> tuple[interp.Experiment, ...]:
+    """The paper and what goes beyond it, or the experiments on one model."""
+    if model is not None and runs is not None:
+        raise InputError("Pass --model for a report on one model, or --runs for a sweep, not both.")
+    return (*paper.EXPERIMENTS, *beyond.EXPERIMENTS) if model is None else one_model.EXPERIMENTS
 
 
 def run_with_progress(
     experiments: Sequence[interp.Experiment],
     only: Sequence[str],
-    model: str,
+    model: str | None,
+    runs: Path | None,
     out: Path,
     seed: int,
     device: str,
 ) -> Path:
     by_name = {each.name: each for each in experiments}
     chosen = [by_name[name] for name in check_choices("experiment", only or by_name, by_name)]
-    loaded, console = interp.load(model, device), Console(stderr=True)
+    loaded = None if model is None else interp.load(model, device)
+    found, console = None if runs is None else _checked_runs(runs), Console(stderr=True)
     columns = (
         bars.SpinnerColumn(),
         "{task.description}",
@@ -50,4 +55,18 @@ def run_with_progress(
             if not console.is_terminal:
                 console.print(f"{done + 1}/{len(chosen)} {experiment.name}", highlight=False)
 
-        return interp.write_report(chosen, loaded, out, seed=seed, on_start=show)
+        return interp.write_report(chosen, loaded, out, runs=found, seed=seed, on_start=show)
+
+
+def _checked_runs(folder: Path) -> interp.Runs:
+    """Experiments find runs by a preset's name, so such a run must be that preset."""
+    runs = interp.Runs(folder)
+    for key, record in runs.records.items():
+        if key[0] in PRESETS:
+            stored = stored_config(record)
+            if stored.built != preset(key[0]).replace(recipe=stored.recipe).built:
+                raise InputError(
+                    f"{runs.folders[key]} is named {key[0]!r}, but differs from that preset. "
+                    "Move it to another folder."
+                )
+    return runs

@@ -72,7 +72,7 @@ def train(
         if folder and record and record["weights_sha256"]:
             return interp.load(folder, device or "cpu")
         stored = config.model_dump(mode="json", exclude={"suite", "architecture"})
-        details = {"training": stored, "conditions": conditions, "command": command}
+        details: Record = {"training": stored, "conditions": conditions, "command": command}
         if record:
             details = _resumed(record, details)
         elif folder:
@@ -109,7 +109,7 @@ def resolve_config(
 
 def _model_for(config: Config, given: interp.Transformer | None) -> interp.Transformer:
     with torch.inference_mode(False):
-        fresh = interp.Transformer(config.suite, config.architecture, config.seed)
+        fresh = interp.Transformer(*config.built, config.seed)
     if given is None:
         return fresh
     if (given.suite, given.architecture) != (fresh.suite, fresh.architecture):

@@ -5,7 +5,10 @@ only that stretch, and the run folder here can always be resumed.
 """
 
 import json
+import random
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,17 +27,21 @@ RUNS_AT_ONCE = 128
 Files = dict[str, bytes]
 
 
-def connect(scheduler: str) -> Any:
+@contextmanager
+def connect(scheduler: str) -> Iterator[Any]:
     try:
         from distributed import Client
     except ImportError:
         raise InputError("A scheduler needs Dask. Install sortlens with [cluster].") from None
-    try:
-        return Client(scheduler, timeout=10, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"No Dask scheduler answers at {scheduler!r} ({error}). Check the address."
-        ) from None
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())  # Dask draws from the global generator
+        try:
+            client = stack.enter_context(Client(scheduler, timeout=10, set_as_default=False))
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"No Dask scheduler answers at {scheduler!r} ({error}). Check the address."
+            ) from None
+        yield client
 
 
 def train_on(client: Any, options: dict[str, Any], config: Config, folder: Path) -> None:

@@ -26,7 +26,7 @@ class Config(Settings):
     name: str = "custom"
     suite: Suite = Suite()
     architecture: Architecture = Architecture()
-    recipe: Recipe = Field(default="fast", validate_default=True)  # type: ignore[assignment]
+    recipe: Recipe = Field(default="fast", validate_default=True)
     seed: Whole = 0
     # By default, from just above the training lengths to twice the longest of them.
     longer_lengths: tuple[Count, Count] | None = None
@@ -59,6 +59,12 @@ class Config(Settings):
         return self
 
     @property
+    def built(self) -> tuple[Suite, Architecture]:
+        """The model's own: the encoding decides its labels, and the recipe may add scaling."""
+        scaling = self.architecture.length_scaling or self.recipe.length_scaling
+        return self.architecture.fit(self.suite), self.architecture.replace(length_scaling=scaling)
+
+    @property
     def run_name(self) -> str:
         """The default name of its folder."""
         return re.sub(r"[^\w-]+", "-", f"{self.name}-{self.recipe.name}-{self.seed}")
@@ -73,7 +79,7 @@ class Config(Settings):
 
 
 def preset(name: str) -> Config:
-    """A configuration of the paper's Tables S2 and S3, with the fast recipe."""
+    """A configuration of the paper's Tables S2 and S3 with the fast recipe, or "six-task-long"."""
     check_choice("preset", name, PRESETS)
     return Config(name=name, **PRESETS[name])
 
@@ -90,8 +96,9 @@ def read_config(path: PathLike) -> Config:
         if "preset" in fields:
             check_choice("preset", name := fields.pop("preset"), PRESETS)
             for key, base in PRESETS[name].items():
-                changes = fields.get(key, {})
-                fields[key] = base | changes if isinstance(changes, dict) else changes
+                own = fields.setdefault(key, base)
+                if isinstance(base, dict) and isinstance(own, dict):
+                    fields[key] = base | own
         return Config(**{"name": path.stem} | fields)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

@@ -96,8 +96,10 @@ def read_checkpoint(folder: Path, run_id: str) -> tuple[dict[str, Tensor], Progr
 
 
 def _comparable(config: Config) -> dict[str, Any]:
-    fitted = config.replace(suite=config.architecture.fit(config.suite))
-    return fitted.model_dump(mode="json", exclude={"name"})
+    suite, architecture = config.built
+    return config.replace(suite=suite, architecture=architecture).model_dump(
+        mode="json", exclude={"name"}
+    )
 
 
 def _differences(stored: Any, given: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:

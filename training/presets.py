@@ -1,8 +1,8 @@
-"""Every configuration in the paper's Tables S2 and S3, as fields of a `Config`."""
+"""Every configuration in the paper's Tables S2 and S3, and one more, as fields of a `Config`."""
 
 from typing import Any
 
-Fields = dict[str, dict[str, Any]]
+Fields = dict[str, Any]
 
 
 def _single_task(task: str, heads: tuple[int, ...], encoding: str = "label") -> Fields:
@@ -14,8 +14,8 @@ def _single_task(task: str, heads: tuple[int, ...], encoding: str = "label") -> 
     }
 
 
-def _six_task(heads: tuple[int, int]) -> Fields:
-    return {"suite": {}, "architecture": {"heads": heads}}
+def six_task_name(heads: tuple[int, int]) -> str:
+    return "six-task" if heads == (1, 4) else f"six-task-{heads[0]}-{heads[1]}"
 
 
 TABLE_S2 = {
@@ -29,10 +29,16 @@ TABLE_S2 = {
     "sort-learnable": _single_task("sort_shape", (1, 1), "learnable"),
 }
 
-TABLE_S3 = {
-    "six-task" if heads == (1, 4) else f"six-task-{heads[0]}-{heads[1]}": _six_task(heads)
+TABLE_S3: dict[str, Fields] = {
+    six_task_name(heads): {"architecture": {"heads": heads}}
     for n in (1, 2, 3, 4, 6)
     for heads in ((n, n), (n, 1), (1, n))
 }
 
-PRESETS = TABLE_S2 | TABLE_S3
+LONG: Fields = {
+    "suite": {"n_labels": 128},
+    "recipe": {"name": "exact"},
+    "longer_lengths": (26, 100),
+}
+
+PRESETS = TABLE_S2 | TABLE_S3 | {"six-task-long": LONG}

@@ -23,6 +23,7 @@ class Recipe(Settings):
     dataset_size: Count | None = Field(default=None, le=10_000_000)
     lengths_per_batch: Count | None = None
     crowded_fraction: Fraction = 0.0
+    length_scaling: bool = False
     special_token_weight: Amount = 1.0
 
     optimizer: Literal["adam", "soap"] = "adam"

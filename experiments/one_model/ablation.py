@@ -6,11 +6,11 @@ from experiments.samples import lengths_from
 def ablation(model: interp.Transformer, seed: int) -> dict:
     """Each head's ablation
 
-    The drop in accuracy when one head's output is zeroed, on 100 sequences of lengths 26 to 50
+    The drop in accuracy when one head's output is zeroed, on 50 sequences of lengths 26 to 50
     under each task. Teacher forcing corrects each mistake before the next step, so a head that
     matters only at a few steps shows its worth under rollout.
     """
-    batch = model.suite.sample(100, lengths_from(model, 26, 50), seed=seed, even_lengths=True)
+    batch = model.suite.sample(50, lengths_from(model, 26, 50), seed=seed, even_lengths=True)
     heads = model.all_head_labels()
     drops = interp.ablation_effects(model, batch, heads, mode=["teacher", "rollout"], seed=seed)
     figure = interp.plot_effects(drops, ["item_accuracy", "label_accuracy"])

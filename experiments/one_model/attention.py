@@ -1,3 +1,5 @@
+import pandas as pd
+
 import interp
 from experiments.samples import lengths_from, of_length_30
 
@@ -13,13 +15,20 @@ def attention(model: interp.Transformer, seed: int) -> dict:
     """
     batch = of_length_30(model, 100, seed)
     scores = interp.score_heads(model, batch, seed=seed)
+    maps = {
+        name: interp.attention_maps(model, batch, row)
+        for row, name in enumerate(model.suite.task_names)
+    }
     # The first of the tasks with the most sort keys has the most to show.
     task = max(model.suite.tasks, key=lambda task: len(task.keys or ())).name
-    maps = interp.attention_maps(model, batch, row=model.suite.task_names.index(task))
     short = model.suite.sample(1, lengths_from(model, 10, 10), seed=seed, task=task)
     return {
         "attention by relation": interp.plot_head_scores(scores),
         "scores": scores,
-        f"maps under {task}": interp.plot_attention(maps),
+        "maps": interp.plot_attention(*maps.values()),
+        "maps: data": pd.concat({name: each.table for name, each in maps.items()}, names=["task"])
+        .query("attention >= 0.001")
+        .reset_index("task")
+        .reset_index(drop=True),
         "heads": interp.view_attention(model, short, order="output"),
     }

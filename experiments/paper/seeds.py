@@ -1,5 +1,6 @@
 """From runs to what figures and claims need: a line per seed, or a mean over seeds."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -9,10 +10,19 @@ import interp
 from interp.lab.runs import RUN_KEYS
 
 SEED = ["recipe", "seed"]
-RECORDED = "Read from the recorded runs. Bands and bars are standard errors over seeds."
 TRAINING_LENGTHS = (5, 25)
 
 Key = tuple[str, str, int]
+
+
+def section(function: Callable[..., dict]) -> interp.Experiment:
+    """An experiment on the paper's model. The exact recipe changes it, so its runs are left out."""
+
+    @functools.wraps(function)
+    def on_the_papers_runs(runs: interp.Runs, **others: Any) -> dict:
+        return function(runs.without("exact"), **others)
+
+    return interp.experiment(on_the_papers_runs)
 
 
 def pick(table: pd.DataFrame, **columns: Any) -> pd.DataFrame:

@@ -1,8 +1,9 @@
 """Analyses return data, and never draw."""
 
 from interp.analyses.activations import Activations, collect, collect_many, input_embeddings
-from interp.analyses.attention import AttentionMaps, attention_maps, score_heads
+from interp.analyses.attention import AttentionMaps, attention_maps, attention_to, score_heads
 from interp.analyses.attribution import logit_attribution, logit_lens
+from interp.analyses.circuits import Circuit, find_circuit
 from interp.analyses.effects import ablation_effects, evaluate_pairs, patching_effects
 from interp.analyses.geometry import (
     group_similarity,
@@ -14,22 +15,30 @@ from interp.analyses.geometry import (
 from interp.analyses.probes import cross_decode, cross_decoding_matrix, probe, sweep_probes
 from interp.analyses.variance import (
     Partition,
+    feature_subspace,
     partition_by_task,
     partition_current_and_next,
     partition_variance,
+    random_subspace,
 )
+from interp.analyses.weights import attention_tables
 
 __all__ = [
     "Activations",
     "AttentionMaps",
+    "Circuit",
     "Partition",
     "ablation_effects",
     "attention_maps",
+    "attention_tables",
+    "attention_to",
     "collect",
     "collect_many",
     "cross_decode",
     "cross_decoding_matrix",
     "evaluate_pairs",
+    "feature_subspace",
+    "find_circuit",
     "group_similarity",
     "input_embeddings",
     "label_modes",
@@ -42,6 +51,7 @@ __all__ = [
     "patching_effects",
     "probe",
     "project",
+    "random_subspace",
     "score_heads",
     "sweep_probes",
     "task_similarity",

@@ -6,16 +6,17 @@ import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
+from torch import Tensor
 
 from interp.errors import InputError, check_choice
 from interp.evaluation import summarize
 from interp.evaluation.scores import with_conditions
 from interp.model import Transformer
 from interp.model.passes import check_batch, has_foreign_hooks
-from interp.model.recording import record, record_chunks
+from interp.model.recording import Recorded, record, record_chunks
 from interp.model.sites import Site, SiteNames, find_heads
 from interp.model.sites import heads as all_heads
-from interp.tasks import NA, Batch, Roles
+from interp.tasks import NA, Batch, Relation, Roles
 from interp.tasks.relations import Relations, find_relations
 from interp.tasks.text import token_names
 
@@ -36,9 +37,7 @@ def score_heads(
     found, heads = find_relations(relations), find_heads(model, all_heads(model))
     tables = []
     for rows, part, recorded in record_chunks(model, batch, map(_pattern_hook, heads)):
-        patterns = torch.stack(
-            [recorded[_pattern_hook(site)][:, site.head] for site in heads], dim=1
-        )
+        patterns = _patterns(recorded, heads)
         visible = torch.arange(1, patterns.shape[-1] + 1)
         for relation in found:
             mask = torch.from_numpy(relation.mask(part.layout)) & part.mask(role)[:, :, None]
@@ -57,6 +56,22 @@ def score_heads(
     summary = summary[summary["sequences"] > 0].join(table.groupby(keys)["uniform"].mean(), on=keys)
     uses_answer = {relation.name: relation.uses_answer(model.suite) for relation in found}
     return summary.assign(uses_answer=summary["relation"].map(uses_answer)).reset_index(drop=True)
+
+
+def attention_to(
+    model: Transformer, batch: Batch, relation: str | Relation, *, role: Roles = "predicting"
+) -> pd.DataFrame:
+    """The lines of `batch.meta` with `role`, and a column per head: its attention on `relation`."""
+    (found,), heads = find_relations(relation), find_heads(model, all_heads(model))
+    check_batch(model, batch)
+    sums = torch.zeros(*batch.tokens.shape, len(heads))
+    for rows, part, recorded in record_chunks(model, batch, map(_pattern_hook, heads)):
+        mask = torch.from_numpy(found.mask(part.layout))
+        on_keys = (_patterns(recorded, heads) * mask[:, None]).sum(-1)
+        sums[rows, : mask.shape[1]] = on_keys.mT.float()
+    table = batch.meta[batch.mask(role)[batch.mask()].numpy()].reset_index(drop=True)
+    table[[site.name for site in heads]] = sums[batch.mask(role)].numpy()
+    return with_conditions(table, model)
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +144,10 @@ def attention_maps(
         order=order,
         intervention=model.intervention,
     )
+
+
+def _patterns(recorded: Recorded, heads: list[Site]) -> Float[Tensor, "batch head query key"]:
+    return torch.stack([recorded[_pattern_hook(site)][:, site.head] for site in heads], dim=1)
 
 
 def _pattern_hook(site: Site) -> str:

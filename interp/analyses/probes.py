@@ -107,14 +107,8 @@ class _Prober:
         self.baselines = check_choices("baseline", baselines, BASELINES) if baselines else []
 
         # The batch's own sequences, so that every selection from it gets the same split.
-        sequences = stream(seed, "split").permutation(np.unique(acts.batch.sequence))
-        n_test = round(test_fraction * len(sequences))
-        if not 0 < n_test < len(sequences):
-            raise InputError(
-                f"test_fraction={test_fraction} of {len(sequences)} sequences leaves none to "
-                "train or to test on. Sample more sequences."
-            )
-        self.is_test = acts.meta["sequence"].isin(sequences[:n_test]).to_numpy()
+        tested, _ = acts.batch.split(test_fraction, seed)
+        self.is_test = acts.meta["sequence"].isin(tested.sequence).to_numpy()
         self.inputs = {name: self._inputs(name) for name in ("probe", *self.baselines)}
 
     def run(self, train: Question, test: Question | Sequence[Question]) -> pd.DataFrame:

@@ -61,8 +61,7 @@ def partition_variance(
     units it is NaN: rows that repeat an item would make it far too low.
     """
     if isinstance(values, Activations):
-        varies = "task" in values.meta and values.meta["task"].nunique() > 1
-        factors = _factor_table(values, factors, ["task"] * varies)
+        factors = _factor_table(values, factors, _task_if_it_varies(values))
         values, units = values.values, values.units if units is None else units
     centred = _centre(values)
     variances, basis = _svd(centred)
@@ -121,6 +120,33 @@ def partition_current_and_next(acts: Activations, **options: Any) -> dict[str, P
     return {view: partition_by_task(both, names, **options) for view, names in views.items()}
 
 
+def feature_subspace(
+    acts: Activations, factor: str, factors: Iterable[str] | None = None
+) -> Float[np.ndarray, "unit rank"]:
+    """An orthonormal basis of a factor's effects, in a regression on all of `factors` at once.
+
+    The factors default to those of `partition_variance`. The rank is at most the levels less one.
+    """
+    codes = _encode(_factor_table(acts, factors, _task_if_it_varies(acts)), len(acts))
+    check_choice("factor", factor, codes)
+    effects = _Fit(_centre(acts.values), codes).effects(factor)
+    return linalg.orth((effects - effects.mean(axis=0)).T, rcond=1e-5)
+
+
+def random_subspace(
+    acts: Activations, rank: int, *, matched: bool = False, seed: int = 0
+) -> Float[np.ndarray, "unit rank"]:
+    """A control for `feature_subspace`. `matched` draws with the activations' covariance.
+
+    An even draw holds little of the variance, which makes it an easy control to beat.
+    """
+    centred = _centre(acts.values)
+    if limits.check_whole("rank", rank) > min(centred.shape):
+        raise InputError(f"Rank {rank} is too high for activations of shape {centred.shape}.")
+    directions = stream(seed, "subspace").standard_normal((centred.shape[not matched], rank))
+    return np.linalg.qr(centred.T @ directions if matched else directions).Q
+
+
 class _Fit:
     """Least squares of centred values on any of some categorical factors."""
 
@@ -137,9 +163,13 @@ class _Fit:
             return np.zeros(basis.shape[1])
         if shuffled is not None:
             codes[-1], sums[-1] = shuffled, _level_sums(shuffled, self.centred)
-        counts = np.block([[_pair_counts(first, second) for second in codes] for first in codes])
         projected = np.concatenate(sums) @ basis
-        return (projected * (linalg.pinvh(counts, rtol=1e-11) @ projected)).sum(axis=0)
+        return (projected * _coefficients(codes, projected)).sum(axis=0)
+
+    def effects(self, name: str) -> Float[np.ndarray, "level unit"]:
+        names = [name, *(other for other in self.codes if other != name)]
+        sums = np.concatenate([self.sums[each] for each in names])
+        return _coefficients([self.codes[each] for each in names], sums)[: len(self.sums[name])]
 
     def partition(
         self,
@@ -189,6 +219,10 @@ def _factor_table(acts: Activations, factors: Any, first: list[str]) -> pd.DataF
     return columns_of(acts.meta, default if factors is None else factors)
 
 
+def _task_if_it_varies(acts: Activations) -> list[str]:
+    return ["task"] if "task" in acts.meta and acts.meta["task"].nunique() > 1 else []
+
+
 def _centre(values: Any) -> Values:
     matrix = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
     check_values(matrix)
@@ -232,6 +266,13 @@ def _encode(factors: Any, n_rows: int) -> dict[str, Codes]:
 def _level_sums(codes: Codes, values: Values) -> Float[np.ndarray, "level unit"]:
     indicator = sparse.csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)))
     return indicator @ values
+
+
+def _coefficients(
+    codes: list[Codes], sums: Float[np.ndarray, "level unit"]
+) -> Float[np.ndarray, "level unit"]:
+    counts = np.block([[_pair_counts(first, second) for second in codes] for first in codes])
+    return linalg.pinvh(counts, rtol=1e-11) @ sums
 
 
 def _pair_counts(first: Codes, second: Codes) -> Float[np.ndarray, "first second"]:

@@ -36,6 +36,17 @@ def keep_only(
     return _masking(model, heads, relations, role, keep=True)
 
 
+def keep_edges(
+    model: Transformer, relations: Mapping[str, Sequence[Relation]]
+) -> AbstractContextManager[None]:
+    """`keep_only`, with each head's own relations. A head that has none is silenced."""
+    by_site = {site: relations[site.name] for site in find_heads(model, relations)}
+    used = {each for own in relations.values() for each in own}
+    marked = f" ({USES_ANSWER})" if any(each.uses_answer(model.suite) for each in used) else ""
+    note = f"keep only a circuit of {sum(map(len, relations.values()))} edges{marked}"
+    return editing(model, _edits(by_site, None, keep=True), note)
+
+
 def _masking(
     model: Transformer, heads: SiteNames, relations: Relations, role: Roles, keep: bool
 ) -> AbstractContextManager[None]:
@@ -52,7 +63,9 @@ def _edits(
     def edit(layer: int, pattern: Tensor, this: Pass) -> Tensor:
         removed = torch.zeros_like(pattern, dtype=torch.bool)
         for site in (site for site in relations if site.layer == layer):
-            holds = torch.stack([this.relates(each) for each in relations[site]]).any(0)
+            holds = torch.zeros_like(removed[:, 0])
+            for relation in relations[site]:
+                holds |= this.relates(relation)
             removed[:, site.head] = ~holds if keep else holds
         if roles is not None:
             removed &= this.has_role(roles)[:, None, :, None]

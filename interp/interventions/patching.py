@@ -6,6 +6,7 @@ The source is always teacher-forced on its own answer, by a copy of the model th
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from interp.interventions.replacing import (
     replacing,
     take,
 )
+from interp.interventions.subspaces import check_basis, within
 from interp.model import Transformer
 from interp.model.passes import Pass, check_batch, editing
 from interp.model.recording import Recorded, record
@@ -39,12 +41,18 @@ _EMBED = Site("embed", "blocks.0.hook_resid_pre")
 
 
 def patch(
-    model: Transformer, pairs: Pairs, sites: SiteNames, *, role: Roles = None
+    model: Transformer, pairs: Pairs, sites: SiteNames, *, role: Roles = None, subspace: Any = None
 ) -> AbstractContextManager[None]:
-    """Patch heads, MLPs, head inputs ("L1H0.q") or whole hooks, everywhere or at `role`."""
+    """Patch heads, MLPs, head inputs ("L1H0.q") or whole hooks, everywhere or at `role`.
+
+    With `subspace`, a [units, rank] matrix of orthonormal columns, only that part is patched.
+    """
     found, roles = find_sites(model, sites), chosen_roles(role)
     values = _from_source(model.copy(), pairs, found)
     note = f"patch {describe((site.name for site in found), roles)} {_origin(pairs)}"
+    if subspace is not None:
+        basis = check_basis(subspace)
+        values, note = within(basis, values), f"{note}, in {basis.shape[1]} dimensions"
     return editing(model, replacing(found, roles, values), note)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import pandas as pd
 
@@ -71,6 +72,16 @@ class Runs:
     def scores(self) -> pd.DataFrame:
         """Test scores `at` each value of `by`: a sequence's "length", or a "step" of the answer."""
         return self._read(SCORES)
+
+    def without(self, recipe: str) -> Self:
+        """These runs, apart from those of one recipe."""
+        rest = object.__new__(type(self))
+        rest.folder, rest.unfinished = self.folder, self.unfinished
+        rest.records = {key: each for key, each in self.records.items() if key[1] != recipe}
+        rest.folders = {key: self.folders[key] for key in rest.records}
+        if not rest.records:
+            raise InputError(f"Every run in {self.folder} has the recipe {recipe!r}. Add others.")
+        return rest
 
     def models(self, names: str | Iterable[str]) -> dict[tuple[str, str, int], Transformer]:
         """The models of these names whose weights were kept, by (name, recipe, seed)."""

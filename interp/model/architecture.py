@@ -1,7 +1,7 @@
 """The shape of a model: as it is stored, and as TransformerLens expects to read it."""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 from transformer_lens.config import TransformerLensConfig
@@ -55,7 +55,7 @@ class Config(TransformerLensConfig):
 
 
 def make_config(suite: Suite, architecture: Architecture) -> Config:
-    fields = {
+    fields: dict[str, Any] = {
         "d_model": architecture.d_model,
         "d_mlp": architecture.d_mlp,
         "d_head": architecture.d_model // max(architecture.heads),

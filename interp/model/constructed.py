@@ -67,10 +67,10 @@ class _Stream:
 
 
 def _embed(model: Transformer, stream: _Stream) -> None:
-    model.embed.W_item += stream.write(stream.own[: len(model.embed.W_item)])
-    model.embed.b_item += stream.write(stream.kinds[-1:])[0] + stream.ballast
-    model.embed.W_task += stream.write(stream.kinds[:-1])
-    model.embed.b_task += stream.ballast
+    model.embed.W_item.add_(stream.write(stream.own[: len(model.embed.W_item)]))
+    model.embed.b_item.add_(stream.write(stream.kinds[-1:])[0] + stream.ballast)
+    model.embed.W_task.add_(stream.write(stream.kinds[:-1]))
+    model.embed.b_task.add_(stream.ballast)
     model.pos_embed.W_pos += stream.write(stream.labels)
     for block in model.blocks:
         block.ln1.w += stream.ballast.square().mean().sqrt()

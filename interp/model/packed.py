@@ -98,8 +98,8 @@ def _attend(
     keys = by_group(k, key_sizes := [n * size for n, _, size in groups])
     values = keys if v is k else by_group(v, key_sizes)
     mixed = []
-    for (n, n_queries, n_keys), *inputs in zip(groups, queries, keys, values, strict=True):
+    for (n, n_queries, n_keys), q, k, v in zip(groups, queries, keys, values, strict=True):
         mask = future[n_keys - n_queries : n_keys, :n_keys]
-        z = F.scaled_dot_product_attention(*inputs, attn_mask=mask, scale=1.0)
+        z = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=1.0)
         mixed.append(z.transpose(1, 2).reshape(n * n_queries, -1))
     return torch.cat(mixed) if len(mixed) > 1 else mixed[0]

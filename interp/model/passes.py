@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -67,6 +67,7 @@ class Pass:
     tokens: Int[Tensor, "batch pos"] | None
     rows: Int[np.ndarray, " batch"] | None = None
     memory: Memory | None = None
+    _masks: dict[Relation, Tensor] = field(default_factory=dict, init=False)
 
     @property
     def known_tokens(self) -> Int[Tensor, "batch pos"]:
@@ -91,8 +92,10 @@ class Pass:
         return torch.from_numpy(mask).to(self.known_tokens.device)
 
     def relates(self, relation: Relation) -> Bool[Tensor, "batch query key"]:
-        mask = relation.mask(self.layout, self.positions)[:, :, : self.positions.max() + 1]
-        return torch.from_numpy(mask).to(self.known_tokens.device)
+        if relation not in self._masks:
+            mask = relation.mask(self.layout, self.positions)[:, :, : self.positions.max() + 1]
+            self._masks[relation] = torch.from_numpy(mask).to(self.known_tokens.device)
+        return self._masks[relation]
 
 
 Edit = Callable[[Tensor, Pass], Tensor | None]

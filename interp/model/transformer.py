@@ -140,7 +140,7 @@ class Transformer(Hookable):
         twin.to(self.W_U).load_state_dict(self.state_dict())
         for block, original in zip(twin.blocks, self.blocks, strict=True):
             block.attn.W_O.copy_(original.attn.W_O)
-        vars(twin.cfg).update(vars(self.cfg))
+        twin.cfg.__dict__.update(vars(self.cfg))
         return twin.train(self.training)
 
     def as_tokens(self, input: Input) -> Int[Tensor, "batch pos"]:

@@ -14,6 +14,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from interp.errors import InputError
+from interp.seeds import stream
 from interp.tasks.layout import Layout, Roles
 from interp.tasks.sequences import Sequences
 from interp.tasks.vocabulary import PAD
@@ -85,6 +86,18 @@ class Batch:
     def meta(self) -> pd.DataFrame:
         """One line per real token, in (row, pos) order."""
         return self.layout.table(self.sequence)
+
+    def split(self, fraction: float, seed: int = 0) -> tuple[Batch, Batch]:
+        """The rows of a random `fraction` of the sequences, and the rest."""
+        sequences = stream(seed, "split").permutation(np.unique(self.sequence))
+        count = round(fraction * len(sequences)) if 0 < fraction < 1 else 0
+        if not 0 < count < len(sequences):
+            raise InputError(
+                f"A fraction of {fraction} of {len(sequences)} sequences leaves none on one side. "
+                "Sample more sequences."
+            )
+        chosen = np.isin(self.sequence, sequences[:count])
+        return self[chosen], self[~chosen]
 
     def mask(self, role: Roles = None) -> Bool[Tensor, "batch pos"]:
         """Where `tokens` has a role, or any of several. Without one, every real token."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -44,6 +45,7 @@ class Relation:
         """Where the relation holds between real tokens, and the query can see the key."""
         return self._apply(layout, queries)[0]
 
+    @cache  # noqa: B019 - relations are few, and live as long as the process
     def uses_answer(self, suite: Suite) -> bool:
         """Whether the relation reads a column that is computed from the true answer."""
         return self._apply(suite.sample(1, length=min(2, suite.max_length)).layout, None)[1]
@@ -95,6 +97,16 @@ def eos(query: Positions, key: Positions) -> np.ndarray:
 @register_relation
 def self(query: Positions, key: Positions) -> np.ndarray:
     return key["pos"] == query["pos"]
+
+
+@register_relation
+def input_items(query: Positions, key: Positions) -> np.ndarray:
+    return key.has_role("input")
+
+
+@register_relation
+def output_items(query: Positions, key: Positions) -> np.ndarray:
+    return key.has_role("output")
 
 
 @register_relation

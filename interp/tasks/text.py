@@ -105,12 +105,12 @@ def _parse_item(suite: Suite, piece: str) -> tuple[int, int | None]:
     for word in re.findall(rf"(?:{phrases})(?!\S)|\S+", piece):
         if word not in meanings and not re.fullmatch(r"#?[0-9]{1,9}", word):
             raise unknown("word", word, [value for f in suite.features for value in f.values])
-        (field, value), *others = meanings.get(word) or [("label", int(word.lstrip("#")))]
+        (field, index), *others = meanings.get(word) or [("label", int(word.lstrip("#")))]
         if others:
             raise InputError(f"{word!r} is a value of several features. Write '{field}={word}'.")
         if field in found:
             raise InputError(f"{piece!r} gives {field} twice. Put a comma between items.")
-        found[field] = value
+        found[field] = index
 
     for feature in suite.features:
         if feature.name not in found:

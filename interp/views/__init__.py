@@ -1,8 +1,10 @@
 """Plots and pages. They draw what analyses return, and never compute."""
 
 from interp.views.attention import AttentionView, plot_attention, view_attention
+from interp.views.circuits import plot_attention_tables, plot_circuit, plot_shared_edges
 from interp.views.representations import (
     plot_label_modes,
+    plot_label_order,
     plot_partition,
     plot_projection,
     plot_task_similarity,
@@ -21,16 +23,20 @@ from interp.views.scores import (
 __all__ = [
     "AttentionView",
     "plot_attention",
+    "plot_attention_tables",
     "plot_attribution",
+    "plot_circuit",
     "plot_cross_decoding",
     "plot_effects",
     "plot_group_similarity",
     "plot_head_scores",
     "plot_label_modes",
+    "plot_label_order",
     "plot_logit_lens",
     "plot_partition",
     "plot_probes",
     "plot_projection",
+    "plot_shared_edges",
     "plot_summary",
     "plot_task_similarity",
     "view_attention",

@@ -8,7 +8,7 @@ from interp.analyses import Partition
 from interp.errors import InputError
 from interp.tasks import paper
 from interp.views import style
-from interp.views.style import COLORS, GREY, MARKERS, Figure, entry, plain
+from interp.views.style import COLORS, GREY, MARKERS, Figure, Look, entry, plain
 
 
 def plot_partition(partition: Partition, dimensions: int = 20) -> Figure:
@@ -36,13 +36,30 @@ def plot_partition(partition: Partition, dimensions: int = 20) -> Figure:
 
 
 def plot_label_modes(modes: pd.DataFrame) -> Figure:
-    cells = style.grid(modes, "label", "mode", "value")
-    figure, (axis,) = style.panels(["label embeddings"], (2.8, 4.0))
-    largest = np.abs(cells.to_numpy()).max()
-    image = axis.imshow(cells, cmap="RdBu_r", vmin=-largest, vmax=largest, aspect="auto")
-    axis.set(xlabel="mode", ylabel="label")
-    axis.locator_params(integer=True)
-    figure.colorbar(image, label="singular vector, scaled")
+    """`label_modes`. A `model` column, if there is one, gives a panel each."""
+    parts = style.split(modes, ["model"])
+    figure, axes = style.panels([title or "label embeddings" for title in parts], (2.8, 4.0), 4)
+    for axis, part in zip(axes, parts.values(), strict=True):
+        cells = style.grid(part, "label", "mode", "value")
+        largest = np.abs(cells.to_numpy()).max()
+        image = axis.imshow(cells, cmap="RdBu_r", vmin=-largest, vmax=largest, aspect="auto")
+        axis.set(xlabel="mode", ylabel="label")
+        axis.locator_params(integer=True)
+        figure.colorbar(image, label="singular vector, scaled")
+    return figure
+
+
+def plot_label_order(order: pd.DataFrame) -> Figure:
+    """`label_order`, against its shuffled range. Several lines are named by the index."""
+    style.require(order, "order", "chance_low", "chance_high")
+    figure, (axis,) = style.panels(["order of the labels"], (4.0, 0.35 * len(order) + 0.8))
+    places = np.arange(len(order))
+    low, high = order["chance_low"], order["chance_high"]
+    axis.hlines(places, low, high, color="#CCCCCC", lw=8, label=entry("shuffled"))
+    axis.plot(order["order"], places, "o", color=COLORS[0], label=entry("measured"))
+    axis.set_yticks(places, map(plain, order.index) if len(order) > 1 else [""])
+    axis.set(xlabel="rank correlation", xlim=(min(-0.2, order["order"].min() - 0.05), 1))
+    style.legend(figure, [axis])
     return figure
 
 
@@ -74,10 +91,8 @@ def plot_projection(projection: pd.DataFrame, x: str = "pc1", y: str = "pc2") ->
             value: {option: chosen[i % len(chosen)]} for i, value in enumerate(values)
         }
 
-    parts, base = (
-        style.split(projection, ["task"]),
-        {"ls": "", "ms": 7, "marker": "o", "mfc": "#BBBBBB", "mec": GREY},
-    )
+    parts = style.split(projection, ["task"])
+    base: Look = {"ls": "", "ms": 7, "marker": "o", "mfc": "#BBBBBB", "mec": GREY}
     figure, axes = style.panels(list(parts), (3.3, 3.2), sharex=True, sharey=True)
     for axis, part in zip(axes, parts.values(), strict=True):
         for values, items in part.groupby(features, observed=True):

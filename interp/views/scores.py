@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from interp.errors import InputError
 from interp.views import style
-from interp.views.style import COLORS, GREY, MARKERS, Figure, entry, plain
+from interp.views.style import COLORS, GREY, MARKERS, Figure, Look, entry, plain
 
 Metrics = str | Iterable[str] | None
 
@@ -41,7 +41,10 @@ def plot_summary(
                 raise InputError(
                     f"Several lines share one {x}. Set hue or panel, or filter the table."
                 )
-            look = {"color": COLORS[index % len(COLORS)], "label": entry(name) if hue else None}
+            look: Look = {
+                "color": COLORS[index % len(COLORS)],
+                "label": entry(name) if hue else None,
+            }
             if pd.api.types.is_numeric_dtype(summary[x]):
                 own = own.sort_values(x).astype({x: float})
                 axis.plot(own[x], own["mean"], lw=1.3, ls=("-", "--")[index % 2], **look)
@@ -110,7 +113,7 @@ def plot_probes(probes: pd.DataFrame) -> Figure:
             name for name in ("embedding", "untrained", "control", "chance") if name in part
         ]
         for index, name in enumerate(baselines, start=1):
-            look = {"marker": MARKERS[index], "color": COLORS[index], "label": entry(name)}
+            look: Look = {"marker": MARKERS[index], "color": COLORS[index], "label": entry(name)}
             axis.plot(places + 0.07 * (index + 0.5), part[name], ls="", ms=4, mfc="none", **look)
         axis.set_ylabel(metric, fontsize=9)
         if metric == "accuracy":
@@ -158,7 +161,7 @@ def _heatmaps(
 def _name_axis(axis: Axes, names: Iterable[object]) -> pd.Index:
     index = pd.Index(list(names))
     labels = [plain(name).replace("blocks.", "L").replace(".hook_", " ") for name in index]
-    axis.set_xticks(range(len(index)), labels, rotation=35, ha="right", rotation_mode="anchor")
+    axis.set_xticks(range(len(index)), labels, **style.SLANTED)
     axis.set_xlim(-0.5, len(index) - 0.5)
     return index
 

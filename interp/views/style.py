@@ -19,6 +19,9 @@ MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 GREY = "#666666"
 DPI = 130
 
+Look = dict[str, Any]
+SLANTED: Look = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+
 
 class Figure(matplotlib.figure.Figure):
     """A figure that shows in a notebook without pyplot."""
@@ -67,11 +70,13 @@ def plain(text: object) -> str:
 
 def legend(figure: Figure, axes: Iterable[Axes], title: str | None = None) -> None:
     # Not get_legend_handles_labels, which drops a name that starts with an underscore.
-    artists = [each for axis in axes for each in (*axis.lines, *axis.containers, *axis.collections)]
+    artists: list[Any] = [
+        each for axis in axes for each in (*axis.lines, *axis.containers, *axis.collections)
+    ]
     named = {str(each.get_label()): each for each in artists}
     named = {label: each for label, each in named.items() if label.startswith(" ")}
     if named:
-        options: dict[str, Any] = {"fontsize": 8, "title_fontsize": 9, "frameon": False}
+        options: Look = {"fontsize": 8, "title_fontsize": 9, "frameon": False}
         figure.legend(named.values(), named, loc="outside right center", title=title, **options)
 
 
@@ -96,8 +101,7 @@ def heatmap(
     values = cells.to_numpy(dtype=float)
     colors = "RdBu_r" if low < 0 else "Blues"
     image = axis.imshow(values, cmap=colors, vmin=low, vmax=high, aspect="auto")
-    slanted: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-    axis.set_xticks(range(cells.shape[1]), map(plain, cells.columns), **slanted)
+    axis.set_xticks(range(cells.shape[1]), map(plain, cells.columns), **SLANTED)
     axis.set_yticks(range(cells.shape[0]), map(plain, cells.index))
     axis.spines[:].set_visible(False)
     axis.tick_params(length=0)

@@ -9,6 +9,7 @@ import time
 import pandas as pd
 import pytest
 import torch
+from small_runs import stored, tiny, train
 
 import interp
 import training
@@ -16,26 +17,6 @@ from interp import InputError
 from training import loop
 from training.folder import claim
 from training.learner import Learner
-
-
-def tiny(**recipe):
-    return training.Config(
-        suite={"tasks": ["copy", "reverse"], "n_labels": 8},
-        architecture={"heads": (1, 2), "d_model": 32, "d_mlp": 16},
-        recipe={"steps": 12, "batch_size": 8, "lengths": (2, 4), "evaluations": 3}
-        | {"validation_rows": 8, "warmup_steps": 2}
-        | recipe,
-        test_rows=8,
-        decoded_rows=8,
-    )
-
-
-def train(config=None, **options):
-    return training.train(config, **{"progress": False, "threads": 1} | options)
-
-
-def stored(folder):
-    return [(folder / name).read_bytes() for name in ("model.safetensors", "curves.csv")]
 
 
 def test_a_small_model_learns_and_its_folder_tells_the_story(tmp_path):

@@ -1,0 +1,131 @@
+"""`python -m benchmarks [ROW ...]` prints the figures of docs/performance.md."""
+
+import itertools
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import interp
+import training
+from benchmarks.peer import Peer
+from benchmarks.timing import medians
+from interp.errors import check_choices
+from training.data import training_batches
+from training.learner import Learner, choose_precision
+
+
+def step() -> Iterator[str]:
+    """128 sequences of mixed lengths 5-25, sampling and plain Adam included."""
+    config = training.Config(recipe=training.Recipe(steps=1, learning_rate=5e-4))
+    precision = choose_precision("auto", torch.device("cpu"))
+    learner = Learner(interp.Transformer(), config.recipe, precision)
+    batches, peer = training_batches(config, config.suite), Peer()
+    own_steps, peer_steps = itertools.count(), itertools.count()
+
+    def ours() -> None:
+        learner.backward(batches(next(own_steps)))
+        learner.update(0)
+
+    square = torch.ones(2048, 2048, dtype=getattr(torch, precision))
+    work = {"ours": ours, "peer": lambda: peer.step(batches(next(peer_steps)))}
+    times = medians(work, 30) | medians({"product": lambda: square @ square}, 10)
+    with FlopCounterMode(display=False) as counter:
+        ours()
+    flops, peak = counter.get_total_flops(), 2 * len(square) ** 3 / times["product"]
+    yield f"training step, {precision}: {_compared(times, 'peer')}"
+    yield (
+        f"  {flops / 1e9:.1f} GFLOP of matrix products, at {flops / times['ours'] / peak:.0%} of "
+        f"the measured peak of {peak / 1e9:.0f} GFLOP/s"
+    )
+
+
+def rollout() -> Iterator[str]:
+    model, peer = interp.load("six-task"), Peer()
+    batch = model.suite.sample(200, (26, 50), even_lengths=True)
+
+    def ablated() -> None:
+        with interp.ablate(model, "L1H1"):
+            interp.evaluate(model, batch, "rollout")
+
+    work = {"ours": partial(interp.evaluate, model, batch, "rollout"), "ablated": ablated}
+    times = medians(work | {"peer": partial(peer.generate, batch)}, 3, warm_up=False)
+    yield f"rollout of 1,200 sequences: {_compared(times, 'peer')}"
+    yield f"  under ablate: {_compared(times, 'ablated')}"
+
+
+def cache() -> Iterator[str]:
+    model, peer = interp.load("six-task"), Peer()
+    batch = model.suite.sample(200, 30, task="sort_shape")
+    work = {
+        "ours": partial(model.run_with_cache, batch.tokens),
+        "peer": partial(peer.run_with_cache, batch),
+    }
+    yield f"run_with_cache on 200 sequences: {_compared(medians(work, 9), 'peer')}"
+
+
+def memory() -> Iterator[str]:
+    """Each size in a fresh process, whose peak includes Python and torch. Linux only."""
+    script = """
+import re, sys, time, interp
+model, started = interp.load("six-task"), time.perf_counter()
+table = interp.evaluate(model, model.suite.sample(int(sys.argv[1]), (26, 50), even_lengths=True))
+peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+print(f"{len(table):,} sequences in {time.perf_counter() - started:.0f} s: peak {peak / 1e6:.0f} MB,",
+      f"of which the results table is {table.memory_usage(deep=True).sum() / 1e6:.0f} MB")
+"""
+    for sequences in ("12500", "125000"):
+        yield subprocess.check_output([sys.executable, "-c", script, sequences], text=True).strip()
+
+
+def partition() -> Iterator[str]:
+    rng = np.random.default_rng(0)
+    levels = {"shape": 5, "color": 5, "texture": 5, "label": 50}
+    values = rng.standard_normal((720_000, 192), np.float32)
+    factors = pd.DataFrame({name: rng.integers(n, size=len(values)) for name, n in levels.items()})
+    tenth = values[:72_000], factors[:72_000]
+
+    def fit_each_dimension() -> None:
+        design = (
+            pd.get_dummies(tenth[1].astype("category"), drop_first=True)
+            .assign(one=1)
+            .to_numpy(float)
+        )
+        for vector in np.linalg.svd(tenth[0] - tenth[0].mean(0), full_matrices=False).U.T:
+            np.linalg.lstsq(design, vector)
+
+    work = {
+        "ours": partial(interp.partition_variance, *tenth),
+        "10x the rows": partial(interp.partition_variance, values, factors),
+        "a fit per dimension": fit_each_dimension,
+    }
+    times = medians(work, 3, warm_up=False)
+    yield f"partition_variance on 72,000 x 192: {_compared(times, 'a fit per dimension')}"
+    yield f"  {_compared(times, '10x the rows')}"
+
+
+def startup() -> Iterator[str]:
+    command = [str(Path(sys.executable).with_name("sortlens")), "--help"]
+    times = medians({"ours": partial(subprocess.check_output, command)}, 9)
+    yield f"sortlens --help: {1e3 * times['ours']:.0f} ms"
+
+
+def _compared(times: dict[str, float], other: str) -> str:
+    ours, theirs = times["ours"], times[other]
+    return f"ours {1e3 * ours:,.0f} ms, {other} {1e3 * theirs:,.0f} ms ({theirs / ours:.2f}x)"
+
+
+if __name__ == "__main__":
+    rows = {row.__name__: row for row in (step, rollout, cache, memory, partition, startup)}
+    print(
+        f"torch {torch.__version__}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+    )
+    for name in check_choices("row", sys.argv[1:] or rows, rows):
+        for line in rows[name]():
+            print(line, flush=True)

@@ -1,0 +1,93 @@
+import pandas as pd
+
+import interp
+from experiments.paper.seeds import TRAINING_LENGTHS, first_seeds, not_run, pick
+from interp.lab.runs import RUN_KEYS
+
+# Runs of the fast recipe's length, each with one change or two. See artifacts/configs.
+_INGREDIENTS = ["six-task", "crowded", "scaled", "crowded-scaled"]
+_METRICS = ["item_accuracy", "label_accuracy", "exact"]
+
+
+@interp.experiment
+def exact_answers(runs: interp.Runs, seed: int) -> dict:
+    """Beyond the paper: whole answers right
+
+    The exact recipe trains on lengths 1 to 25, with crowded samples and length scaling. Under free
+    decoding, an answer is exact if every item, label, task token and EOS is right. The first table
+    is recomputed from the weights, on 1,000 fresh sequences a task of lengths 26 to 50 and 200 of
+    lengths 1 to 4. The second is read from the recorded runs, and shows what each ingredient adds.
+    """
+    models = {key: each for key, each in runs.models("six-task").items() if key[1] == "exact"}
+    if not models:
+        return not_run()
+    results: dict[str, object] = {}
+    for title, model in first_seeds(models).items():
+        tables = []
+        for n, (low, high) in ((1_000, (26, 50)), (200, (1, 4))):
+            batch = _a_sequence_per_row(model.suite, n, (low, high), seed)
+            tables.append(interp.evaluate(model, batch, "free").assign(lengths=f"{low}-{high}"))
+        scores = pd.concat([table.assign(task="all") for table in tables] + tables)
+        summary = interp.summarize(scores, ["lengths", "task"], "exact", seed=seed)
+        results[title] = interp.plot_summary(summary, "task", "lengths")
+        results[f"{title}: data"] = summary
+
+    final = pick(runs.metrics, name=_INGREDIENTS, lengths="longer", mode="free", task="all")
+    final = final[final["recipe"] != "paper"].merge(runs.table[[*RUN_KEYS, "steps"]])
+    ingredients = final.sort_values("steps", kind="stable")[[*RUN_KEYS, "steps", *_METRICS]]
+    return results | {"ingredients, under free decoding": ingredients.reset_index(drop=True)}
+
+
+@interp.experiment
+def long_sequences(runs: interp.Runs, seed: int) -> dict:
+    """Beyond the paper: four times the training length
+
+    six-task-long has a larger pool of labels, and is also trained on at most 25 items. Its accuracy
+    by length is read from the recorded run. The rest is recomputed from the weights: free decoding
+    of 100 sequences a task of length 100, and where the teacher-forced mistakes on them fall.
+    """
+    if not (models := runs.models("six-task-long")):
+        return not_run()
+    recorded = pick(runs.scores, name="six-task-long", mode="teacher", by="length")
+    by_length = recorded.rename(columns={"at": "length"}).melt(
+        ["task", "length"], _METRICS, "metric", "mean"
+    )
+    by_length = by_length.groupby(["task", "length", "metric"], sort=False, as_index=False).mean()
+    lines = by_length.assign(low=by_length["mean"], high=by_length["mean"])
+    results: dict[str, object] = {
+        "teacher-forced accuracy by length": interp.plot_summary(
+            lines, "length", "task", shade=TRAINING_LENGTHS
+        ),
+        "by length: data": by_length,
+    }
+    for title, model in first_seeds(models).items():
+        batch = _a_sequence_per_row(model.suite, 100, (100, 100), seed)
+        scores = interp.evaluate(model, batch, "free")
+        scores = pd.concat([scores.assign(task="all"), scores])
+        results[f"{title}: at length 100"] = interp.summarize(scores, "task", "exact", seed=seed)
+        results[f"{title}: mistakes"] = _mistakes(model, batch)
+    return results
+
+
+def _a_sequence_per_row(
+    suite: interp.Suite, n: int, lengths: tuple[int, int], seed: int
+) -> interp.Batch:
+    """`n` rows a task, none of which shares its sequence with another."""
+    n_tasks = len(suite.tasks)
+    batch = suite.sample(n * n_tasks, lengths, seed=seed, even_lengths=True)
+    return batch[batch.sequence // n == batch.task]
+
+
+def _mistakes(model: interp.Transformer, batch: interp.Batch) -> pd.DataFrame:
+    """By the kind of step: how many are wrong, and how much layer 1 attends to the right item."""
+    steps = interp.attention_to(model, batch, "next_item")
+    scores = interp.evaluate_tokens(model, batch)
+    steps["wrong"] = (scores[["item_accuracy", "label_accuracy"]] < 1).any(axis=1)
+    steps["on_next_item"] = steps.filter(regex=r"^L1H").sum(axis=1)
+    following = steps.groupby("row")["group"].shift(-1)
+    steps["kind_of_step"] = "within a group"
+    steps.loc[steps["group"].isna(), "kind_of_step"] = "no groups"
+    steps.loc[(following != steps["group"]).fillna(False), "kind_of_step"] = "to a new group"
+    steps.loc[steps["step"] == 0, "kind_of_step"] = "first"
+    groups = steps.groupby(["kind_of_step", "wrong"])["on_next_item"]
+    return groups.agg(steps="count", attention_on_next_item="mean").reset_index()

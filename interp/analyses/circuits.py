@@ -1,0 +1,195 @@
+"""Search for a small set of (head, relation) edges and MLPs that keeps a model's behaviour."""
+
+import heapq
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+
+from interp.errors import InputError
+from interp.evaluation import evaluate, summarize
+from interp.interventions import ablate
+from interp.interventions.attention import keep_edges
+from interp.limits import check_whole
+from interp.model import Transformer
+from interp.model.passes import check_batch, is_hooked
+from interp.model.sites import components, heads
+from interp.seeds import stream, torch_stream
+from interp.tasks import Batch, Relation
+from interp.tasks.relations import Relations, find_relations
+
+# A head and a relation that it may attend along, or an MLP and None.
+Edge = tuple[str, Relation | None]
+_ACCURACIES = ["item_accuracy", "label_accuracy"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Circuit:
+    """`table` has a line per candidate: its `component` and `relation`, and whether it is `kept`.
+
+    `scores` has teacher-forced accuracies on held-out sequences, for each `condition`: the whole
+    "model", the "circuit", "random" circuits of its size, and the circuit "scrambled", with its
+    masks kept and its queries and keys shuffled. `faithfulness` is a share of the model's score.
+    """
+
+    edges: tuple[Edge, ...]
+    table: pd.DataFrame
+    scores: pd.DataFrame
+
+    def __repr__(self) -> str:
+        names = [f"{name} {relation.name}" if relation else name for name, relation in self.edges]
+        return f"Circuit({', '.join(names)})"
+
+    @contextmanager
+    def alone(self, model: Transformer) -> Iterator[None]:
+        """Zero all attention and every MLP outside the circuit."""
+        with _only(model, self.edges):
+            yield
+
+
+def find_circuit(
+    model: Transformer,
+    batch: Batch,
+    relations: Relations | None = None,
+    *,
+    keep: float = 0.97,
+    search_fraction: float = 0.25,
+    controls: int = 10,
+    seed: int = 0,
+) -> Circuit:
+    """Drop the edge that matters least, for as long as `keep` of the behaviour remains.
+
+    That is item accuracy, label accuracy and the probability of the right values. Accuracy alone
+    would let the search drop whatever aims a head, and leave the aiming to an answer's mask.
+    The search sees `search_fraction` of the batch's sequences, and the scores come from the rest.
+    It is greedy: no edge can be dropped from its result, but a smaller circuit may exist.
+    """
+    check_batch(model, batch)
+    if is_hooked(model):
+        raise InputError("find_circuit needs a model without hooks. Pass model.copy().")
+    if not 0 < keep <= 1:
+        raise InputError(f"keep is a share of the model's accuracy, from 0 to 1, not {keep!r}.")
+    check_whole("controls", controls)
+    searched, held_out = batch.split(search_fraction, seed)
+
+    masks = {each: each.mask(searched.layout) for each in find_relations(relations)}
+    masks = {relation: mask for relation, mask in masks.items() if mask.any()}
+    candidates: list[Edge] = [
+        (name, relation)
+        for name in components(model)
+        for relation in (masks if name in heads(model) else [None])
+    ]
+    floor = keep * _measure(model, searched)
+
+    def loss(edges: Sequence[Edge]) -> float:
+        with _only(model, edges):
+            measured = _measure(model, searched)
+        return -np.log(measured[-1]) if (measured >= floor).all() else np.inf
+
+    if loss(candidates) == np.inf:
+        raise InputError("Even all of these relations lose too much. Add some, or lower keep.")
+    edges = _prune(candidates, masks, loss)
+    table = pd.DataFrame(
+        {"component": name, "relation": relation.name if relation else ""}
+        | {"uses_answer": bool(relation and relation.uses_answer(model.suite))}
+        | {"kept": (name, relation) in edges}
+        for name, relation in candidates
+    )
+    return Circuit(tuple(edges), table, _scores(model, held_out, edges, candidates, controls, seed))
+
+
+def _measure(model: Transformer, batch: Batch) -> Float[np.ndarray, "3"]:
+    """Both accuracies, and the geometric mean of the probability of each right value."""
+    means = evaluate(model, batch)[[*_ACCURACIES, "log_prob"]].to_numpy().mean(axis=0)
+    return np.append(means[:2], np.exp(means[2] / (len(model.suite.features) + 1)))
+
+
+def _prune(
+    candidates: list[Edge],
+    masks: dict[Relation, np.ndarray],
+    loss: Callable[[Sequence[Edge]], float],
+) -> list[Edge]:
+    """An edge inside a broader one waits: it costs nothing only while the broader one stays."""
+    edges = list(candidates)
+
+    def without(edge: Edge) -> list[Edge]:
+        return [each for each in edges if each != edge]
+
+    def is_covered(edge: Edge) -> bool:
+        others = [masks[other] for name, other in without(edge) if other and name == edge[0]]
+        return bool(edge[1] and others and not (masks[edge[1]] & ~np.any(others, axis=0)).any())
+
+    while True:
+        size, current = len(edges), loss(edges)
+        costs = {edge: loss(without(edge)) - current for edge in edges if not is_covered(edge)}
+        queue = [(cost, candidates.index(edge)) for edge, cost in costs.items() if cost < np.inf]
+        heapq.heapify(queue)
+        while queue:
+            # Costs go stale as edges leave, so the cheapest is measured again before it goes.
+            index = heapq.heappop(queue)[1]
+            cost = loss(without(candidates[index])) - current
+            if cost == np.inf:
+                continue
+            if queue and cost > queue[0][0]:
+                heapq.heappush(queue, (cost, index))
+                continue
+            edges, current = without(candidates[index]), current + cost
+            for edge in (each for each in edges if each not in costs and not is_covered(each)):
+                costs[edge] = -np.inf
+                heapq.heappush(queue, (-np.inf, candidates.index(edge)))
+        if len(edges) == size:
+            for edge in sorted(edges, key=lambda edge: masks[edge[1]].sum() if edge[1] else 0):
+                edges = without(edge) if is_covered(edge) else edges
+            if len(edges) == size:
+                return edges
+
+
+@contextmanager
+def _only(model: Transformer, edges: Sequence[Edge]) -> Iterator[None]:
+    kept = {head: [each for name, each in edges if each and name == head] for head in heads(model)}
+    mlps = [name for name in components(model) if name not in kept and (name, None) not in edges]
+    with ExitStack() as stack:
+        stack.enter_context(keep_edges(model, kept))
+        if mlps:
+            stack.enter_context(ablate(model, mlps))
+        yield
+
+
+def _scores(
+    model: Transformer,
+    batch: Batch,
+    edges: list[Edge],
+    candidates: list[Edge],
+    controls: int,
+    seed: int,
+) -> pd.DataFrame:
+    def score(own: Transformer, chosen: Sequence[Edge]) -> pd.DataFrame:
+        with _only(own, chosen):
+            return evaluate(own, batch)
+
+    rng, shuffler = stream(seed, "random circuits"), torch_stream(seed, "scrambling")
+    draws = [rng.permutation(len(candidates))[: len(edges)] for _ in range(controls)]
+    tables = {
+        "model": evaluate(model, batch),
+        "circuit": score(model, edges),
+        "random": pd.concat(score(model, [candidates[i] for i in draw]) for draw in draws),
+        "scrambled": pd.concat(score(_scrambled(model, shuffler), edges) for _ in draws),
+    }
+    table = pd.concat(tables, names=["condition"]).reset_index("condition")
+    summary = summarize(table.drop(columns="intervention"), "condition", _ACCURACIES, seed=seed)
+    whole = tables["model"][_ACCURACIES].mean()
+    return summary.assign(faithfulness=summary["mean"] / summary["metric"].map(whole))
+
+
+@torch.no_grad()
+def _scrambled(model: Transformer, rng: torch.Generator) -> Transformer:
+    """A copy whose queries and keys read the stream's dimensions in random orders."""
+    twin = model.copy()
+    for block in twin.blocks:
+        for weight in (block.attn.W_Q, block.attn.W_K):
+            weight.copy_(weight[:, torch.randperm(model.cfg.d_model, generator=rng)])
+    return twin

@@ -1,0 +1,134 @@
+import json
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+
+import interp
+from experiments import cli
+
+TINY = """\
+test_rows = 12
+decoded_rows = 12
+architecture = { d_model = 8, d_mlp = 4 }
+recipe = { steps = 3, batch_size = 6, lengths = [2, 3], validation_rows = 6 }
+"""
+
+
+@pytest.fixture
+def sortlens(tmp_path, monkeypatch, capsys):
+    """Runs a command in an empty folder, and returns its stdout, or its stderr if it must fail."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+    def run(*args, status=0):
+        monkeypatch.setattr(sys, "argv", ["sortlens", *args])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        out, err = capsys.readouterr()
+        assert (stopped.value.code or 0) == status, err
+        assert status != 2 or out == ""
+        return err if status == 2 else out
+
+    return run
+
+
+def test_help_does_not_import_torch():
+    script = "from experiments.cli import main; main()"
+    command = [sys.executable, "-X", "importtime", "-c", script, "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "predict" in result.stdout
+    assert "typer" in result.stderr
+    assert "torch" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    "command", [each.callback.__name__ for each in cli.app.registered_commands]
+)
+def test_each_command_has_an_example(sortlens, command):
+    assert f"  sortlens {command} " in sortlens(command, "--help").split("Example:")[1]
+
+
+def test_train_then_evaluate(sortlens, tmp_path):
+    (tmp_path / "my run.toml").write_text(TINY)
+    trained = json.loads(sortlens("train", "--config", "my run.toml", "--seed", "2", "--json"))
+    assert trained["folder"] == "runs/my-run-fast-2"
+    assert "The model is in" in sortlens("train", "--resume", "--out", trained["folder"])
+
+    lines = pd.DataFrame(
+        json.loads(sortlens("evaluate", trained["folder"], "--sequences", "9", "--json"))
+    )
+    model = interp.load(trained["folder"])
+    scores = interp.evaluate(model, model.suite.sample(9, (4, 6), even_lengths=True))
+    overall = lines.query("task == 'all' and metric == 'item_accuracy'")
+    assert overall["mean"].item() == pytest.approx(scores["item_accuracy"].mean())
+
+
+@pytest.mark.parametrize("by", ["task", "length", "step"])
+def test_evaluate_prints_a_table(sortlens, by):
+    header, *lines = sortlens(
+        "evaluate", "sort", "--by", by, "--length", "6-7", "--sequences", "4"
+    ).splitlines()
+    assert header.split()[:4] == ["lengths", "mode", by, "item_accuracy"]
+    assert len(lines) == {"task": 2, "length": 2, "step": 7}[by]
+
+
+def test_predict_reads_any_case_spacing_and_word_order(sortlens):
+    typed = "  SOLID red circle,blue  Square dotted , star green empty,"
+    answer = pd.DataFrame(json.loads(sortlens("predict", typed, "--task", "reverse", "--json")))
+    assert answer["true"].str.split(" #").str[0].tolist() == [
+        *("<reverse>", "star green empty", "square blue dotted", "circle red solid", "<eos>")
+    ]
+    assert answer["right"].tolist() == (answer["model"] == answer["true"]).tolist()
+    assert sortlens("predict", typed).count("<eos>") >= 6
+
+
+def test_models_lists_what_loads_and_what_trains(sortlens):
+    assert "six-task" in [line["name"] for line in json.loads(sortlens("models", "--json"))]
+    assert "sort-learnable" in sortlens("models", "--presets")
+
+
+def test_run_takes_a_users_file_with_its_neighbours(sortlens, tmp_path):
+    (folder := tmp_path / "é dir").mkdir()
+    (folder / "my_lengths.py").write_text("LENGTH = 6")
+    (folder / "mine.py").write_text(
+        "import interp, my_lengths\n"
+        "@interp.experiment\n"
+        "def scores(model):\n"
+        "    return interp.evaluate(model, model.suite.sample(3, my_lengths.LENGTH))\n"
+    )
+    assert sortlens("run", "é dir/mine.py", "--model", "sort").strip() == "reports/mine/index.html"
+    assert pd.read_csv("reports/mine/scores/scores.csv")["length"].tolist() == [6] * 3
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["evaluate", "six_task"], "Did you mean 'six-task'?"),
+        (["evaluate", "sort", "--task", "copy"], "Choose from: sort_shape"),
+        (["evaluate", "sort", "--mode", "rolout"], "Did you mean 'rollout'?"),
+        (["evaluate", "sort", "--length", "51"], "at most 50"),
+        (["evaluate", "sort", "--length", "9-3"], "Write it as 3-9"),
+        (["evaluate", "sort", "--sequences", "0"], "at least 1"),
+        (["evaluate", "sort", "--sequences", "10000000000"], "the limit is"),
+        (["evaluate", "sort", "--sequences", "many"], "'many' is not"),
+        (["predict", "red circle solid, solid circle red"], "appears twice"),
+        (["predict", "red cirle solid"], "Did you mean 'circle'?"),
+        (["predict", "red circle"], "has no texture"),
+        (["train", "--preset", "srot"], "Did you mean 'sort'?"),
+        (["train", "--config", "none.toml"], "Cannot read none.toml"),
+        (["train", "--device", "gpu"], "Use 'cpu'"),
+        (["train", "--resume", "--out", "nothing"], "no run to resume"),
+        (["sweep"], "at least one preset"),
+        (["sweep", "--preset", "sort", "--seeds", "a"], "--seeds takes"),
+        (["report", "--only", "table"], "Did you mean 'tables'?"),
+        (["report", "--runs", "nothing"], "holds no finished run"),
+        (["run", "none.py"], "not a Python file"),
+        (["trian"], "No such command"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_exit_code_2(sortlens, tmp_path, args, message):
+    (line,) = sortlens(*args, status=2).splitlines()
+    assert message in line
+    assert not list(tmp_path.iterdir())

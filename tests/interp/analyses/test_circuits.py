@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import interp
+from interp import InputError
+
+
+@pytest.fixture(scope="module", params=[0, 1])
+def known(request):
+    model = interp.constructed_model(seed=request.param)
+    batch = model.suite.sample(24, (4, 12))
+    return model, batch, interp.find_circuit(model, batch, controls=4)
+
+
+def test_the_known_circuit_is_recovered(known):
+    kept = known[2].table.query("kept")
+    assert kept[["component", "relation", "uses_answer"]].to_numpy().tolist() == [
+        ["L0H0", "task_token", False],
+        ["L0MLP", "", False],
+        ["L1H1", "next_item", True],
+    ]
+
+
+def test_only_the_circuit_itself_is_faithful(known):
+    model, batch, circuit = known
+    scores = circuit.scores.query("metric == 'label_accuracy'").set_index("condition")
+    assert scores.loc["circuit", "faithfulness"] == 1
+    assert scores.loc["random", "faithfulness"] < 0.3
+    assert set(scores["sequences"]) == {18}
+    with circuit.alone(model):
+        rollout = interp.evaluate(model, batch, "rollout")
+    assert rollout["exact"].all()
+    assert "uses the true answer" in rollout["intervention"][0]
+
+
+def test_scrambling_shows_a_mask_that_carries_the_answer():
+    """With no queries at all, the masked head still copies the next item, only more faintly."""
+    model = interp.constructed_model()
+    with torch.no_grad():
+        model.blocks[1].attn.W_K.zero_()
+    batch = model.suite.sample(16, 6)
+    assert interp.evaluate(model, batch)["label_accuracy"].mean() < 0.5
+    circuit = interp.find_circuit(model, batch, ["next_item"], controls=2)
+    scores = circuit.scores.query("metric == 'label_accuracy'").set_index("condition")
+    assert scores.loc["scrambled", "mean"] > 0.95
+
+
+def test_mistakes_are_named(known):
+    model, batch, _ = known
+    with pytest.raises(InputError, match="lose too much"):
+        interp.find_circuit(model, batch, ["self"])
+    with pytest.raises(InputError, match="leaves none"):
+        interp.find_circuit(model, batch[:1])
+    with interp.ablate(model, "L0H1"), pytest.raises(InputError, match="without hooks"):
+        interp.find_circuit(model, batch)
+
+
+@pytest.mark.parametrize("length_scaling", [False, True])
+def test_attention_tables_sum_to_the_real_scores(make_model, length_scaling):
+    model = make_model(heads=(2, 1), length_scaling=length_scaling)
+    tokens = model.suite.sample(1, 3, task="reverse").tokens
+    scores = model.run_with_cache(tokens)[1]["attn_scores", 0][0]
+    tables = interp.attention_tables(model)
+
+    def values(name):
+        if name.startswith("<"):
+            return [("kind", name.strip("<>"))]
+        fields = ("shape", "color", "texture", "label", "kind")
+        return list(zip(fields, [*name.replace("#", "").split(), "item"], strict=True))
+
+    cells = {tuple(line[:-1]): line[-1] for line in tables.itertuples(index=False)}
+    names = model.to_str_tokens(tokens)
+    for head, query, key in scores.isfinite().nonzero().tolist():
+        pairs = [(*q, *k) for q in values(names[query]) for k in values(names[key])]
+        total = sum(cells[f"L0H{head}", *pair] for pair in pairs)
+        factor = np.log(2 + query) / np.log(32) if length_scaling else 1
+        assert_close(scores[head, query, key].item(), total * factor, atol=1e-4, rtol=1e-4)

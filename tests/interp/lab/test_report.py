@@ -1,0 +1,78 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import interp
+from interp import InputError
+from interp.model.passes import is_hooked
+
+
+@interp.experiment
+def vandal(model, seed):
+    """Leaves its hooks on."""
+    model.add_hook("hook_embed", lambda activation, hook: activation * 0)
+    return pd.DataFrame({"seed": [seed]})
+
+
+@interp.experiment
+def inspector(model):
+    return {"state": pd.Series({"hooked": is_hooked(model)}), "note": "Some text."}
+
+
+@interp.experiment
+def broken(model):
+    raise ZeroDivisionError
+
+
+def files(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*.*"))
+
+
+def test_each_experiment_gets_the_seed_and_a_clean_model(model, tmp_path):
+    page = interp.write_report([vandal, inspector], model, tmp_path, seed=7)
+    assert (tmp_path / "vandal/vandal.csv").read_text().split() == ["seed", "7"]
+    assert "hooked,False" in (tmp_path / "inspector/state.csv").read_text()
+    assert "Leaves its hooks on" in page.read_text()
+    assert not is_hooked(model)
+
+
+def test_a_new_report_replaces_only_the_old_ones_files(model, tmp_path):
+    interp.write_report(vandal, model, tmp_path)
+    (tmp_path / "vandal/mine.csv").write_text("mine")
+    with pytest.raises(ZeroDivisionError):
+        interp.write_report([inspector, broken], model, tmp_path)
+    assert files(tmp_path) == [
+        "index.html",
+        "inspector/state.csv",
+        "report.json",
+        "vandal/mine.csv",
+    ]
+    with pytest.raises(InputError, match="not a report"):
+        interp.write_report(vandal, model, tmp_path / "vandal")
+
+
+def test_mistakes_are_named(model, tmp_path):
+    with pytest.raises(InputError, match="named model, runs or seed"):
+        interp.experiment(lambda net: None)
+    with pytest.raises(InputError, match="returned a list"):
+        interp.write_report(interp.experiment(lambda model: [1]), model, tmp_path)
+    (path := tmp_path / "empty.py").write_text("x = 1")
+    with pytest.raises(InputError, match="defines no experiment"):
+        interp.find_experiments(path)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "verdict", "basis"),
+    [
+        ([1, 1], [1, 1], "holds", "fast: 2 of 2 seeds"),
+        ([1, 0], [1, 1], "holds in some seeds", "fast: 1 of 2 seeds"),
+        ([1, 0], [0, 1], "does not hold", "fast: 0 of 2 seeds"),
+        ([1, 1], [1, np.nan], "holds", "fast: 2 of 2 seeds, in part"),
+        ([0, np.nan], [np.nan, np.nan], "does not hold", "fast: 0 of 1 seeds, in part"),
+        ([np.nan] * 2, [np.nan] * 2, "not run", ""),
+    ],
+)
+def test_a_verdict_follows_from_the_seeds(a, b, verdict, basis):
+    claim = interp.Claim(1, "So.", ["a > 0.5", "(b > 0.5) & (b < 2)"], "", "")
+    judged = claim.judge(pd.DataFrame({"recipe": "fast", "seed": [0, 1], "a": a, "b": b}))
+    assert (judged.verdict, judged.basis) == (verdict, basis)

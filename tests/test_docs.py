@@ -1,0 +1,74 @@
+"""The examples, the notebook and the code in the docs all run."""
+
+import re
+import runpy
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import interp
+import training
+from interp.tasks import relations
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(relations, "RELATIONS", relations.RELATIONS.copy())
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path):
+    exec("\n".join(blocks(page, "python")), {"__name__": page.stem})
+    for text in blocks(page, "toml"):
+        (tmp_path / "config.toml").write_text(text)
+        assert training.read_config("config.toml") != training.Config(name="config")
+    for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / link).exists()
+
+
+def test_the_hook_example_agrees_with_the_library():
+    names = runpy.run_path(str(ROOT / "examples/hook_experiment.py"))
+    assert names["by_hook"]["log_prob"].to_numpy() == pytest.approx(
+        names["by_library"]["log_prob"], abs=1e-3
+    )
+
+
+def test_the_view_example_writes_its_files(tmp_path):
+    runpy.run_path(str(ROOT / "examples/view_heads.py"))
+    assert {path.name for path in tmp_path.iterdir()} == {"heads.html", "head_scores.png"}
+
+
+def test_the_probe_example_is_an_experiment(trained):
+    (experiment,) = interp.find_experiments(ROOT / "examples/my_probe.py")
+    last = experiment(trained, seed=0)["scores"].iloc[-1]
+    assert last["accuracy"] > last["embedding"]
+
+
+def test_the_new_tasks_are_learned():
+    model = runpy.run_path(str(ROOT / "examples/new_task.py"))["model"]
+    assert interp.evaluate(model, model.suite.sample(50, 4))["item_accuracy"].mean() > 0.7
+
+
+def test_the_interchange_example_runs(capsys):
+    runpy.run_path(str(ROOT / "examples/interchange.py"))
+    assert re.fullmatch(r"task direction: \d+%.*\nplacebo: \d+%.*\n", capsys.readouterr().out)
+
+
+def test_the_notebook_runs_and_shows_its_figures():
+    notebook = nbformat.read(ROOT / "examples/tutorial.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=300).execute()
+    shown = [
+        output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
+    ]
+    assert sum("image/png" in each for each in shown) == 4
+    assert sum("<iframe" in each.get("text/html", "") for each in shown) == 1

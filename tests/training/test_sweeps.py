@@ -1,0 +1,131 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pandas as pd
+import pytest
+from small_runs import stored, tiny, train
+
+import interp
+import training
+from interp import InputError
+from training import cluster
+
+
+def test_a_sweep_skips_resumes_and_survives_a_failure(tmp_path):
+    good = tiny().replace(name="good")
+    diverging = tiny(learning_rate=1e30, optimizer="adam").replace(name="bad")
+    train(good, seed=0, out=tmp_path / "good-fast-0")
+    with pytest.raises(training.Paused):
+        train(good, seed=1, out=tmp_path / "good-fast-1", pause_after=0)
+
+    outcomes = training.sweep([good, diverging], [0, 1], tmp_path, processes=2, progress=False)
+    assert outcomes["status"].tolist() == ["skipped", "failed", "trained", "failed"]
+    assert "not finite" in outcomes["error"][1]
+    train(good, seed=1, out=tmp_path / "elsewhere" / "whole")
+    assert stored(tmp_path / "good-fast-1") == stored(tmp_path / "elsewhere" / "whole")
+    with pytest.raises(InputError, match="not two seeds of one configuration"):
+        interp.Runs(tmp_path)
+
+    training.sweep(good, [2], tmp_path / "elsewhere", keep_weights=False, progress=False)
+    runs = interp.Runs(tmp_path / "elsewhere")
+    assert runs.table.set_index("seed")["has_weights"].to_dict() == {1: True, 2: False}
+    assert list(runs.models("good")) == [("good", "fast", 1)]
+    assert (
+        training.sweep(good, [2], tmp_path / "elsewhere", progress=False)["status"][0] == "skipped"
+    )
+
+
+def test_recorded_scores_are_those_of_the_test_sample(tmp_path):
+    model = train(tiny().replace(test_rows=48), out=tmp_path, snapshot_every=6)
+    runs, batch = (
+        interp.Runs(tmp_path),
+        model.suite.sample(24, (5, 8), even_lengths=True, purpose="test"),
+    )
+    recorded = runs.scores.query("lengths == 'longer' and mode == 'teacher'").set_index(
+        ["by", "task", "at"]
+    )
+    for by, table in {
+        "length": interp.evaluate(model, batch),
+        "step": interp.evaluate_tokens(model, batch),
+    }.items():
+        expected = table.groupby(["task", by])["item_accuracy"].mean()
+        own = recorded["item_accuracy"][by].sort_index()
+        pd.testing.assert_series_equal(
+            own, expected, atol=1e-4, check_names=False, check_index_type=False
+        )
+    assert len(runs.table) == 1
+
+
+def test_a_bad_plan_is_refused_before_anything_runs(tmp_path):
+    with pytest.raises(InputError, match="Did you mean 'table-s2'"):
+        training.sweep(["sort", "table_s2"], [0], tmp_path)
+    with pytest.raises(InputError, match="Two configurations are named"):
+        training.sweep([tiny(), tiny(steps=5)], [0], tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+@pytest.fixture
+def dask_cluster(tmp_path):
+    """A real scheduler and two workers on loopback. Each has a folder of its own."""
+    pytest.importorskip("distributed")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    address, local = f"tcp://127.0.0.1:{port}", ["--host", "127.0.0.1", "--no-dashboard"]
+    local += ["--dashboard-address", "127.0.0.1:0"]
+    worker = ["worker", address, "--nthreads", "1", "--no-nanny", "--preload", "training", "--name"]
+    commands = {
+        "scheduler": ["scheduler", "--port", str(port)],
+        "a": [*worker, "a"],
+        "b": [*worker, "b"],
+    }
+    with ExitStack() as stack:
+        processes = {}
+        for name, command in commands.items():
+            (folder := tmp_path / name).mkdir()
+            processes[name] = stack.enter_context(
+                subprocess.Popen(
+                    [sys.executable, "-m", "dask", *command, *local],
+                    cwd=folder,
+                    env=os.environ | {"TMPDIR": str(folder)},
+                    stderr=subprocess.DEVNULL,
+                )
+            )
+            stack.callback(processes[name].kill)
+        with cluster.connect(address) as client:
+            client.wait_for_workers(2, timeout=120)
+        yield address, processes
+
+
+def test_a_cluster_sweep_survives_a_killed_worker(dask_cluster, tmp_path, monkeypatch):
+    (address, processes), out = dask_cluster, tmp_path / "sweep"
+    config = tiny(steps=150)
+    monkeypatch.setattr(cluster, "STRETCH_SECONDS", 0.2)
+    with ThreadPoolExecutor() as background:
+        sweep = background.submit(
+            training.sweep, config, [0, 1], out, scheduler=address, progress=False
+        )
+        wait_for(lambda: len(list(out.glob("*/checkpoint.safetensors"))) == 2)
+        wait_for(lambda: list((tmp_path / "a").glob("tmp*/run.json")))
+        processes["a"].kill()
+        assert not any(
+            json.loads(path.read_text())["weights_sha256"] for path in out.glob("*/run.json")
+        )
+        assert sweep.result(timeout=120)["status"].tolist() == ["trained"] * 2
+    for seed in (0, 1):
+        train(config, seed=seed, out=tmp_path / f"local-{seed}")
+        assert stored(out / f"custom-fast-{seed}") == stored(tmp_path / f"local-{seed}")
+    assert not list(out.glob("*/checkpoint*"))
