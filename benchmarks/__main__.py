@@ -77,7 +77,8 @@ import re, sys, time, interp
 model, started = interp.load("six-task"), time.perf_counter()
 table = interp.evaluate(model, model.suite.sample(int(sys.argv[1]), (26, 50), even_lengths=True))
 peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
-print(f"{len(table):,} sequences in {time.perf_counter() - started:.0f} s: peak {peak / 1e6:.0f} MB,",
+print(f"{len(table):,} sequences in {time.perf_counter() - started:.0f} s:",
+      f"peak {peak / 1e6:.0f} MB,",
       f"of which the results table is {table.memory_usage(deep=True).sum() / 1e6:.0f} MB")
 """
     for sequences in ("12500", "125000"):
@@ -123,9 +124,8 @@ def _compared(times: dict[str, float], other: str) -> str:
 
 if __name__ == "__main__":
     rows = {row.__name__: row for row in (step, rollout, cache, memory, partition, startup)}
-    print(
-        f"torch {torch.__version__}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
-    )
+    instructions = torch.backends.cpu.get_cpu_capability()
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {instructions}")
     for name in check_choices("row", sys.argv[1:] or rows, rows):
         for line in rows[name]():
             print(line, flush=True)

@@ -8,15 +8,19 @@ from interp import Batch, Transformer
 from interp.model.loss import is_scored, loss_weights, token_losses
 from interp.model.packed import can_pack, packed_logits
 from training.recipes import Recipe
-from training.soap import SOAP
 
 
 class Learner:
-    """A model and its optimizers."""
+    """A model and its optimizer."""
 
     def __init__(self, model: Transformer, recipe: Recipe, precision: str) -> None:
         self.model, self.recipe, self.precision = model, recipe, precision
-        self.optimizers = _make_optimizers(model, recipe)
+        matrices = [each for each in model.parameters() if each.ndim > 1]
+        vectors = [each for each in model.parameters() if each.ndim == 1]
+        groups: list[dict] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+        self.optimizer = torch.optim.AdamW(
+            groups, recipe.learning_rate, recipe.betas, weight_decay=recipe.weight_decay, fused=True
+        )
 
     def backward(self, batch: Batch) -> float:
         """Compute clipped gradients. The loss that is returned is NaN if they are not finite."""
@@ -30,29 +34,25 @@ class Learner:
         return loss.item() if (norm + loss).isfinite() else torch.nan
 
     def update(self, step: int) -> None:
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = group["peak_lr"] * self.recipe.rate_factor(step)
-            optimizer.step()
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.recipe.learning_rate * self.recipe.rate_factor(step)
+        self.optimizer.step()
 
     def state(self) -> dict[str, Tensor]:
         """Weights as "model/NAME", and optimizer state as "optimizer/NAME/KEY"."""
         state = {f"model/{name}": each for name, each in self.model.state_dict().items()}
         for name, weight in self.model.named_parameters():
-            for optimizer in self.optimizers:
-                kept = optimizer.state.get(weight, {})
-                state |= {f"optimizer/{name}/{key}": each for key, each in kept.items()}
+            kept = self.optimizer.state.get(weight, {})
+            state |= {f"optimizer/{name}/{key}": each for key, each in kept.items()}
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
         self.model.load_state_dict(under("model/", state))
-        names = {weight: name for name, weight in self.model.named_parameters()}
-        for optimizer in self.optimizers:
-            for weight in (each for group in optimizer.param_groups for each in group["params"]):
-                kept = under(f"optimizer/{names[weight]}/", state)
-                optimizer.state[weight] = {
-                    key: each.to(weight.device, copy=True) for key, each in kept.items()
-                }
+        for name, weight in self.model.named_parameters():
+            kept = under(f"optimizer/{name}/", state).items()
+            self.optimizer.state[weight] = {
+                key: each.to(weight.device, copy=True) for key, each in kept
+            }
 
 
 def training_loss(model: Transformer, batch: Batch, special: float = 1.0) -> Float[Tensor, ""]:
@@ -78,22 +78,3 @@ def choose_precision(precision: str, device: torch.device) -> str:
 
 def under(prefix: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
     return {key.removeprefix(prefix): each for key, each in state.items() if key.startswith(prefix)}
-
-
-def _make_optimizers(model: Transformer, recipe: Recipe) -> list[torch.optim.Optimizer]:
-    def group(
-        weights: list[Tensor], factor: float = 1.0, decay: float = recipe.weight_decay
-    ) -> dict:
-        return {"params": weights, "peak_lr": factor * recipe.learning_rate, "weight_decay": decay}
-
-    embeddings = [*model.embed.parameters(), *model.pos_embed.parameters()]
-    others = [*model.blocks.parameters(), *model.unembed.parameters()]
-    matrices = [
-        group([each for each in embeddings if each.ndim > 1], recipe.embedding_rate_factor),
-        group([each for each in others if each.ndim > 1]),
-    ]
-    vectors = [group([each for each in model.parameters() if each.ndim == 1], decay=0.0)]
-    rate, betas = recipe.learning_rate, recipe.betas
-    if recipe.optimizer == "adam":
-        return [torch.optim.AdamW(matrices + vectors, rate, betas, fused=True)]
-    return [SOAP(matrices, rate, betas), torch.optim.AdamW(vectors, rate, betas, fused=True)]

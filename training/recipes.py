@@ -26,9 +26,7 @@ class Recipe(Settings):
     length_scaling: bool = False
     special_token_weight: Amount = 1.0
 
-    optimizer: Literal["adam", "soap"] = "adam"
     learning_rate: Positive
-    embedding_rate_factor: Positive = 1.0
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     weight_decay: Amount = 0.0
     clip_norm: Positive | None = None
@@ -69,23 +67,35 @@ def paper(suite: Suite) -> Recipe:
 
 
 def fast(suite: Suite) -> Recipe:
+    """The paper's model and data, better optimised."""
     return Recipe(
         name="fast",
-        steps=1_000,
+        steps=5_000,
         batch_size=64,
-        lengths_per_batch=4,
-        optimizer="soap",
+        lengths_per_batch=1,
+        special_token_weight=0.07,
         learning_rate=3e-3,
-        embedding_rate_factor=4,
         betas=(0.9, 0.98),
         weight_decay=0.1,
         clip_norm=1.0,
-        warmup_steps=50,
+        warmup_steps=100,
         cooldown_fraction=0.6,
     )
 
 
-RECIPES = {"fast": fast, "paper": paper}
+def exact(suite: Suite) -> Recipe:
+    """For whole answers that are right, well past the training lengths."""
+    return fast(suite).replace(
+        name="exact",
+        steps=30_000,
+        lengths=(1, 25),
+        crowded_fraction=0.5,
+        length_scaling=True,
+        learning_rate=2e-3,
+    )
+
+
+RECIPES = {"fast": fast, "paper": paper, "exact": exact}
 
 
 def named_recipe(name: str, suite: Suite) -> Recipe:

@@ -19,7 +19,7 @@ from training import cluster
 
 def test_a_sweep_skips_resumes_and_survives_a_failure(tmp_path):
     good = tiny().replace(name="good")
-    diverging = tiny(learning_rate=1e30, optimizer="adam").replace(name="bad")
+    diverging = tiny(learning_rate=1e30).replace(name="bad")
     train(good, seed=0, out=tmp_path / "good-fast-0")
     with pytest.raises(training.Paused):
         train(good, seed=1, out=tmp_path / "good-fast-1", pause_after=0)
