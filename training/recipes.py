@@ -70,7 +70,7 @@ def fast(suite: Suite) -> Recipe:
     """The paper's model and data, better optimised."""
     return Recipe(
         name="fast",
-        steps=5_000,
+        steps=6_000,
         batch_size=64,
         lengths_per_batch=1,
         special_token_weight=0.07,

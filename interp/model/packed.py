@@ -20,6 +20,7 @@ from interp.tasks import PAD
 
 # Rows of one size: how many, and their queries and keys. The queries are the last of the keys.
 Group = tuple[int, int, int]
+_MANY_ROWS = 16
 
 
 def can_pack(model: Transformer) -> bool:
@@ -100,6 +101,22 @@ def _attend(
     mixed = []
     for (n, n_queries, n_keys), q, k, v in zip(groups, queries, keys, values, strict=True):
         mask = future[n_keys - n_queries : n_keys, :n_keys]
-        z = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=1.0)
-        mixed.append(z.transpose(1, 2).reshape(n * n_queries, -1))
+        mixed.append(_mix(q, k, v, mask).transpose(1, 2).reshape(n * n_queries, -1))
     return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
+
+
+def _mix(
+    q: Float[Tensor, "batch head query d_head"],
+    k: Float[Tensor, "batch head key d_head"],
+    v: Float[Tensor, "batch head key d_head"],
+    mask: Float[Tensor, "query key"],
+) -> Float[Tensor, "batch head query d_head"]:
+    """On a CPU the fused kernel is very slow in bfloat16, but in float32 it wins on a few rows."""
+    if q.dtype == torch.bfloat16 and len(q) >= _MANY_ROWS:
+        return (q @ k.mT + mask).softmax(-1) @ v
+    with torch.autocast(q.device.type, enabled=False):
+        wide = torch.promote_types(q.dtype, torch.float32)
+        z = F.scaled_dot_product_attention(
+            q.to(wide), k.to(wide), v.to(wide), mask.to(wide), scale=1.0
+        )
+    return z.to(q.dtype)

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Trains every run that artifacts/runs lacks, and resumes any that was cut short.
+set -euo pipefail
+cd "$(dirname "$0")"
+sweep() { sortlens sweep --out runs "$@"; }
+
+# The runs whose weights the report loads go first, because later sweeps drop theirs.
+for name in six-task sort; do
+    sortlens train --preset $name --threads 1 --resume --out runs/$name-fast-0
+done
+sweep --preset six-task --preset sort
+sweep --preset sort-1 --preset sort-2 --preset group --preset six-task-4-4 --seeds 0
+sweep --preset six-task --recipe exact --seeds 0
+sweep --preset six-task-long --seeds 0
+
+sweep --no-weights --preset six-task --recipe exact --seeds 1
+sweep --no-weights --seeds 0 $(printf -- '--config %s ' configs/*.toml)
+sweep --no-weights --preset table-s2 --preset table-s3
+
+sweep --recipe paper --preset six-task
+sweep --recipe paper --preset sort --seeds 0-1
+sweep --recipe paper --preset sort-1 --seeds 0
+sweep --recipe paper --no-weights --preset sort-sinusoidal --preset sort-learnable --seeds 0-1
+sweep --recipe paper --no-weights --preset six-task-1-1 --preset six-task-4-1 --seeds 0
