@@ -84,7 +84,7 @@ def _mistakes(model: interp.Transformer, batch: interp.Batch) -> pd.DataFrame:
     scores = interp.evaluate_tokens(model, batch)
     steps["wrong"] = (scores[["item_accuracy", "label_accuracy"]] < 1).any(axis=1)
     steps["on_next_item"] = steps.filter(regex=r"^L1H").sum(axis=1)
-    following = steps.groupby("row")["group"].shift(-1)
+    following = batch.meta["group"].shift(-1)[batch.meta["step"].notna()].reset_index(drop=True)
     steps["kind_of_step"] = "within a group"
     steps.loc[steps["group"].isna(), "kind_of_step"] = "no groups"
     steps.loc[(following != steps["group"]).fillna(False), "kind_of_step"] = "to a new group"

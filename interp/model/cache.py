@@ -166,7 +166,7 @@ class ActivationCache(transformer_lens.ActivationCache):
         pos_slice: Any = None,
         batch_slice: Any = None,
         has_batch_dim: bool = True,
-    ) -> Float[Tensor, "component *token"]:
+    ) -> Float[Tensor, " component *token"]:
         """Each component's part of a token's logit, which is the sum of its units' logits.
 
         The stack comes from this cache, already cut to `pos_slice`. `b_U` is not included.

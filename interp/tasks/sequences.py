@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float, Integer
+from jaxtyping import Float, Int, Integer
 
 # Random keys drawn at once. It bounds the memory that a large sample needs.
 _KEYS_AT_ONCE = 1 << 20
@@ -46,3 +46,15 @@ def ascending(
     """Each row's first `length` labels, sorted."""
     padding = np.arange(labels.shape[1]) >= lengths[:, None]
     return np.sort(np.where(padding, labels.max(), labels), axis=1)
+
+
+def lengths_in_turn(n: int, low: int, high: int) -> Int[np.ndarray, " sequence"]:
+    """A last round that is cut short is spread over the range, so short lengths are not favoured.
+
+    >>> lengths_in_turn(8, 1, 6).tolist()
+    [1, 2, 3, 4, 5, 6, 2, 5]
+    """
+    span = high - low + 1
+    rest = n % span
+    spread = (2 * np.arange(rest) + 1) * span // max(2 * rest, 1)
+    return low + np.append(np.arange(n - rest) % span, spread)

@@ -20,7 +20,7 @@ from interp.tasks.batch import Batch
 from interp.tasks.layout import RESERVED_NAMES
 from interp.tasks.pairs import Pairs, make_pairs
 from interp.tasks.rules import POSITION, Feature, Task, check_names, fold
-from interp.tasks.sequences import Sequences, ascending, draw_distinct
+from interp.tasks.sequences import Sequences, ascending, draw_distinct, lengths_in_turn
 from interp.tasks.vocabulary import Vocabulary
 
 Length = int | tuple[int, int]
@@ -108,8 +108,7 @@ class Suite(Settings):
         limits.check_size("The batch's tokens", size, limits.BATCH_TOKENS, "Sample it in parts.")
 
         rng = stream(seed, purpose)
-        turns = low + np.arange(n) % (high - low + 1)
-        lengths = turns if even_lengths else rng.integers(low, high + 1, n)
+        lengths = lengths_in_turn(n, low, high) if even_lengths else rng.integers(low, high + 1, n)
         span = str(low) if low == high else f"{low}-{high}"
         origin = f"{n} sequences of length {span}, seed {seed}"
         return Batch.crossed(self, self.draw(rng, lengths), tasks, origin)

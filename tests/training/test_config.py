@@ -86,3 +86,10 @@ def test_a_mistake_in_a_file_is_named(tmp_path, text, message):
     with pytest.raises(InputError, match=message) as raised:
         training.read_config(path)
     assert "bad.toml" in str(raised.value)
+
+
+def test_only_the_exact_recipe_changes_the_model_or_the_data():
+    for name in ("fast", "paper", "exact"):
+        config = training.Config(recipe=name)
+        changes = [config.built[1].length_scaling, config.recipe.crowded_fraction > 0]
+        assert [*changes, config.recipe.lengths != (5, 25)] == [name == "exact"] * 3

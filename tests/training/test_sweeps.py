@@ -129,3 +129,9 @@ def test_a_cluster_sweep_survives_a_killed_worker(dask_cluster, tmp_path, monkey
         train(config, seed=seed, out=tmp_path / f"local-{seed}")
         assert stored(out / f"custom-fast-{seed}") == stored(tmp_path / f"local-{seed}")
     assert not list(out.glob("*/checkpoint*"))
+
+
+def test_runs_can_leave_out_a_recipe():
+    runs = interp.Runs()
+    assert set(runs.without("exact").metrics["recipe"]) == set(runs.metrics["recipe"]) - {"exact"}
+    assert "exact" in set(runs.table["recipe"])

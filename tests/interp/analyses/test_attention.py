@@ -52,3 +52,11 @@ def test_maps_mark_where_groups_start(model):
     maps = interp.attention_maps(model, model.suite.parse(typed, task="group_color"))
     assert maps.group_starts == {1: "red", 2: "blue", 6: "red", 7: "blue"}
     assert maps.positions[:5].tolist() == [0, 2, 1, 3, 4]
+
+
+def test_attention_to_sums_the_pattern_over_a_relations_keys(model, batch):
+    table = interp.attention_to(model, batch, "eos", role="output")
+    pattern = model.run_with_cache(batch.tokens)[1]["pattern", 1][:, 2]
+    expected = [pattern[line.row, line.pos, line.length + 1].item() for line in table.itertuples()]
+    assert len(table) == batch.lengths.sum()
+    assert table["L1H2"].tolist() == pytest.approx(expected, abs=1e-5)

@@ -174,3 +174,9 @@ TWO = [Feature(name="a", values=["x", "y"])]
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(InputError, match=message):
         mistake()
+
+
+def test_a_split_keeps_each_sequence_on_one_side():
+    first, rest = interp.Suite().sample(8, 3).split(0.25, seed=1)
+    assert (len(first), len(rest)) == (2 * 6, 6 * 6)
+    assert sorted([*set(first.sequence), *set(rest.sequence)]) == list(range(8))

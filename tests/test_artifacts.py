@@ -1,0 +1,38 @@
+"""What ships is what its records say."""
+
+import pytest
+
+import interp
+import training
+from interp.model.storage import ARTIFACTS
+from training.config import stored_config
+
+RUNS = interp.Runs()
+
+
+def test_every_run_finished_and_they_fit_in_30_mb():
+    assert RUNS.unfinished == []
+    assert sum(path.stat().st_size for path in ARTIFACTS.rglob("*") if path.is_file()) < 30e6
+
+
+def test_every_run_has_the_configuration_that_its_name_stands_for():
+    for (name, recipe, seed), record in RUNS.records.items():
+        file = ARTIFACTS / "configs" / f"{name}.toml"
+        named = training.read_config(file) if file.exists() else training.preset(name)
+        changes = {} if named.recipe.name == recipe else {"recipe": recipe}
+        expected, stored = named.replace(seed=seed, **changes), stored_config(record)
+        assert (stored.built, stored.recipe) == (expected.built, expected.recipe), name
+
+
+@pytest.mark.parametrize("name", ["six-task", "sort", "six-task-exact", "six-task-long"])
+def test_the_weights_score_as_recorded_on_a_fresh_sample(name):
+    model, listed = interp.load(name), interp.list_models().loc[name]
+    (record,) = [
+        RUNS.records[key] for key, path in RUNS.folders.items() if path.name == listed["run"]
+    ]
+    lengths = record["metrics"]["longer"]["lengths"]
+    batch = model.suite.sample(300 // len(model.suite.tasks), lengths, even_lengths=True)
+    for metric, mean in (
+        interp.evaluate(model, batch)[["item_accuracy", "label_accuracy"]].mean().items()
+    ):
+        assert mean == pytest.approx(listed[metric], abs=0.005)
