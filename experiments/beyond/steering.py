@@ -19,7 +19,8 @@ def steering(runs: interp.Runs, seed: int) -> dict:
     The paper infers from variance that layer 0 reweights features in order to steer layer 1. Here
     the four dimensions that a feature has after layer 0 are edited, in what layer 1's queries and
     keys read and nowhere else. The controls are random subspaces of that rank: drawn evenly, and
-    "matched", which favours directions as the activations do.
+    "matched", which favours directions as the activations do. Each control is the mean of three
+    draws, and its interval is over sequences alone.
 
     If the reading is right, removing a feature should spoil the order, and so the labels, in just
     the tasks that sort by it. And when one item's first sort key is swapped for another value in

@@ -10,7 +10,7 @@ def accuracy(model: interp.Transformer, seed: int) -> dict:
 
     Twelve fresh sequences of each length, under each task. Teacher forcing feeds the model the
     true answer so far. Rollout feeds it its own items, so one slip can spoil the rest, and free
-    decoding also leaves it to decide when to stop. `exact` is the share of answers that are wholly
+    decoding also leaves it to decide when to stop. "exact" is the share of answers that are wholly
     right. The shading marks the paper's training lengths, and the bands are 95% intervals.
     """
     low, high = lengths_from(model, 5, 50)

@@ -83,7 +83,8 @@ class AttentionView:
     def props(self) -> dict[str, object]:
         return {
             "attention": self.maps.patterns.astype(float).round(4).tolist(),
-            "tokens": self.maps.tokens,
+            # circuitsvis drops the spaces in a token.
+            "tokens": [token.replace(" ", "·") for token in self.maps.tokens],
             "attentionHeadNames": self.maps.heads,
             # Reordering moves real attention above the diagonal, which circuitsvis hides.
             "maskUpperTri": self.maps.order == "input",

@@ -92,7 +92,7 @@ def plot_head_scores(scores: pd.DataFrame) -> Figure:
     scores = scores.assign(relation=scores["relation"] + np.where(scores["uses_answer"], " *", ""))
     uniform = scores.drop_duplicates(["task", "relation"])
     both = pd.concat([scores, uniform.assign(head="uniform", mean=uniform["uniform"])])
-    figure = _heatmaps(both, "head", "relation", ["task"], scale=(0, 1))
+    figure = _heatmaps(both, "head", "relation", ["task"], scale=(0, 1), columns=2)
     if scores["uses_answer"].any():
         figure.supxlabel("* computed from the true answer", fontsize=8, color=GREY)
     return figure

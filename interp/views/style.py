@@ -40,7 +40,7 @@ def panels(
     titles: Sequence[Any], size: tuple[float, float] = (3.6, 2.8), columns: int = 3, **options: Any
 ) -> tuple[Figure, list[Axes]]:
     """A figure with a titled panel of this size, in inches, for each of `titles`."""
-    columns = min(columns, len(titles))
+    columns = 2 if (columns, len(titles)) == (3, 4) else min(columns, len(titles))
     rows = -(-len(titles) // columns)
     figure = Figure(figsize=(size[0] * columns + 1.4, size[1] * rows + 0.4), layout="constrained")
     axes = list(np.ravel(figure.subplots(rows, columns, squeeze=False, **options)))
@@ -60,6 +60,8 @@ def split(table: pd.DataFrame, by: Iterable[str]) -> dict[str, pd.DataFrame]:
 
 
 def readable(column: str, value: object) -> str:
+    if column == "recipe":
+        return f"{value} recipe"
     return str(value).replace("_", " ") if column == "metric" else str(value)
 
 

@@ -26,7 +26,7 @@ def test_the_view_draws_every_head_and_answers_a_click(trained, open_page, tmp_p
     page.wait_for_timeout(300)
     assert len(ink(page)) == 5 + 1
     assert min(ink(page)) > 100
-    assert "star blue solid" in page.inner_text("body")
+    assert "star·blue·solid" in page.inner_text("body")
 
     assert "L0H0" in page.inner_text(ZOOMED)
     page.locator("canvas").nth(3).click()
