@@ -79,7 +79,7 @@ class Config(Settings):
 
 
 def preset(name: str) -> Config:
-    """A configuration of the paper's Tables S2 and S3 with the fast recipe, or "six-task-long"."""
+    """A row of the paper's Table S2 or S3, "six-task-exact" or "six-task-long"."""
     check_choice("preset", name, PRESETS)
     return Config(name=name, **PRESETS[name])
 

@@ -1,4 +1,4 @@
-"""Every configuration in the paper's Tables S2 and S3, and one more, as fields of a `Config`."""
+"""Every configuration in the paper's Tables S2 and S3, and two more, as fields of a `Config`."""
 
 from typing import Any
 
@@ -35,10 +35,7 @@ TABLE_S3: dict[str, Fields] = {
     for heads in ((n, n), (n, 1), (1, n))
 }
 
-LONG: Fields = {
-    "suite": {"n_labels": 128},
-    "recipe": {"name": "exact"},
-    "longer_lengths": (26, 100),
-}
+EXACT: Fields = {"architecture": {"heads": (2, 6), "d_mlp": 128}, "recipe": {"name": "exact"}}
+LONG: Fields = EXACT | {"suite": {"n_labels": 128}, "longer_lengths": (26, 100)}
 
-PRESETS = TABLE_S2 | TABLE_S3 | {"six-task-long": LONG}
+PRESETS = TABLE_S2 | TABLE_S3 | {"six-task-exact": EXACT, "six-task-long": LONG}

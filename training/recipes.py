@@ -87,8 +87,9 @@ def exact(suite: Suite) -> Recipe:
     """For whole answers that are right, well past the training lengths."""
     return fast(suite).replace(
         name="exact",
-        steps=30_000,
+        steps=34_000,
         lengths=(1, 25),
+        lengths_per_batch=2,
         crowded_fraction=0.5,
         length_scaling=True,
         learning_rate=2e-3,

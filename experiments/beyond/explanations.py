@@ -15,7 +15,7 @@ def circuits(runs: interp.Runs, seed: int) -> dict:
     keys. "random" is circuits of the same size. Recomputed from the weights.
     """
     results: dict[str, object] = {}
-    for title, model in first_seeds(runs.models("six-task")).items():
+    for title, model in first_seeds(runs.models(["six-task", "six-task-exact"])).items():
         found = {
             task: interp.find_circuit(
                 model, model.suite.sample(80, 30, seed=seed, task=task), controls=5, seed=seed

@@ -4,8 +4,8 @@ import interp
 from experiments.paper.seeds import TRAINING_LENGTHS, first_seeds, not_run, pick
 from interp.lab.runs import RUN_KEYS
 
-# Runs of the fast recipe's length, each with one change or two. See artifacts/configs.
-_INGREDIENTS = ["six-task", "crowded", "scaled", "crowded-scaled"]
+# The middle three are the fast recipe with one change or two. See artifacts/configs.
+_INGREDIENTS = ["six-task", "crowded", "scaled", "crowded-scaled", "six-task-exact"]
 _METRICS = ["item_accuracy", "label_accuracy", "exact"]
 
 
@@ -18,8 +18,7 @@ def exact_answers(runs: interp.Runs, seed: int) -> dict:
     is recomputed from the weights, on 1,000 fresh sequences a task of lengths 26 to 50 and 200 of
     lengths 1 to 4. The second is read from the recorded runs, and shows what each ingredient adds.
     """
-    models = {key: each for key, each in runs.models("six-task").items() if key[1] == "exact"}
-    if not models:
+    if not (models := runs.models("six-task-exact")):
         return not_run()
     results: dict[str, object] = {}
     for title, model in first_seeds(models).items():
