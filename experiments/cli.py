@@ -227,14 +227,13 @@ def main() -> None:
         status = app(sys.argv[1:] or ["--help"], "sortlens", standalone_mode=False)
     except Exception as error:
         # Typer's own usage errors, whichever package this release of it takes them from.
-        is_usage = hasattr(error, "format_message")
-        errors = sys.modules.get("interp.errors")
-        if not is_usage and not (errors and isinstance(error, errors.InputError)):
+        if hasattr(error, "format_message"):
+            message = f"{error.format_message().rstrip('.')}. See --help.".replace("?.", "?")
+        elif (errors := sys.modules.get("interp.errors")) and isinstance(error, errors.InputError):
+            message = str(error)
+        else:
             raise
-        message = (
-            f"{error.format_message()} See --help." if hasattr(error, "format_message") else error
-        )
-        print(f"sortlens: {' '.join(str(message).splitlines())}", file=sys.stderr)
+        print(f"sortlens: {' '.join(message.splitlines())}", file=sys.stderr)
         status = 2
     sys.exit(status)
 

@@ -112,7 +112,7 @@ def test_run_takes_a_users_file_with_its_neighbours(sortlens, tmp_path):
         (["evaluate", "sort", "--length", "9-3"], "Write it as 3-9"),
         (["evaluate", "sort", "--sequences", "0"], "at least 1"),
         (["evaluate", "sort", "--sequences", "10000000000"], "the limit is"),
-        (["evaluate", "sort", "--sequences", "many"], "'many' is not"),
+        (["evaluate", "sort", "--sequences", "many"], "Invalid value for '--sequences'"),
         (["predict", "red circle solid, solid circle red"], "appears twice"),
         (["predict", "red cirle solid"], "Did you mean 'circle'?"),
         (["predict", "red circle"], "has no texture"),

@@ -31,7 +31,11 @@ def test_every_row_of_tables_s2_and_s3_has_a_preset():
         *[("sort_shape", (1, 1), each) for each in ("label", "sinusoidal", "learnable")],
         *[("sort_shape", (2,), "label"), ("group_shape", (1, 1), "label")],
     }
-    six = [each.architecture.heads for each in configs if each.suite == interp.Suite()]
+    six = [
+        each.architecture.heads
+        for each in configs
+        if each.suite == interp.Suite() and each.recipe.name == "fast"
+    ]
     assert [f"{a}{b}" for a, b in sorted(six)] == [
         *("11", "12", "13", "14", "16", "21", "22", "31", "33", "41", "44", "61", "66")
     ]

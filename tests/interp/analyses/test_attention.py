@@ -3,6 +3,7 @@ import plain
 import pytest
 
 import interp
+from interp.tasks.relations import RELATIONS
 
 
 def test_scores_match_a_plain_loop(model, batch, small_chunks):
@@ -26,7 +27,7 @@ def test_a_head_that_attends_evenly_scores_the_uniform_baseline(model, batch):
     model.blocks[1].attn.W_Q.data[2] = 0
     scores = interp.score_heads(model, batch).query("head == 'L1H2'")
     np.testing.assert_allclose(scores["mean"], scores["uniform"], atol=1e-6)
-    assert scores["relation"].nunique() == 8
+    assert set(scores["relation"]) == set(RELATIONS)
 
 
 def test_a_users_relation_is_scored(model, batch):

@@ -11,7 +11,7 @@ from interp import InputError
 def known(request):
     model = interp.constructed_model(seed=request.param)
     batch = model.suite.sample(24, (4, 12))
-    return model, batch, interp.find_circuit(model, batch, controls=4)
+    return model, batch, interp.find_circuit(model, batch, controls=30)
 
 
 def test_the_known_circuit_is_recovered(known):

@@ -5,7 +5,7 @@ import pytest
 
 import interp
 
-ZOOMED = "h2:has-text('Zoomed')"
+ZOOMED = "h3:has-text('Zoomed')"
 
 
 def ink(page):
