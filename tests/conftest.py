@@ -95,6 +95,12 @@ def browser():
 def open_page(browser):
     """Opens a file offline. The test fails if the page logs an error or asks for anything."""
     context, problems = browser.new_context(offline=True), []
+    # circuitsvis paints its tokens, so they are not in the page's text.
+    context.add_init_script("""
+        const canvas = CanvasRenderingContext2D.prototype, fillText = canvas.fillText;
+        window.painted = "";
+        canvas.fillText = function (...args) { painted += args[0]; fillText.apply(this, args) };
+    """)
 
     def open_(path):
         page, own = context.new_page(), (path.as_uri(), "data:")

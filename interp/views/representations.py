@@ -83,7 +83,7 @@ def plot_projection(projection: pd.DataFrame, x: str = "pc1", y: str = "pc2") ->
         raise InputError("This table has no features. Pass the result of interp.project.")
     edges = ("#FFFFFF", "#000000", "#777777", "#F0E442", "#56B4E9")
     styles = [("marker", paper.MARKERS, MARKERS), ("mfc", paper.INKS, COLORS), ("mec", {}, edges)]
-    looks = {}
+    looks: dict[str, dict[str, Look]] = {}
     for feature, (option, named, spare) in zip(features, styles, strict=False):
         values = projection[feature].cat.categories
         chosen = [named[v] for v in values] if set(values) <= set(named) else spare

@@ -26,7 +26,7 @@ def test_the_view_draws_every_head_and_answers_a_click(trained, open_page, tmp_p
     page.wait_for_timeout(300)
     assert len(ink(page)) == 5 + 1
     assert min(ink(page)) > 100
-    assert "star·blue·solid" in page.inner_text("body")
+    assert "star·blue·solid" in page.evaluate("painted")
 
     assert "L0H0" in page.inner_text(ZOOMED)
     page.locator("canvas").nth(3).click()
@@ -66,8 +66,9 @@ def test_awkward_names_stay_text(make_model, other_suite, open_page, tmp_path):
     page = open_page(interp.write_report(everything, make_model(other_suite), tmp_path / "out"))
     page.wait_for_selector(ZOOMED)
     text = page.locator("section").text_content()
-    for name in ("<b>Bold</b> & co", "<i>table</i>", "=big <i>first", "</script>"):
+    for name in ("<b>Bold</b> & co", "<i>table</i>", "=big <i>first"):
         assert name in text
+    page.wait_for_function("painted.includes('</script>')")
     assert page.locator("section :is(b, i)").count() == 0
     assert "'=big <i>first" in (tmp_path / "out/everything/i-table-i.csv").read_text()
     assert (tmp_path / "out/everything/figure.png").is_file()
