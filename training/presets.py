@@ -36,6 +36,11 @@ TABLE_S3: dict[str, Fields] = {
 }
 
 EXACT: Fields = {"architecture": {"heads": (2, 6), "d_mlp": 128}, "recipe": {"name": "exact"}}
-LONG: Fields = EXACT | {"suite": {"n_labels": 128}, "longer_lengths": (26, 100)}
+LONG: Fields = EXACT | {
+    "suite": {"n_labels": 100},
+    # Short sequences compare few labels, and this model has twice as many to put in order.
+    "recipe": {"name": "exact", "steps": 40_000, "lengths": (10, 25), "lengths_per_batch": 1},
+    "longer_lengths": (26, 100),
+}
 
 PRESETS = TABLE_S2 | TABLE_S3 | {"six-task-exact": EXACT, "six-task-long": LONG}
