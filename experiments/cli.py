@@ -50,7 +50,9 @@ def train(
     snapshot_every: Annotated[
         int | None, Option(help="Keep a loadable model every N steps.")
     ] = None,
-    threads: Annotated[int | None, Option(help="CPU threads. [default: torch's]")] = None,
+    threads: Annotated[
+        int | None, Option(help="CPU threads. A resumed run keeps its own. [default: torch's]")
+    ] = None,
     device: Annotated[str | None, Option(help="cpu or cuda. [default: cpu]")] = None,
     as_json: Json = False,
 ) -> None:
@@ -59,13 +61,14 @@ def train(
 
     import training
     from interp import InputError
+    from interp.files import as_path
     from interp.model.storage import read_record
     from training.api import resolve_config
 
     if preset and config:
         raise InputError('Pass --preset or --config, not both. A file can say preset = "NAME".')
     chosen = training.read_config(config) if config else preset
-    out = out and out.expanduser()
+    out = out and as_path(out)
     settled = resolve_config(chosen, recipe, seed, steps, out if resume else None)
     out = out or Path("runs") / settled.run_name
     training.train(
@@ -209,7 +212,12 @@ def run(
 
 @app.command(**_example("report --only head_ablation --out reports/ablation"))
 def report(
-    out: Annotated[Path, Option(help="The report's folder.")] = Path("reports/main"),
+    out: Annotated[
+        Path | None,
+        Option(
+            help="Replaces a report there. [default: reports/main, or reports/other with options]"
+        ),
+    ] = None,
     model: Annotated[str | None, Option(help="Report on this one model instead.")] = None,
     runs: Runs = None,
     only: Only = None,
@@ -218,6 +226,7 @@ def report(
     """Test the paper's claims, and write them with their figures as one offline page."""
     from experiments.report import built_in, run_with_progress
 
+    out = out or Path("reports", "other" if model or runs or only else "main")
     print(run_with_progress(built_in(model, runs), only or [], model, runs, out, seed, "cpu"))
 
 

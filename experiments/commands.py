@@ -51,11 +51,10 @@ def predict(name: str, sequence: str, tasks: Sequence[str] | None) -> pd.DataFra
     """A line per answer token under free decoding: the `model`'s, the `true` one, and `right`."""
     model = interp.load(name)
     suite = model.suite
-    batch = (
-        parse_prompt(suite, sequence)
-        if ":" in sequence and not tasks
-        else suite.parse(sequence, task=tasks)
-    )
+    if tasks and sequence.partition(":")[0].strip() in suite.task_names:
+        raise InputError("Name the task once: before a colon, or with --task.")
+    has_task = ":" in sequence and not tasks
+    batch = parse_prompt(suite, sequence) if has_task else suite.parse(sequence, task=tasks)
     start, lines = batch.tokens.shape[1] // 2, []
     for task, *rows in zip(batch.rows["task"], model.generate(batch), batch.tokens, strict=True):
         answers = (token_names(suite, row[row != PAD][start:]) for row in rows)

@@ -9,7 +9,7 @@ from rich.console import Console
 import interp
 from experiments import beyond, one_model, paper
 from interp.errors import InputError, check_choices
-from training import PRESETS, preset
+from training import PRESETS, Config, preset
 from training.config import stored_config
 
 
@@ -64,9 +64,16 @@ def _checked_runs(folder: Path) -> interp.Runs:
     for key, record in runs.records.items():
         if key[0] in PRESETS:
             stored = stored_config(record)
-            if stored.built != preset(key[0]).replace(recipe=stored.recipe).built:
+            named = preset(key[0])
+            same_model = stored.built == named.replace(recipe=stored.recipe).built
+            if not same_model or _lengths(stored) != _lengths(named):
                 raise InputError(
-                    f"{runs.folders[key]} is named {key[0]!r}, but differs from that preset. "
+                    f"{runs.folders[key]} is named {key[0]!r}, but its model or lengths "
+                    "differ from that preset's. "
                     "Move it to another folder."
                 )
     return runs
+
+
+def _lengths(config: Config) -> tuple[int, tuple[int, int] | None]:
+    return config.recipe.lengths[1], config.splits.get("longer")

@@ -43,5 +43,10 @@ def check_choices(kind: str, values: str | Iterable[str], choices: Iterable[str]
     return [str(name) for name in names]
 
 
+def check_type(value: object, kind: type, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"Pass {wanted}, not a {type(value).__name__}.")
+
+
 def _is_collection(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str)

@@ -1,17 +1,25 @@
-"""Writes that leave either the old file or the whole new one, whenever they are interrupted."""
+"""Files and folders. An interrupted write leaves either the old file or the whole new one."""
 
 import contextlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
 import pandas as pd
 
 from interp.errors import InputError
 
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
+LOCK = ".lock"
 _FORMULA = re.compile(r"[=+\-@\t\r]")
+
+
+def as_path(path: PathLike) -> Path:
+    """With ~ expanded. `Path.expanduser` would raise on a name that is no user's."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def read_bytes(path: Path) -> bytes:
@@ -22,7 +30,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def write_atomically(path: PathLike, content: bytes | str) -> Path:
-    path = Path(path).expanduser()
+    path = as_path(path)
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -36,6 +44,40 @@ def write_atomically(path: PathLike, content: bytes | str) -> Path:
             partial.unlink()
         raise cannot_write(path, error) from error
     return path
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+
+
+@contextlib.contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Hold the folder's lock. The system frees it when a process dies."""
+    lock = filelock.FileLock(folder / LOCK, blocking=False)
+    make_folder(folder)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(
+            f"Another process is writing {folder}. Wait, or choose another folder."
+        ) from None
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def holds_files(folder: Path) -> bool:
+    """Apart from what a lock or an interrupted write leaves."""
+    try:
+        return any(path.name != LOCK and path.suffix != PARTIAL_SUFFIX for path in folder.glob("*"))
+    except OSError as error:
+        raise cannot_write(folder, error) from error
 
 
 def cannot_write(path: Path, error: OSError) -> InputError:
@@ -57,7 +99,8 @@ def with_index_as_columns(table: pd.DataFrame | pd.Series) -> pd.DataFrame:
     """A copy that keeps an index of names as a column, and drops one that only numbers rows."""
     table = pd.DataFrame(table)
     numbering = table.index.names == [None] and pd.api.types.is_integer_dtype(table.index)
-    return table.reset_index(drop=numbering)
+    names = [f"{name}_index" if name in table.columns else name for name in table.index.names]
+    return table.rename_axis(names).reset_index(drop=numbering)
 
 
 def from_csv(text: str) -> str:

@@ -6,6 +6,7 @@ from interp.errors import InputError
 
 ITEM_POOL = 100_000
 LABELS = 4_096
+THREADS = 1_024
 LAYERS = 64
 WIDTH = 8_192
 PARAMETERS = 500_000_000

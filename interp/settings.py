@@ -33,7 +33,7 @@ class Settings(BaseModel):
         except ValidationError as error:
             raise InputError(_first_problem(error)) from None
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, /, **changes: Any) -> Self:
         """A checked copy with some fields changed."""
         fields = {name: getattr(self, name) for name in type(self).model_fields}
         return type(self)(**fields | changes)

@@ -107,6 +107,7 @@ def scores(model, row, mode):
             features.append(sum(right) / len(right))
             labels.append(label)
     reached, kinds = len(history) == len(truth), fields(suite, history[-1])[-1]
+    paper_eos = reached and int(kinds[:-1].argmax()) == eos - 1
     return {
         "item_accuracy": sum(features) / len(features),
         "label_accuracy": sum(labels) / len(labels),
@@ -114,5 +115,4 @@ def scores(model, row, mode):
         "items_exact": all(share == 1 for share in features),
         "items_95": sum(features) / len(features) > 0.9499,
         "eos_accuracy": reached and int(kinds.argmax()) == eos - 1,
-        "eos_accuracy_paper": reached and int(kinds[:-1].argmax()) == eos - 1,
-    }
+    } | ({"eos_accuracy_paper": paper_eos} if model.suite.task_tokens else {})

@@ -13,8 +13,8 @@ from rich.console import Console
 
 import interp
 from interp.errors import InputError
-from interp.files import PathLike
-from interp.limits import check_whole
+from interp.files import PathLike, as_path, claim
+from interp.limits import THREADS, check_size, check_whole
 from interp.model.passes import is_hooked
 from interp.model.storage import (
     RECORD,
@@ -26,7 +26,7 @@ from interp.model.storage import (
     write_run,
 )
 from training.config import Config, preset, stored_config
-from training.folder import claim, existing_run
+from training.folder import existing_run
 from training.learner import choose_precision
 from training.loop import Run
 from training.recipes import Recipe
@@ -55,7 +55,7 @@ def train(
     After `pause_after` seconds it writes a checkpoint and raises `Paused`.
     `model` is trained in place of a new one, with any hooks that it has. `command` is recorded.
     """
-    folder = None if out is None else Path(out).expanduser()
+    folder = None if out is None else as_path(out)
     if folder is None and (resume or snapshot_every or pause_after is not None):
         raise InputError("Resuming, pausing and snapshots need a run folder. Pass out=.")
     config = resolve_config(config, recipe, seed, steps, folder if resume else None)
@@ -74,7 +74,7 @@ def train(
         stored = config.model_dump(mode="json", exclude={"suite", "architecture"})
         details: Record = {"training": stored, "conditions": conditions, "command": command}
         if record:
-            details = _resumed(record, details)
+            details = _resumed(record, details, device is not None)
         elif folder:
             write_run(folder, model, details, weights=False)
 
@@ -82,7 +82,7 @@ def train(
         stack.enter_context(_threads(conditions["threads"]))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        run = Run(config, model.to(check_device(device or conditions["device"])), details, folder)
+        run = Run(config, model.to(check_device(conditions["device"])), details, folder)
         with _progress_bar(config, progress) as report:
             run.train(report, math.inf if pause_after is None else pause_after)
             run.finish()
@@ -102,7 +102,8 @@ def resolve_config(
         config = stored_config(read_record(resumed))
     if not isinstance(config, Config):
         config = preset("six-task" if config is None else config)
-    changes = {"recipe": recipe, "seed": seed}
+    # Naming the recipe that it already has keeps the configuration's changes to that recipe.
+    changes = {"recipe": None if recipe == config.recipe.name else recipe, "seed": seed}
     config = config.replace(**{key: value for key, value in changes.items() if value is not None})
     return config if steps is None else config.replace(recipe=config.recipe.replace(steps=steps))
 
@@ -127,6 +128,7 @@ def _conditions(
     """What else a run's exact weights, or its time, depend on."""
     for name, value in {"threads": threads, "snapshot_every": snapshot_every}.items():
         check_whole(name, 1 if value is None else value)
+    check_size("The threads", threads or 1, THREADS, "Use no more than there are cores.")
     return {
         "device": str(check_device(device)),
         "precision": choose_precision(config.recipe.precision, check_device(device)),
@@ -138,12 +140,14 @@ def _conditions(
     }
 
 
-def _resumed(record: Record, asked: Record) -> Record:
-    """The details that a run began with. Only its snapshots may change."""
+def _resumed(record: Record, asked: Record, device_was_given: bool) -> Record:
+    """The details that a run began with. Only its snapshots and device may change."""
     before, now = record["conditions"], asked["conditions"]
     if any(before[key] != now[key] for key in ("initial_weights_sha256", "hooked")):
         raise InputError("This run began from other weights or hooks. Pass the model= that it had.")
     conditions = before | {"snapshot_every": now["snapshot_every"] or before["snapshot_every"]}
+    if device_was_given:
+        conditions["device"] = now["device"]
     return {key: record[key] for key in asked} | {"conditions": conditions}
 
 

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from interp.errors import InputError
-from interp.files import PARTIAL_SUFFIX, read_bytes, write_atomically
+from interp.files import LOCK, PARTIAL_SUFFIX, claim, read_bytes, write_atomically
 from interp.model.storage import RECORD
 from training.api import train
 from training.config import Config
-from training.folder import CHECKPOINT, LOCK, claim
+from training.folder import CHECKPOINT
 from training.loop import Paused
 
 STRETCH_SECONDS = 60.0

@@ -2,14 +2,13 @@
 
 import re
 import tomllib
-from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from interp import Architecture, Suite
+from interp import Architecture, Suite, limits
 from interp.errors import InputError, check_choice
-from interp.files import PathLike, read_bytes
+from interp.files import PathLike, as_path, read_bytes
 from interp.model.storage import RECORD, Record
 from interp.settings import Count, Settings, Whole
 from training.presets import PRESETS
@@ -31,8 +30,8 @@ class Config(Settings):
     # By default, from just above the training lengths to twice the longest of them.
     longer_lengths: tuple[Count, Count] | None = None
     # For each of the training and the longer lengths. Rollout and free decoding cost more.
-    test_rows: Count = Field(default=6_000, le=10_000_000)
-    decoded_rows: Count = Field(default=1_200, le=10_000_000)
+    test_rows: Count = Field(default=6_000, le=1_000_000)
+    decoded_rows: Count = Field(default=1_200, le=1_000_000)
 
     @field_validator("recipe", mode="before")
     @classmethod
@@ -50,6 +49,9 @@ class Config(Settings):
             except InputError as error:
                 place = {"training": "recipe.lengths", "longer": "longer_lengths"}[key]
                 raise InputError(f"{place}: {error}") from None
+            rows = max(self.test_rows, self.decoded_rows) + len(self.suite.tasks)
+            size, remedy = rows * (2 * lengths[1] + 4), "Lower test_rows and decoded_rows."
+            limits.check_size("The test sample's tokens", size, limits.BATCH_TOKENS, remedy)
         if self.longer_lengths and self.longer_lengths[0] <= self.recipe.lengths[1]:
             raise InputError(
                 f"longer_lengths must start above the training lengths, {self.recipe.lengths}."
@@ -86,7 +88,7 @@ def preset(name: str) -> Config:
 
 def read_config(path: PathLike) -> Config:
     """A TOML file. Its keys are `Config`'s, and `preset` names a configuration to start from."""
-    path = Path(path).expanduser()
+    path = as_path(path)
     content = read_bytes(path)
     try:
         is_utf16 = content[:2] in (b"\xff\xfe", b"\xfe\xff")

@@ -2,24 +2,21 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import filelock
 import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from interp.errors import InputError
-from interp.files import PARTIAL_SUFFIX, cannot_write, write_atomically
-from interp.model.storage import RECORD, Record, read_record
+from interp.files import holds_files, write_atomically
+from interp.model.storage import RECORD, Record, checksum, read_record
 from training.config import Config, stored_config
 
 CHECKPOINT = "checkpoint.safetensors"
 SNAPSHOTS = "snapshots"
-LOCK = ".lock"
 
 
 @dataclass
@@ -33,40 +30,23 @@ class Progress:
     best_score: float = -1.0
 
 
-@contextmanager
-def claim(folder: Path) -> Iterator[None]:
-    """Hold the folder's lock. The system frees it when a process dies."""
-    lock = filelock.FileLock(folder / LOCK, blocking=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(
-            f"Another process is writing {folder}. Wait, or choose another folder."
-        ) from None
-    except OSError as error:
-        raise cannot_write(folder, error) from error
-    try:
-        yield
-    finally:
-        lock.release()
-
-
 def existing_run(folder: Path, config: Config, resume: bool) -> Record | None:
     """The record of the run to continue, or None for a new run. Nothing else is written over."""
-    if not (folder / RECORD).exists():
-        if any(path.name not in (LOCK, RECORD + PARTIAL_SUFFIX) for path in folder.glob("*")):
-            raise InputError(f"{folder} holds other files. Choose a new or empty folder.")
+    if not holds_files(folder):
         return None
+    if not (folder / RECORD).exists():
+        raise InputError(f"{folder} holds other files. Choose a new or empty folder.")
     if not resume:
         raise InputError(
             f"{folder} already holds a run. Resume it (--resume), or choose another folder."
         )
     record = read_record(folder)
+    if "step" in record and "metrics" not in record:
+        raise InputError(f"{folder} is a snapshot. Resume the run's own folder, two levels up.")
     for key, stored, given in _differences(_comparable(stored_config(record)), _comparable(config)):
         raise InputError(
             f"{folder} holds another run: its {key} is {stored!r}, not {given!r}. "
-            "Resume with the folder alone, or choose another folder."
+            "Choose another folder, or resume that run with the folder alone."
         )
     return record
 
@@ -75,7 +55,7 @@ def write_checkpoint(
     folder: Path, run_id: str, state: dict[str, Tensor], progress: Progress
 ) -> None:
     tensors = {name: each.detach().cpu().contiguous() for name, each in state.items()}
-    notes = {"run": run_id, "progress": json.dumps(vars(progress))}
+    notes = {"run": run_id, "progress": json.dumps(vars(progress)), "sha256": _digest(tensors)}
     write_atomically(folder / CHECKPOINT, safetensors.torch.save(tensors, notes))
 
 
@@ -92,7 +72,13 @@ def read_checkpoint(folder: Path, run_id: str) -> tuple[dict[str, Tensor], Progr
         raise InputError(f"{path} is damaged ({error}). {remedy}") from None
     if notes.get("run") != run_id:
         raise InputError(f"{path} belongs to another run. {remedy}")
+    if notes.get("sha256") != _digest(state):
+        raise InputError(f"{path} is damaged (its checksum differs). {remedy}")
     return state, Progress(**json.loads(notes["progress"]))
+
+
+def _digest(tensors: dict[str, Tensor]) -> str:
+    return checksum(b"".join(tensors[name].numpy().tobytes() for name in sorted(tensors)))
 
 
 def _comparable(config: Config) -> dict[str, Any]:

@@ -45,7 +45,8 @@ class Run:
         self.validation = measures.validation_batches(self.config, self.model.suite)
         self.progress = files.Progress()
         self.best: dict[str, Tensor] = {}
-        described = repr([self.details["training"], self.conditions["initial_weights_sha256"]])
+        described = self.config.model_dump_json(exclude={"name", "suite", "architecture"})
+        described += self.model.suite.model_dump_json() + self.conditions["initial_weights_sha256"]
         self.id = checksum(described.encode())
 
     def train(self, report: Callable[[int, float], None], pause_after: float = math.inf) -> None:
@@ -73,6 +74,8 @@ class Run:
             report(progress.step + 1, loss)
 
         progress.step = self.config.recipe.steps
+        if math.isnan(self.learner.backward(batches(progress.step))):
+            raise self._diverged()
         self._measure()
         progress.seconds = time.perf_counter() - started
         self.model.zero_grad()
@@ -129,7 +132,11 @@ class Run:
         return bool(checkpoint)
 
     def _diverged(self) -> DivergedError:
-        message = f"The loss is not finite at step {self.progress.step}. Lower the learning rate."
+        message = (
+            f"The loss is not finite at step {self.progress.step}. "
+            "Lower the learning rate, and train into another folder."
+        )
         if self._restore():
-            message += f" The last good weights are in {self._snapshot(self.progress.step)}."
+            newest = max(self._snapshot(self.progress.step).parent.glob("step-*"))
+            message += f" The last good weights that were kept are in {newest}."
         return DivergedError(message)

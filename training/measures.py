@@ -47,13 +47,14 @@ def final_scores(model: Transformer, config: Config) -> tuple[dict[str, Any], pd
             batch = _sample(model.suite, rows, lengths, "test")
             decoded = list(decode_answers(model, batch, mode))
             scores = row_table(model, batch, mode, decoded)
-            means = scores.groupby("task", sort=False)[_SCORES].mean().round(6)
+            measured = [name for name in _SCORES if name in scores]
+            means = scores.groupby("task", sort=False)[measured].mean().round(6)
             metrics[split][mode] = {"all": means.mean().round(6).to_dict()} | means.to_dict("index")
             if mode != "free":
                 tokens = token_table(model, batch, mode, decoded)
-                for table, by, names in ((scores, "length", _SCORES), (tokens, "step", _CURVES)):
+                for table, by, names in ((scores, "length", measured), (tokens, "step", _CURVES)):
                     tables.append(_means_by(table, by, names).assign(lengths=split, mode=mode))
-    return metrics, pd.concat(tables)[["lengths", "mode", "task", "by", "at", *_SCORES]]
+    return metrics, pd.concat(tables)[["lengths", "mode", "task", "by", "at", *measured]]
 
 
 def _sample(suite: Suite, rows: int, lengths: tuple[int, int], purpose: str) -> Batch:

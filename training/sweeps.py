@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
@@ -12,10 +13,10 @@ from typing import Any
 import pandas as pd
 from rich.console import Console
 
-from interp.errors import InputError, check_choice
-from interp.files import PathLike
+from interp.errors import InputError, check_choice, check_type
+from interp.files import PathLike, as_path, make_folder
 from interp.limits import check_whole
-from interp.model.storage import RECORD, WEIGHTS, check_device
+from interp.model.storage import RECORD, WEIGHTS, check_device, load
 from training.api import resolve_config, train
 from training.config import Config
 from training.folder import existing_run
@@ -46,17 +47,22 @@ def sweep(
     `status` is "trained", "skipped" or "failed". In a script, call it under
     `if __name__ == "__main__":`, because each process imports the script.
     """
+    check_type(seeds, Iterable, "seeds such as range(4) or [0]")
     runs = _plan(configs, list(seeds), recipe, steps)
     options = {"device": device, "threads": 1, "progress": False, "command": command}
     lines, console = {}, Console(stderr=True, quiet=not progress, markup=False, soft_wrap=True)
 
     def settle(name: str, trainer: Trainer) -> dict[str, Any]:
-        config, folder = runs[name], Path(out).expanduser() / name
+        config, folder = runs[name], as_path(out) / name
         line = {"name": config.name, "recipe": config.recipe.name, "seed": config.seed}
         line |= {"folder": str(folder), "status": "skipped", "error": ""}
         try:
             record = existing_run(folder, config, resume=(folder / RECORD).exists())
             if record and record["weights_sha256"]:
+                if (folder / WEIGHTS).exists():
+                    load(folder)  # fails if they are damaged
+                elif keep_weights:
+                    line["error"] = "It has no weights. For those, train it into another folder."
                 return line
             trainer(config, folder)
             if not keep_weights:
@@ -66,6 +72,7 @@ def sweep(
         return line | {"status": "trained"}
 
     with _trainers(processes, scheduler, options) as (trainer, at_once):
+        make_folder(as_path(out))
         console.print(f"{len(runs)} runs, {at_once} at once", highlight=False)
         threads = ThreadPoolExecutor(at_once)
         try:
@@ -124,8 +131,18 @@ def _train_in_a_process(options: dict[str, Any], config: Config, folder: Path) -
     forks = "forkserver" in multiprocessing.get_all_start_methods()
     context = multiprocessing.get_context("forkserver" if forks else "spawn")
     context.set_forkserver_preload(["interp"])
-    with ProcessPoolExecutor(1, context) as process:
+    with ProcessPoolExecutor(1, context, _end_with_the_sweep) as process:
         process.submit(_train, options, config, folder).result()
+
+
+def _end_with_the_sweep() -> None:
+    """If the sweep is killed, its runs must not live on and hold their folders."""
+
+    def watch(sweep: Any) -> None:
+        sweep.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, args=[multiprocessing.parent_process()], daemon=True).start()
 
 
 def _train(options: dict[str, Any], config: Config, folder: Path) -> None:

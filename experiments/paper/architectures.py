@@ -58,7 +58,7 @@ def head_placement(runs: interp.Runs) -> dict:
 
     def lead(pairs: list[tuple[tuple[int, int], tuple[int, int]]]) -> pd.Series:
         leads = [items[six_task_name(a)] - items[six_task_name(b)] for a, b in pairs]
-        return pd.concat(leads, axis=1).mean(axis=1)
+        return pd.concat(leads, axis=1).mean(axis=1, skipna=False)
 
     columns = {
         "one_one": items[six_task_name((1, 1))],

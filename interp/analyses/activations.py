@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float, Int
 
 from interp import limits
-from interp.errors import InputError, check_choice, check_choices
+from interp.errors import InputError, check_choice, check_choices, check_type
 from interp.model import Transformer
 from interp.model.passes import check_batch
 from interp.model.recording import record, record_chunks
@@ -43,8 +43,8 @@ class Activations:
         return f"Activations({self.site}, {self.values.shape}, intervention: {self.intervention})"
 
     def __getitem__(self, mask: Any) -> Activations:
-        """The rows where a condition on `meta` holds. NA counts as false."""
-        chosen = pd.Series(mask).fillna(False).to_numpy()
+        """The rows where a condition on `meta` holds. NA is false, and a Series goes by index."""
+        chosen = pd.Series(mask).sort_index().fillna(False).to_numpy()
         if chosen.shape != (len(self),) or chosen.dtype != bool or not chosen.any():
             raise InputError("Select with one boolean per row of meta, at least one of them true.")
         return replace(
@@ -131,6 +131,10 @@ def input_embeddings(model: Transformer) -> Activations:
     )
     meta["item"] = np.arange(len(tokens)) // vocab.n_labels
     return Activations(values.numpy(), meta, "input embeddings", model=clean, batch=None)
+
+
+def check_collected(acts: Activations) -> None:
+    check_type(acts, Activations, "the whole result of interp.collect")
 
 
 def check_values(values: np.ndarray) -> None:

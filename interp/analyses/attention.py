@@ -61,17 +61,23 @@ def score_heads(
 def attention_to(
     model: Transformer, batch: Batch, relation: str | Relation, *, role: Roles = "predicting"
 ) -> pd.DataFrame:
-    """The lines of `batch.meta` with `role`, and a column per head: its attention on `relation`."""
+    """The lines of `batch.meta` with `role`, and a column per head: its attention on `relation`.
+
+    That is NaN where no key stands in the relation, so means agree with `score_heads`.
+    """
+    if isinstance(relation, list | tuple):
+        raise InputError("attention_to takes one relation. For several, use score_heads.")
     (found,), heads = find_relations(relation), find_heads(model, all_heads(model))
     check_batch(model, batch)
     sums = torch.zeros(*batch.tokens.shape, len(heads))
     for rows, part, recorded in record_chunks(model, batch, map(_pattern_hook, heads)):
         mask = torch.from_numpy(found.mask(part.layout))
         on_keys = (_patterns(recorded, heads) * mask[:, None]).sum(-1)
+        on_keys = on_keys.masked_fill(~mask.any(-1)[:, None], torch.nan)
         sums[rows, : mask.shape[1]] = on_keys.mT.float()
     table = batch.meta[batch.mask(role)[batch.mask()].numpy()].reset_index(drop=True)
     table[[site.name for site in heads]] = sums[batch.mask(role)].numpy()
-    return with_conditions(table, model)
+    return with_conditions(table.assign(uses_answer=found.uses_answer(model.suite)), model)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from interp.evaluation import evaluate, summarize
 from interp.evaluation.decoding import MODES, decode_answers
 from interp.evaluation.scores import with_conditions
 from interp.interventions import ablate, patch, patch_path
-from interp.interventions.patching import find_senders
+from interp.interventions.patching import check_pairs, find_senders
 from interp.model import Transformer
 from interp.model.loss import is_scored
 from interp.model.sites import SiteNames, components, find_components, find_sites
@@ -66,6 +66,7 @@ def evaluate_pairs(model: Transformer, pairs: Pairs) -> pd.DataFrame:
     A line per row, with means over the answer items that differ (NaN if none does). An accuracy
     needs the whole item and its label, and `log_prob_diff` is the source's less the base's.
     """
+    check_pairs(model, pairs)
     vocab, columns = model.suite.vocab, np.empty((len(pairs.base), len(_PAIR_METRICS)))
     for answers in decode_answers(model, pairs.base, "teacher"):
         tokens = pairs.source[answers.rows].tokens

@@ -10,7 +10,7 @@ from scipy.spatial.distance import pdist, squareform
 from sklearn.decomposition import PCA
 from sklearn.metrics.pairwise import cosine_similarity
 
-from interp.analyses.activations import Activations, check_values, columns_of
+from interp.analyses.activations import Activations, check_collected, check_values, columns_of
 from interp.errors import InputError
 from interp.evaluation import summarize
 from interp.evaluation.scores import with_conditions
@@ -118,6 +118,7 @@ def project(acts: Activations, n: int = 3, *, target: str = "current") -> pd.Dat
 
     With `target="next"`, a token counts as the item that it predicts. Features are given by name.
     """
+    check_collected(acts)
     if target not in ("current", "next"):
         raise InputError(f"The target is 'current' or 'next', not {target!r}.")
     item = columns_of(acts.meta, "item" if target == "current" else "next_item").iloc[:, 0]

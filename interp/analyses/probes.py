@@ -50,7 +50,8 @@ def cross_decode(
     interval over test sequences from `low` to `high`. Its baselines are:
 
     - `chance`: always the training set's commonest class, or its mean;
-    - `control`: the probe on a fixed random class per item (Hewitt & Liang, 2019);
+    - `control`: the probe on a fixed random class per item (Hewitt & Liang, 2019), or NaN
+      if the tokens fall in one class, as special tokens do;
     - `embedding`, `untrained`: the probe on the input embedding, and on an untrained model.
     """
     return _Prober(acts, estimator, test_fraction, baselines, seed).run(train, test)
@@ -63,8 +64,8 @@ def cross_decoding_matrix(
     **options: Any,
 ) -> pd.DataFrame:
     """`cross_decode` from every (task, target) to every other. Targets default to the features."""
-    questions = _questions(acts, tasks, acts.suite.feature_names if targets is None else targets)
     prober = _Prober(acts, **options)
+    questions = _questions(acts, tasks, acts.suite.feature_names if targets is None else targets)
     return pd.concat([prober.run(train, questions) for train in questions], ignore_index=True)
 
 
@@ -125,6 +126,9 @@ class _Prober:
             {"task": task, "target": _name(each)} for task, each in tests
         ]
         for name, values in self.inputs.items():
+            if name == "control" and len(np.unique(control[rows])) < 2:
+                lines = [line | {name: np.nan} for line in lines]
+                continue
             dummy = DummyClassifier() if classifies else DummyRegressor()
             fitted = clone(dummy if name == "chance" else estimator)
             fitted.fit(values[rows], control[rows] if name == "control" else target)

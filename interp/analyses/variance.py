@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from scipy import linalg, sparse
 
 from interp import limits
-from interp.analyses.activations import Activations, check_values, columns_of
+from interp.analyses.activations import Activations, check_collected, check_values, columns_of
 from interp.errors import InputError, check_choice
 from interp.seeds import stream
 
@@ -83,6 +83,7 @@ def partition_by_task(
     own mean is the share "task". With `weighting="paper"`, that offset is instead spread over the
     factors, in each dimension in proportion to what they explain there.
     """
+    check_collected(acts)
     check_choice("weighting", weighting, ["centred", "paper"])
     table, tasks = _factor_table(acts, factors, []), columns_of(acts.meta, "task")["task"]
     centred, units = _centre(acts.values), acts.units
@@ -113,6 +114,7 @@ def partition_current_and_next(acts: Activations, **options: Any) -> dict[str, P
 
     In a long sorted answer the two go together. Two-item sequences pull them apart.
     """
+    check_collected(acts)
     current = [*acts.suite.feature_names, "label"]
     following = [f"next_{name}" for name in current]
     both = acts[columns_of(acts.meta, current + following).notna().all(axis=1)]
@@ -127,10 +129,17 @@ def feature_subspace(
 
     The factors default to those of `partition_variance`. The rank is at most the levels less one.
     """
+    check_collected(acts)
     codes = _encode(_factor_table(acts, factors, _task_if_it_varies(acts)), len(acts))
     check_choice("factor", factor, codes)
-    effects = _Fit(_centre(acts.values), codes).effects(factor)
-    return linalg.orth((effects - effects.mean(axis=0)).T, rcond=1e-5)
+    centred = _centre(acts.values)
+    effects = _Fit(centred, codes).effects(factor)
+    _, sizes, directions = np.linalg.svd(effects - effects.mean(axis=0), full_matrices=False)
+    # Against the activations' own size, so that rounding noise never counts as an effect.
+    is_effect = sizes > 1e-5 * np.linalg.norm(centred) / np.sqrt(len(centred))
+    if not is_effect.any():
+        raise InputError(f"{factor!r} has no effect on {acts.site}. Choose another factor or site.")
+    return directions[is_effect].T
 
 
 def random_subspace(
@@ -140,6 +149,7 @@ def random_subspace(
 
     An even draw holds little of the variance, which makes it an easy control to beat.
     """
+    check_collected(acts)
     centred = _centre(acts.values)
     if limits.check_whole("rank", rank) > min(centred.shape):
         raise InputError(f"Rank {rank} is too high for activations of shape {centred.shape}.")

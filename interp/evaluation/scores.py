@@ -100,6 +100,7 @@ def _row_scores(vocab: Vocabulary, answers: Answers, mode: str) -> Columns:
     exact = (means["item_accuracy"] == 1) & (means["label_accuracy"] == 1)
     # The paper's decoder knows that the last step is no item, so "item" cannot win there.
     special = vocab.split(answers.logits[is_eos])["kind"][:, : vocab.item_kind]
+    paper_eos = (special.argmax(1) == vocab.eos_kind) & ~special[:, 0].isnan()
     return {
         "item_accuracy": means.pop("item_accuracy"),
         "label_accuracy": means.pop("label_accuracy"),
@@ -107,6 +108,7 @@ def _row_scores(vocab: Vocabulary, answers: Answers, mode: str) -> Columns:
         "items_exact": total(is_item & (items["item_accuracy"] < 1)) == 0,
         "items_95": total(items["item_accuracy"] * is_item) >= 0.95 * total(is_item) - 1e-9,
         "eos_accuracy": kind_right[is_eos],
-        "eos_accuracy_paper": (special.argmax(1) == vocab.eos_kind) & ~special[:, 0].isnan(),
+        # Without task tokens, EOS has no rival there.
+        **({"eos_accuracy_paper": paper_eos} if vocab.item_kind > 1 else {}),
         **means,
     }

@@ -39,6 +39,7 @@ def summarize(
     conditions = [name for name in _CONDITIONS if name in table and name not in keys]
     if metrics is None:
         metrics = [name for name in table.select_dtypes(["float", "bool"]) if name not in keys]
+        metrics = [name for name in metrics if name != "uses_answer"]
     names = check_choices("metric", metrics, table.select_dtypes(["number", "bool"]).columns)
     if table.empty:
         raise InputError("The table is empty, so it has no mean. Keep at least one row.")

@@ -38,7 +38,7 @@ def ablate(
     every task.
     """
     check_choice("method", method, ["zero", "mean", "resample"])
-    sites, roles = find_components(model, components), chosen_roles(role)
+    sites, roles = find_components(model, components), chosen_roles(model.suite, role)
     hooks = list(dict.fromkeys(site.hook for site in sites))
     note = f"{method} ablation of {describe((site.name for site in sites), roles)}"
     if reference is not None:

@@ -17,7 +17,7 @@ from interp.model import Transformer
 from interp.model.passes import Edit, Pass, editing
 from interp.model.sites import Site, SiteNames, find_heads
 from interp.tasks import Relation, Roles
-from interp.tasks.relations import Relations, find_relations
+from interp.tasks.relations import Relations, check_can_hold, find_relations
 
 USES_ANSWER = "uses the true answer"
 
@@ -50,7 +50,12 @@ def keep_edges(
 def _masking(
     model: Transformer, heads: SiteNames, relations: Relations, role: Roles, keep: bool
 ) -> AbstractContextManager[None]:
-    sites, roles, found = find_heads(model, heads), chosen_roles(role), find_relations(relations)
+    sites, roles, found = (
+        find_heads(model, heads),
+        chosen_roles(model.suite, role),
+        find_relations(relations),
+    )
+    check_can_hold(found, model.suite, roles)
     names = [f"{r.name} ({USES_ANSWER})" if r.uses_answer(model.suite) else r.name for r in found]
     verb = "keep only" if keep else "knock out"
     note = f"{verb} {', '.join(names)} in {describe((site.name for site in sites), roles)}"

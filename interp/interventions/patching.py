@@ -3,8 +3,8 @@
 The source is always teacher-forced on its own answer, by a copy of the model that has no hooks.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from interp.errors import InputError, check_choices
+from interp.errors import InputError, check_choices, check_type
 from interp.interventions.replacing import (
     Values,
     chosen_roles,
@@ -22,9 +22,9 @@ from interp.interventions.replacing import (
     replacing,
     take,
 )
-from interp.interventions.subspaces import check_basis, within
+from interp.interventions.subspaces import check_basis, name_subspace, within
 from interp.model import Transformer
-from interp.model.passes import Pass, check_batch, editing
+from interp.model.passes import Edit, Pass, active_edits, check_batch, editing
 from interp.model.recording import Recorded, record
 from interp.model.sites import (
     Site,
@@ -37,6 +37,7 @@ from interp.model.sites import (
 )
 from interp.tasks import PAD, Pairs, Roles
 
+_PATH_NOTE = "patch the path"
 _EMBED = Site("embed", "blocks.0.hook_resid_pre")
 
 
@@ -47,12 +48,12 @@ def patch(
 
     With `subspace`, a [units, rank] matrix of orthonormal columns, only that part is patched.
     """
-    found, roles = find_sites(model, sites), chosen_roles(role)
+    found, roles = find_sites(model, sites), chosen_roles(model.suite, role)
     values = _from_source(model.copy(), pairs, found)
     note = f"patch {describe((site.name for site in found), roles)} {_origin(pairs)}"
     if subspace is not None:
         basis = check_basis(subspace)
-        values, note = within(basis, values), f"{note}, in {basis.shape[1]} dimensions"
+        values, note = within(basis, values), f"{note}, in {name_subspace(basis)}"
     return editing(model, replacing(found, roles, values), note)
 
 
@@ -68,8 +69,9 @@ def patch_path(
 
     A sender is a head, an MLP or "embed", and `role` chooses its positions. A receiver is a head,
     one of its inputs ("L1H0.k"), an MLP or "logits". Layer norms on the way are recomputed.
+    The change is measured under the library's other interventions, but without your own hooks.
     """
-    clean, roles = model.copy(), chosen_roles(role)
+    clean, roles = model.copy(), chosen_roles(model.suite, role)
     sending, receiving = find_senders(model, senders, receivers), _find_receivers(model, receivers)
     names = [site.name for site in sending]
     sent = replacing(sending, roles, _from_source(model.copy(), pairs, sending))
@@ -79,21 +81,29 @@ def patch_path(
 
     def changes(this: Pass) -> Recorded:
         """How each receiver's input changes when the senders change and all else is frozen."""
-        before = record(clean, this.known_tokens, [*read, *(site.hook for site in everything)])
-        frozen = replacing(everything, None, lambda hook, *_: before[hook])
-        with editing(clean, frozen), editing(clean, sent):
-            after = record(clean, this.known_tokens, read, this.rows)
+        if sum(each.startswith(_PATH_NOTE) for each in model.notes) > 1:
+            raise InputError("Path patches do not nest. Name all senders and receivers in one.")
+        others = [{hook: edit} for hook, edit, each in active_edits(model) if each != note]
+
+        def run(hooks: list[str], *first: Mapping[str, Edit]) -> Recorded:
+            with ExitStack() as stack:
+                for edits in (*first, *others):
+                    stack.enter_context(editing(clean, edits))
+                return record(clean, this.known_tokens, hooks, this.rows)
+
+        before = run([*read, *(site.hook for site in everything)])
+        after = run(read, replacing(everything, None, lambda hook, *_: before[hook]), sent)
         return {hook: after[hook] - before[hook] for hook in read}
 
     def values(hook: str, activation: Tensor, this: Pass) -> Tensor:
         nonlocal latest
         if latest[0] is not this:
             latest = (this, changes(this))
-        # Added, not put in place, so that other interventions upstream still count.
+        # Added, not put in place, so that a user's hooks upstream still count.
         return activation + take(latest[1][hook], np.arange(len(activation)), this.positions)
 
     targets = ", ".join(dict.fromkeys(site.name for site in receiving))
-    note = f"patch the path from {describe(names, roles)} to {targets} {_origin(pairs)}"
+    note = f"{_PATH_NOTE} from {describe(names, roles)} to {targets} {_origin(pairs)}"
     return editing(model, replacing(receiving, None, values), note)
 
 
@@ -112,8 +122,13 @@ def find_senders(model: Transformer, senders: SiteNames | None, receivers: SiteN
     return found
 
 
+def check_pairs(model: Transformer, pairs: Pairs) -> None:
+    check_type(pairs, Pairs, "pairs from model.suite.pairs")
+    check_batch(model, pairs.base)
+
+
 def _from_source(clean: Transformer, pairs: Pairs, sites: Sequence[Site]) -> Values:
-    check_batch(clean, pairs.base)
+    check_pairs(clean, pairs)
 
     @lru_cache(maxsize=1)  # every step of decoding asks for the same rows
     def source(rows: tuple[int, ...]) -> tuple[Tensor, Recorded]:
@@ -166,4 +181,7 @@ def _resized(tensor: Tensor, size: int, fill: float = PAD) -> Tensor:
 
 
 def _origin(pairs: Pairs) -> str:
+    tasks = pairs.source.rows["task"].unique()
+    if pairs.change == "task" and len(tasks) == 1:
+        return f"from a source under {tasks[0]}"
     return f"from a source with another {pairs.change}"

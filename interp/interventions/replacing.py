@@ -8,9 +8,10 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from interp.errors import InputError
 from interp.model.passes import Edit, Pass
 from interp.model.sites import Site, is_attention_map
-from interp.tasks import Roles
+from interp.tasks import Roles, Suite
 from interp.tasks.layout import check_roles
 
 # (hook, activation, pass) -> values. Both tensors have their positions on axis 1.
@@ -49,8 +50,11 @@ def take(
     return stored[torch.tensor(rows)[:, None], torch.tensor(at).clamp(max=stored.shape[1] - 1)]
 
 
-def chosen_roles(role: Roles) -> list[str] | None:
-    return None if role is None else check_roles(role)
+def chosen_roles(suite: Suite, role: Roles) -> list[str] | None:
+    roles = None if role is None else check_roles(role)
+    if roles == ["task"] and not suite.task_tokens:
+        raise InputError("This suite has no task tokens. Choose another role.")
+    return roles
 
 
 def describe(names: Iterable[str], roles: Sequence[str] | None) -> str:

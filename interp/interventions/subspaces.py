@@ -12,6 +12,7 @@ from interp.interventions.replacing import Values, chosen_roles, describe, repla
 from interp.model import Transformer
 from interp.model.passes import Pass, editing
 from interp.model.sites import SiteNames, find_sites, is_attention_map
+from interp.model.storage import checksum
 from interp.tasks import Roles
 
 
@@ -22,12 +23,18 @@ def project_out(
 
     With the activations' mean as `centre`, only their variation there is removed.
     """
-    found, roles, basis = find_sites(model, sites), chosen_roles(role), check_basis(subspace)
+    found, roles, basis = (
+        find_sites(model, sites),
+        chosen_roles(model.suite, role),
+        check_basis(subspace),
+    )
     point = torch.as_tensor(centre)
     if point.shape not in ((), (len(basis),)):
         raise InputError(f"The centre needs {len(basis)} values, not shape {tuple(point.shape)}.")
     values = within(basis, lambda *_: point)
-    note = f"project {basis.shape[1]} dimensions out of {describe((s.name for s in found), roles)}"
+    note = (
+        f"project {name_subspace(basis, point)} out of {describe((s.name for s in found), roles)}"
+    )
     return editing(model, replacing(found, roles, values), note)
 
 
@@ -46,6 +53,12 @@ def within(basis: Float[Tensor, "unit rank"], values: Values) -> Values:
         return activation + change @ own @ own.T
 
     return mixed
+
+
+def name_subspace(basis: Float[Tensor, "unit rank"], *others: Tensor) -> str:
+    """With a digest, so that results for two subspaces of one rank are never pooled."""
+    content = b"".join(each.detach().cpu().double().numpy().tobytes() for each in (basis, *others))
+    return f"{basis.shape[1]} dimensions ({checksum(content)[:6]})"
 
 
 def check_basis(subspace: Any) -> Float[Tensor, "unit rank"]:

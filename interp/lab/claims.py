@@ -31,8 +31,12 @@ class Claim:
             return Verdict(self, pd.DataFrame({"recipe": [], "seed": [], "holds": []}))
         if not {"recipe", "seed"} <= set(table.columns):
             raise InputError("A claim is judged on a table with the columns recipe and seed.")
-        nullable = table.drop(columns=["recipe", "seed"]).astype("Float64")
-        results = pd.DataFrame({test: nullable.eval(test, engine="python") for test in self.tests})
+        nullable = table.select_dtypes(["number", "bool"]).astype("Float64")
+        try:
+            results = pd.DataFrame({t: nullable.eval(t, engine="python") for t in self.tests})
+        except pd.errors.UndefinedVariableError as error:
+            columns = ", ".join(nullable.columns)
+            raise InputError(f"Claim {self.number}: {error}. Choose from: {columns}.") from None
         judged = table.assign(
             holds=results.all(axis=1).astype(bool), tests_run=results.notna().sum(axis=1)
         )
@@ -49,7 +53,10 @@ class Verdict:
         holds = self.table["holds"]
         if holds.empty:
             return "not run"
-        return "holds" if holds.all() else "holds in some seeds" if holds.any() else "does not hold"
+        if not holds.all():
+            return "holds in some seeds" if holds.any() else "does not hold"
+        is_whole = self.table["tests_run"] == len(self.claim.tests)
+        return "holds" if is_whole.any() else "holds in part"
 
     @property
     def basis(self) -> str:

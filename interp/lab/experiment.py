@@ -5,11 +5,10 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from interp.errors import InputError
-from interp.files import PathLike
+from interp.files import PathLike, as_path
 from interp.lab.runs import Runs
 from interp.model import Transformer
 
@@ -61,7 +60,7 @@ def experiment(function: Callable[..., Any]) -> Experiment:
 
 def find_experiments(path: PathLike) -> list[Experiment]:
     """Run a Python file, and return the experiments that it defines."""
-    path = Path(path).expanduser().resolve()
+    path = as_path(path).resolve()
     name = f"sortlens_user_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:

@@ -11,7 +11,16 @@ import matplotlib.figure
 import pandas as pd
 
 from interp.errors import InputError
-from interp.files import PathLike, read_bytes, with_index_as_columns, write_atomically, write_csv
+from interp.files import (
+    PathLike,
+    as_path,
+    claim,
+    holds_files,
+    read_bytes,
+    with_index_as_columns,
+    write_atomically,
+    write_csv,
+)
 from interp.lab.claims import Verdict
 from interp.lab.experiment import Experiment
 from interp.lab.runs import Runs
@@ -36,7 +45,7 @@ def write_report(
     """Write `out/index.html`, and a folder of files per experiment. Returns the page's path.
 
     `runs` defaults to the shipped ones. A report that is already in `out` is replaced. If an
-    experiment fails, those before it are still written.
+    experiment fails, those before it are still written, and the page says where it stopped.
     """
     chosen = [experiments] if isinstance(experiments, Experiment) else list(experiments)
     if not chosen or len({each.name for each in chosen}) < len(chosen):
@@ -46,16 +55,19 @@ def write_report(
         raise InputError("An experiment takes a model. Pass one.")
     model = model if "model" in needs else None
     runs = (runs or Runs()) if "runs" in needs else None
-    report = _Report(Path(out).expanduser(), model, runs, seed)
-    try:
-        for each in chosen:
-            if on_start:
-                on_start(each)
-            report.add(each, each.run(model, runs, seed))
-    finally:
-        if report.sections:
-            report.finish()
-    return report.folder / "index.html"
+    folder = as_path(out)
+    _earlier_files(folder)  # before the lock adds a file to someone's folder
+    with claim(folder):
+        report = _Report(folder, model, runs, seed)
+        try:
+            for each in chosen:
+                if on_start:
+                    on_start(each)
+                report.add(each, each.run(model, runs, seed))
+        finally:
+            if report.sections:
+                report.finish(left_out=[each.name for each in chosen[len(report.sections) :]])
+    return folder / "index.html"
 
 
 class _Report:
@@ -70,6 +82,7 @@ class _Report:
             "model": model and model.cfg.model_name,
             "weights_sha256": model and checksum(weight_bytes(model)),
             "runs": runs and len(runs.records),
+            "recipes": _recipes(runs) if runs else [],
             "unfinished_runs": [path.name for path in runs.unfinished] if runs else [],
             "seed": seed,
             "versions": library_versions(),
@@ -83,7 +96,7 @@ class _Report:
         section = {"name": experiment.name, "title": title.rstrip("."), "paragraphs": paragraphs}
         self.sections.append(section | {"parts": parts})
 
-    def finish(self) -> None:
+    def finish(self, left_out: list[str]) -> None:
         has_heads = any(part["kind"] == "heads" for each in self.sections for part in each["parts"])
         self.verdicts.sort(key=lambda each: each[0].claim.number)
         if self.verdicts:
@@ -92,10 +105,13 @@ class _Report:
             "report.html",
             about=self.about,
             sections=self.sections,
+            left_out=left_out,
             verdicts=self.verdicts,
             bundle=has_heads and circuitsvis_bundle(),
         )
         write_atomically(self.folder / "index.html", page)
+        if left_out:
+            return
         # An earlier report's leftovers would pass for this one's results.
         for name in set(self.earlier) - set(self.files):
             (self.folder / name).unlink(missing_ok=True)
@@ -152,8 +168,13 @@ class _Report:
         )
 
 
+def _recipes(runs: Runs) -> list[str]:
+    budgets = runs.table[["recipe", "steps"]].drop_duplicates().sort_values("steps")
+    return [f"{recipe} for {steps:,} steps" for recipe, steps in budgets.to_numpy()]
+
+
 def _earlier_files(folder: Path) -> list[str]:
-    if not any(folder.glob("*")):
+    if not holds_files(folder):
         return []
     try:
         names = json.loads(read_bytes(folder / MANIFEST))["files"]

@@ -1,5 +1,6 @@
 """The finished runs under a folder, as tables and as models."""
 
+import io
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Self
 import pandas as pd
 
 from interp.errors import InputError
-from interp.files import PathLike, from_csv
+from interp.files import PathLike, as_path, from_csv, read_bytes
 from interp.model import Transformer, load
 from interp.model.storage import CURVES, RECORD, SCORES, SHIPPED_RUNS, WEIGHTS, Record, read_record
 
@@ -23,7 +24,7 @@ class Runs:
     """
 
     def __init__(self, folder: PathLike | None = None) -> None:
-        self.folder = SHIPPED_RUNS if folder is None else Path(folder).expanduser()
+        self.folder = SHIPPED_RUNS if folder is None else as_path(folder)
         self.records: dict[tuple[str, str, int], Record] = {}
         self.folders: dict[tuple[str, str, int], Path] = {}
         self.unfinished: list[Path] = []
@@ -106,7 +107,12 @@ class Runs:
 
     def _read(self, file: str) -> pd.DataFrame:
         options = {"dtype": {"task": str}, "keep_default_na": False, "na_values": [""]}
-        tables = {key: pd.read_csv(path / file, **options) for key, path in self.folders.items()}
+        tables = {}
+        for key, folder in self.folders.items():
+            content = read_bytes(folder / file)
+            if not content.endswith(b"\n"):
+                raise InputError(f"{folder / file} is cut short. Copy the folder again.")
+            tables[key] = pd.read_csv(io.BytesIO(content), **options)
         table = pd.concat(tables, names=RUN_KEYS).reset_index(RUN_KEYS).reset_index(drop=True)
         return table.assign(task=table["task"].map(from_csv))
 

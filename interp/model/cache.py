@@ -238,6 +238,15 @@ class ActivationCache(transformer_lens.ActivationCache):
             add({"remainder": self._stream(depth, pos_slice) - stack.sum(0)})
         return stack.detach(), labels
 
+    def stack_activation(self, *args: Any, **kwargs: Any) -> Tensor:
+        try:
+            return super().stack_activation(*args, **kwargs)
+        except RuntimeError as error:
+            raise NotImplementedError(
+                f"Layers with different head counts do not stack ({error}). "
+                "Use model.with_uniform_heads()."
+            ) from None
+
     def _written(
         self, sublayer: int, kinds: Collection[str], pos_slice: Any, neuron_slice: Any
     ) -> dict[str, Tensor]:
@@ -261,9 +270,7 @@ class ActivationCache(transformer_lens.ActivationCache):
 
 # Hooks whose tensors are [batch, pos, something]: any of them gives a stack its shape.
 _WHOLE_STREAM = ("embed", "_out", "_pre", "_mid", "_post", "_scale", "_normalized")
-_RIGHT_AS_INHERITED = {
-    *("keys", "values", "items", "to", "remove_batch_dim", "toggle_autodiff", "stack_activation")
-}
+_RIGHT_AS_INHERITED = {*("keys", "values", "items", "to", "remove_batch_dim", "toggle_autodiff")}
 
 
 def _as_slice(selection: Any) -> Slice:

@@ -7,7 +7,7 @@ other hook may index rows or positions, so with one attached every pass keeps th
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,7 @@ from jaxtyping import Bool, Float, Int, Integer
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
-from interp.errors import InputError
+from interp.errors import InputError, check_type
 from interp.tasks import Batch, Layout, Relation, Roles, Suite
 
 if TYPE_CHECKING:
@@ -105,31 +105,50 @@ Edit = Callable[[Tensor, Pass], Tensor | None]
 class _LibraryHook:
     model: Transformer
     edit: Edit
+    note: str
 
     def __call__(self, module: nn.Module, inputs: Any, output: Tensor) -> Tensor | None:
         return self.edit(output, self.model.current_pass)
 
 
-@contextmanager
-def editing(
-    model: Transformer, edits: Mapping[str, Edit], note: str = "", last: bool = False
-) -> Iterator[None]:
-    """Attach library hooks, by hook name. Results list `note` under "intervention".
+@dataclass(eq=False)
+class editing:
+    """Attach library hooks, by hook name, in a `with` block. It can be entered again.
 
     They are torch's hooks, not TransformerLens's, so `reset_hooks` leaves them alone. They run
-    before the user's hooks, whenever those were attached, unless `last`.
+    before the user's hooks, whenever those were attached, unless `last`. Edits with a `note` are
+    an intervention, and results list the note.
     """
-    with ExitStack() as stack:
-        for name, edit in edits.items():
-            point = model.hook_dict[name]
-            stack.enter_context(point.register_forward_hook(_LibraryHook(model, edit)))
-            for key, hook in list(point._forward_hooks.items()):
-                if not last and not isinstance(hook, _LibraryHook):
-                    point._forward_hooks.move_to_end(key)
-        if note:
-            model.notes.append(note)
-            stack.callback(model.notes.remove, note)
-        yield
+
+    model: Transformer = field(repr=False)
+    edits: Mapping[str, Edit] = field(repr=False)
+    note: str = ""
+    last: bool = False
+    _entered: list[ExitStack] = field(default_factory=list, init=False, repr=False)
+
+    def __enter__(self) -> None:
+        with ExitStack() as stack:
+            for name, edit in self.edits.items():
+                point, own = self.model.hook_dict[name], _LibraryHook(self.model, edit, self.note)
+                stack.enter_context(point.register_forward_hook(own))
+                for key, hook in list(point._forward_hooks.items()):
+                    if not self.last and not isinstance(hook, _LibraryHook):
+                        point._forward_hooks.move_to_end(key)
+            if self.note:
+                self.model.notes.append(self.note)
+                stack.callback(self.model.notes.remove, self.note)
+            self._entered.append(stack.pop_all())
+
+    def __exit__(self, *error: object) -> None:
+        self._entered.pop().close()
+
+
+def active_edits(model: Transformer) -> Iterator[tuple[str, Edit, str]]:
+    """The hook, edit and note of each intervention that is attached, in the order of running."""
+    for name, point in model.hook_dict.items():
+        for hook in point._forward_hooks.values():
+            if isinstance(hook, _LibraryHook) and hook.note:
+                yield name, hook.edit, hook.note
 
 
 def is_hooked(model: nn.Module) -> bool:
@@ -165,9 +184,9 @@ def split_batch(
         yield rows, batch[rows]
 
 
-def check_batch(model: Transformer, batch: object) -> None:
-    if not isinstance(batch, Batch):
-        raise InputError(f"Pass a batch from model.suite.sample, not a {type(batch).__name__}.")
+def check_batch(model: Transformer, batch: Batch) -> None:
+    check_type(model, nn.Module, "a model from interp.load")
+    check_type(batch, Batch, "a batch from model.suite.sample")
     batch.check_for(model.suite)
 
 

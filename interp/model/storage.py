@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 from interp.errors import InputError, unknown
-from interp.files import PathLike, read_bytes, write_atomically
+from interp.files import PathLike, as_path, read_bytes, write_atomically
 from interp.model.architecture import Architecture
 from interp.model.transformer import Transformer
 from interp.tasks import Suite
@@ -45,7 +45,9 @@ def load(model: PathLike, device: str | torch.device = "cpu") -> Transformer:
             f'sortlens train --resume --out "{folder}"'
         )
     if not (folder / WEIGHTS).exists():
-        raise InputError(f"{folder} has a run's results but no {WEIGHTS}. Train it again.")
+        raise InputError(
+            f"{folder} has a run's results but no {WEIGHTS}. Train it into another folder."
+        )
     content = read_bytes(folder / WEIGHTS)
     if checksum(content) != record["weights_sha256"]:
         raise InputError(
@@ -64,7 +66,7 @@ def load(model: PathLike, device: str | torch.device = "cpu") -> Transformer:
 
 def save(model: Transformer, folder: PathLike) -> Path:
     """Write a model to a new folder that `load` opens."""
-    folder = Path(folder).expanduser()
+    folder = as_path(folder)
     if (folder / RECORD).exists() or (folder / WEIGHTS).exists():
         raise InputError(f"{folder} already holds a run. Choose another folder.")
     write_run(folder, model)
@@ -92,7 +94,7 @@ def list_models() -> pd.DataFrame:
 
 
 def find_run(model: PathLike) -> Path:
-    folder = Path(model).expanduser()
+    folder = as_path(model)
     if isinstance(model, str) and model in _shipped():
         if (folder / RECORD).is_file():
             message = (
@@ -165,7 +167,9 @@ def library_versions() -> dict[str, str]:
 
 def check_device(device: str | torch.device) -> torch.device:
     try:
-        return torch.zeros(1, device=device).add(1).device
+        trial = torch.zeros(1, device=device).add(1)
+        trial.item()
+        return trial.device
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).splitlines()[0][:120]
         raise InputError(f"Device {device!r} cannot be used here ({cause}). Use 'cpu'.") from None

@@ -19,7 +19,7 @@ from interp.model.embedding import Embed, PosEmbed, Unembed
 from interp.model.hookable import Hookable
 from interp.model.layers import Block
 from interp.model.loss import loss_weights, token_losses
-from interp.model.passes import Pass
+from interp.model.passes import Pass, has_foreign_hooks
 from interp.seeds import torch_stream
 from interp.tasks import PAD, Batch, Suite, text
 
@@ -78,6 +78,12 @@ class Transformer(Hookable):
         if start_at_layer is None:
             resid, this = None, Pass(self.suite, self.as_tokens(input))
         elif isinstance(input, Tensor) and input.shape[2:] == (self.cfg.d_model,):
+            tokens = None if tokens is None else self.as_tokens(tokens)
+            if tokens is not None and tokens.shape != input.shape[:2]:
+                raise InputError(
+                    f"Tokens of shape {tuple(tokens.shape)} do not go with a stream of shape "
+                    f"{tuple(input.shape)}. Pass the tokens that it came from."
+                )
             # A copy, so that a hook's edit in place does not reach the caller's tensor.
             resid, this = input.clone(), Pass(self.suite, tokens)
         else:
@@ -193,8 +199,8 @@ class Transformer(Hookable):
 
     @property
     def intervention(self) -> str:
-        """What the library is doing to this model just now, in words."""
-        return "; ".join(self.notes) or "none"
+        """What is being done to this model just now, in words."""
+        return "; ".join(self.notes + ["your own hooks"] * has_foreign_hooks(self)) or "none"
 
     @property
     def unit_embeddings(self) -> Float[Tensor, "unit d_model"]:

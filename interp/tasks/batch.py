@@ -50,6 +50,8 @@ class Batch:
 
     def __getitem__(self, rows: Any) -> Batch:
         """Some rows, by number, slice or mask. `row` restarts from 0; `sequence` is kept."""
+        if isinstance(rows, pd.Series) and pd.api.types.is_bool_dtype(rows):
+            rows = rows.sort_index()  # a mask from a sorted table still means the same rows
         rows = rows if isinstance(rows, slice) else np.atleast_1d(np.asarray(rows))
         sequence = self.sequence[rows] if isinstance(rows, slice) or rows.size else np.empty(0)
         if len(sequence) == 0:

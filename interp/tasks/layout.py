@@ -5,7 +5,7 @@ So roles and relations mean the same under teacher forcing and during generation
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -28,6 +28,7 @@ SEGMENTS = ("prompt", "answer")
 RESERVED_NAMES = frozenset(
     {"row", "pos", "sequence", "task", "role", "segment", "length", "label", "kind", "item"}
     | {"step", "rank", "group", "position", "residual", "shared", "eos", PREDICTING, *ROLES}
+    | {"mode", "intervention", "uses_answer"}
 )
 
 Roles = str | Iterable[str] | None
@@ -75,12 +76,15 @@ class Layout:
         chosen = np.isin(self["role"], [ROLES.index(name) for name in roles if name in ROLES])
         return chosen | (self["step"] != NA) if PREDICTING in roles else chosen
 
+    def names(self, column: str) -> Sequence[str] | None:
+        """What a column's integers stand for, if `meta` shows it as text."""
+        return {"task": self.suite.task_names, "role": ROLES, "segment": SEGMENTS}.get(column)
+
     def table(self, sequence: Int[np.ndarray, " batch"]) -> pd.DataFrame:
         row, pos = np.nonzero(self.mask())
         table = {"row": row, "pos": pos, "sequence": sequence[row]}
-        names = {"task": self.suite.task_names, "role": ROLES, "segment": SEGMENTS}
-        for column, values in names.items():
-            table[column] = np.array(values, dtype=object)[self[column][row, pos]]
+        for column in ("task", "role", "segment"):
+            table[column] = np.array(self.names(column), dtype=object)[self[column][row, pos]]
         values = [*self.suite.feature_names, "label"]
         nullable = [*values, *(f"next_{name}" for name in values)]
         for column in [*nullable, "item", "next_item", "group", "rank", "step"]:

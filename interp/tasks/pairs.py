@@ -34,14 +34,15 @@ def make_pairs(batch: Batch, change: str, seed: int, to: str | None) -> Pairs:
         return Pairs(batch, replace(batch, task=_other_tasks(batch, rng, to)), change)
 
     # A sequence gets the same change under each of its tasks.
-    used, sequence = np.unique(batch.sequence, return_inverse=True)
-    old = batch.sequences
+    used, old = np.unique(batch.sequence), batch.sequences
     own = Sequences(old.items[used].astype(int), old.labels[used].astype(int), old.lengths[used])
     if change == "label":
         _move_one_label(batch, own, rng)
     else:
         _change_one_value(batch, own, change, rng)
-    return Pairs(batch, replace(batch, sequences=own, sequence=sequence), change)
+    new = Sequences(old.items.copy(), old.labels.copy(), old.lengths)
+    new.items[used], new.labels[used] = own.items, own.labels
+    return Pairs(batch, replace(batch, sequences=new), change)
 
 
 def _other_tasks(batch: Batch, rng: np.random.Generator, to: str | None) -> Int[np.ndarray, " row"]:

@@ -1,14 +1,16 @@
 """Named relations between a query position and a key position."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, Shaped
 
-from interp.errors import InputError, check_choices
+from interp.errors import InputError, check_choice, check_choices, check_type
 from interp.tasks.layout import Layout, Roles
+from interp.tasks.rules import function_name
 from interp.tasks.suite import Suite
 from interp.tasks.vocabulary import NA
 
@@ -16,16 +18,17 @@ from interp.tasks.vocabulary import NA
 class Positions:
     """The queries or the keys, as arrays that broadcast to [batch, query, key].
 
-    `positions[name]` is a column of `batch.meta` as integers, with -1 for NA.
+    `positions[name]` is a column of `batch.meta`, with -1 for NA.
     """
 
     def __init__(self, layout: Layout, select: Callable[[np.ndarray], np.ndarray]) -> None:
         self._layout, self._select = layout, select
         self.read_answer = False
 
-    def __getitem__(self, name: str) -> Int[np.ndarray, "batch _query _key"]:
+    def __getitem__(self, name: str) -> Shaped[np.ndarray, "batch _query _key"]:
         self.read_answer |= self._layout.needs_answer(name)
-        return self._select(self._layout[name])
+        column, names = self._select(self._layout[name]), self._layout.names(name)
+        return column if names is None else np.array([*names, ""])[column]
 
     def has_role(self, role: Roles) -> Bool[np.ndarray, "batch _query _key"]:
         return self._select(self._layout.mask(role))
@@ -48,7 +51,7 @@ class Relation:
     @cache  # noqa: B019 - relations are few, and live as long as the process
     def uses_answer(self, suite: Suite) -> bool:
         """Whether the relation reads a column that is computed from the true answer."""
-        return self._apply(suite.sample(1, length=min(2, suite.max_length)).layout, None)[1]
+        return self._apply(_example(suite), None)[1]
 
     def _apply(self, layout: Layout, queries: np.ndarray | None) -> tuple[np.ndarray, bool]:
         at = layout["pos"] if queries is None else queries
@@ -67,21 +70,51 @@ Relations = str | Relation | Iterable[str | Relation]
 
 def register_relation(test: RelationTest) -> Relation:
     """Add a relation, under the function's name, to those that every analysis knows."""
-    existing = RELATIONS.get(test.__name__)
-    if existing and existing.test.__module__ == __name__:
-        raise InputError(f"Relation {test.__name__!r} is built in. Give yours another name.")
-    RELATIONS[test.__name__] = Relation(test.__name__, test)
-    return RELATIONS[test.__name__]
+    name = function_name("relation", test)
+    if name in RELATIONS and _is_built_in(RELATIONS[name]):
+        raise InputError(f"Relation {name!r} is built in. Give yours another name.")
+    RELATIONS[name] = Relation(name, test)
+    return RELATIONS[name]
 
 
 def find_relations(relations: Relations | None) -> list[Relation]:
     """Relations by name or as they are. None means every registered one."""
     if relations is None:
         return list(RELATIONS.values())
-    given = [relations] if isinstance(relations, str | Relation) else list(relations)
-    known = RELATIONS | {each.name: each for each in given if isinstance(each, Relation)}
-    names = [each.name if isinstance(each, Relation) else each for each in given]
-    return [known[name] for name in check_choices("relation", names, known)]
+    is_several = isinstance(relations, Iterable) and not isinstance(relations, str)
+    given: Any = relations if is_several else [relations]
+    found: dict[str, Relation] = {}
+    for each in given:
+        if not isinstance(each, Relation):
+            check_type(each, str, "a relation's name, or the result of register_relation")
+            check_choice("relation", each, RELATIONS)
+            each = RELATIONS[each]
+        if found.setdefault(each.name, each) != each:
+            raise InputError(f"Two relations are named {each.name!r}. Rename one.")
+    return [found[name] for name in check_choices("relation", found, found)]
+
+
+def check_can_hold(relations: Sequence[Relation], suite: Suite, role: Roles) -> None:
+    """Refuse built-in relations that select nothing. A user's may need a rare sequence to hold."""
+    example = _example(suite)
+    queries = example.mask(role)
+    if all(_is_built_in(each) and not each.mask(example)[queries].any() for each in relations):
+        raise InputError(
+            f"In this suite, no query with role {role or 'any'} has a key in "
+            f"{' or '.join(each.name for each in relations)}. Choose another relation or role."
+        )
+
+
+def _is_built_in(relation: Relation) -> bool:
+    return getattr(relation.test, "__module__", None) == __name__
+
+
+@lru_cache(maxsize=8)
+def _example(suite: Suite) -> Layout:
+    tasks = [task.name for task in suite.tasks if task.has_rule]
+    # More items than any feature has values, so that some share a group.
+    length = 1 + max(len(feature.values) for feature in suite.features)
+    return suite.sample(2, min(length, suite.max_length), task=tasks or None).layout
 
 
 @register_relation

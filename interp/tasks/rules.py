@@ -1,5 +1,6 @@
 """Features describe items, and a task is a rule that puts items in order."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
@@ -45,6 +46,11 @@ class Task(Settings):
     keys: tuple[str, ...] | None
 
     @property
+    def has_rule(self) -> bool:
+        """False for a function that this process has not registered."""
+        return self.keys is not None or self.name in _KEY_FUNCTIONS
+
+    @property
     def group_by(self) -> str | None:
         """The feature whose values form runs in the answer, if there is one."""
         first = self.keys[0].removeprefix("-") if self.keys else POSITION
@@ -67,7 +73,7 @@ class Task(Settings):
         return order
 
     def _computed_keys(self, columns: Columns) -> list[np.ndarray]:
-        if self.name not in _KEY_FUNCTIONS:
+        if not self.has_rule:
             raise InputError(
                 f"Task {self.name!r} is a Python function that this process has not registered. "
                 "Import the module that defines it with @interp.register_task."
@@ -94,8 +100,19 @@ def register_task(function: KeyFunction) -> Task:
     >>> odd_positions_last
     Task(name='odd_positions_last', keys=None)
     """
-    _KEY_FUNCTIONS[function.__name__] = function
-    return Task(name=function.__name__, keys=None)
+    name = function_name("task", function)
+    if _KEY_FUNCTIONS.setdefault(name, function) is not function:
+        message = f"Task {name!r} has a new rule, in every suite and model that has this name."
+        warnings.warn(message, stacklevel=2)
+        _KEY_FUNCTIONS[name] = function
+    return Task(name=name, keys=None)
+
+
+def function_name(kind: str, function: Callable) -> str:
+    name = getattr(function, "__name__", "")
+    if not name.isidentifier():
+        raise InputError(f"A {kind} takes its function's name. Write the function with def.")
+    return name
 
 
 def check_names(kind: str, names: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ from pydantic import Field, field_validator, model_validator
 from torch import Tensor
 
 from interp import limits
-from interp.errors import InputError, check_choice, check_choices
+from interp.errors import InputError, check_choice, check_choices, check_type
 from interp.seeds import stream
 from interp.settings import Count, Settings
 from interp.tasks import paper, text
@@ -145,6 +145,7 @@ class Suite(Settings):
         `change` is "task" (to `to`, or to a random other task), a feature's name (one value of
         one item), or "label" (one label, moved so that the order stays).
         """
+        check_type(batch, Batch, "a batch from model.suite.sample")
         batch.check_for(self)
         return make_pairs(batch, change, seed, to)
 
@@ -175,6 +176,13 @@ class Suite(Settings):
         return order
 
     def task_indices(self, task: TaskNames) -> list[int]:
+        if isinstance(task, str | list | tuple):
+            asked = {task} if isinstance(task, str) else set(task)
+            for name in sorted(asked & {each.name for each in paper.TASKS} - {*self.task_names}):
+                raise InputError(
+                    f"Task {name!r} is not in this suite, so its models were not trained on it. "
+                    f"Choose from: {', '.join(self.task_names)}."
+                )
         names = check_choices("task", self.task_names if task is None else task, self.task_names)
         return [self.task_names.index(name) for name in names]
 

@@ -96,7 +96,9 @@ class Vocabulary:
         return [(field, value) for field, values in names.items() for value in values]
 
     def check(self, tokens: Tensor) -> None:
-        if tokens.is_floating_point() or tokens.dtype == torch.bool or tokens.numel() == 0:
+        if tokens.numel() == 0:
+            raise InputError(f"Tokens of shape {tuple(tokens.shape)} are empty. Pass at least one.")
+        if tokens.is_floating_point() or tokens.dtype == torch.bool:
             raise InputError(
                 f"Expected integer token ids, not a {tokens.dtype} tensor of shape "
                 f"{tuple(tokens.shape)}. Pass batch.tokens."

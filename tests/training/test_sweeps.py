@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pandas as pd
 import pytest
@@ -14,6 +14,7 @@ from small_runs import stored, tiny, train
 import interp
 import training
 from interp import InputError
+from interp.files import claim
 from training import cluster
 
 
@@ -68,6 +69,25 @@ def test_a_bad_plan_is_refused_before_anything_runs(tmp_path):
     with pytest.raises(InputError, match="Two configurations are named"):
         training.sweep([tiny(), tiny(steps=5)], [0], tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_damaged_weights_are_not_skipped(tmp_path):
+    train(tiny(), out=tmp_path / "custom-fast-0")
+    (tmp_path / "custom-fast-0/model.safetensors").write_bytes(b"cut")
+    assert "cut short" in training.sweep(tiny(), [0], tmp_path, progress=False)["error"][0]
+
+
+def test_a_killed_sweep_frees_its_folders(tmp_path):
+    script = f"import training; training.sweep('copy', [0], {str(tmp_path)!r}, steps=10**7)"
+    with subprocess.Popen([sys.executable, "-c", script]) as sweep:
+        wait_for((tmp_path / "copy-fast-0/run.json").exists)
+        sweep.kill()
+
+    def is_free():
+        with suppress(InputError), claim(tmp_path / "copy-fast-0"):
+            return True
+
+    assert wait_for(is_free, seconds=20)
 
 
 def wait_for(condition, seconds=120):

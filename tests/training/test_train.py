@@ -14,8 +14,8 @@ from small_runs import stored, tiny, train
 import interp
 import training
 from interp import InputError
+from interp.files import claim
 from training import loop
-from training.folder import claim
 from training.learner import Learner
 
 
@@ -130,6 +130,27 @@ def test_a_loss_that_turns_nan_stops_the_run_and_keeps_the_last_good_weights(tmp
     assert interp.load(tmp_path / "snapshots" / "step-000005").W_U.isfinite().all()
 
 
+def test_a_last_step_that_diverges_is_caught_too(tmp_path):
+    with pytest.raises(training.DivergedError, match="at step 1"):
+        train(tiny(steps=1, learning_rate=1e30), out=tmp_path)
+    with pytest.raises(InputError, match="is a snapshot"):
+        train(out=tmp_path / "snapshots" / "step-000000", resume=True)
+
+
+def test_another_suites_checkpoint_is_refused(tmp_path):
+    mirrored = tiny().replace(suite={"tasks": ["reverse", "copy"], "n_labels": 8})
+    for name, config in {"a": tiny(), "b": mirrored}.items():
+        with pytest.raises(training.Paused):
+            train(config, out=tmp_path / name, pause_after=0)
+    (tmp_path / "a/checkpoint.safetensors").replace(tmp_path / "b/checkpoint.safetensors")
+    with pytest.raises(InputError, match="belongs to another run"):
+        train(out=tmp_path / "b", resume=True)
+
+
+def test_naming_a_configurations_own_recipe_changes_nothing():
+    assert torch.equal(train(tiny(), recipe="fast").W_U, train(tiny()).W_U)
+
+
 def test_nothing_in_a_folder_is_written_over(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(InputError, match="holds other files"):
@@ -162,8 +183,9 @@ def test_a_failing_disk_is_named_and_the_run_can_resume(tmp_path, monkeypatch, c
 
     checkpoint = tmp_path / "checkpoint.safetensors"
     whole = checkpoint.read_bytes()
-    checkpoint.write_bytes(whole[:-100])
-    with pytest.raises(InputError, match="is damaged"):
-        train(out=tmp_path, resume=True)
+    for damaged in (whole[:-100], whole[:-100] + bytes(100)):
+        checkpoint.write_bytes(damaged)
+        with pytest.raises(InputError, match="is damaged"):
+            train(out=tmp_path, resume=True)
     checkpoint.write_bytes(whole)
     assert torch.equal(train(out=tmp_path, resume=True).W_U, train(tiny()).W_U)

@@ -34,7 +34,7 @@ def test_collected_values_follow_every_edit(model, batch):
     ):
         acts = interp.collect(model, batch, "L1H0")
     assert (acts.values == 2).all()
-    assert acts.intervention == "zero ablation of L1H0"
+    assert acts.intervention == "zero ablation of L1H0; your own hooks"
 
 
 def test_a_selection_keeps_values_and_meta_together(model, batch):
@@ -51,3 +51,9 @@ def test_mistakes_are_named(model, batch):
         interp.collect(model, batch, "blocks.0.attn.hook_pattern")
     with pytest.raises(InputError, match="not a Tensor"):
         interp.collect(model, batch.tokens, "L0H0")
+
+
+def test_a_mask_from_a_sorted_table_selects_the_same_rows(model, batch):
+    acts = interp.collect(model, batch, "hook_embed", role="input")
+    assert set(acts[acts.meta.sort_values("label")["shape"] == 0].meta["shape"]) == {0}
+    assert set(batch[batch.rows.sort_values("task")["task"] == "copy"].rows["task"]) == {"copy"}

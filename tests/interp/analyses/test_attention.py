@@ -61,3 +61,10 @@ def test_attention_to_sums_the_pattern_over_a_relations_keys(model, batch):
     expected = [pattern[line.row, line.pos, line.length + 1].item() for line in table.itertuples()]
     assert len(table) == batch.lengths.sum()
     assert table["L1H2"].tolist() == pytest.approx(expected, abs=1e-5)
+
+
+def test_attention_by_token_averages_to_the_heads_score(model):
+    batch = model.suite.sample(6, 10, task="sort_shape")
+    by_row = interp.attention_to(model, batch, "rest_of_group").groupby("row")["L1H0"].mean()
+    score = interp.score_heads(model, batch, "rest_of_group").query("head == 'L1H0'")
+    assert by_row.mean() == pytest.approx(score["mean"].item(), abs=1e-6)

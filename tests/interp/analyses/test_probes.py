@@ -126,3 +126,10 @@ def test_a_sweep_is_its_single_probes(model, acts):
 def test_mistakes_are_named(acts, call, message):
     with pytest.raises(InputError, match=message):
         call(acts)
+
+
+def test_special_tokens_can_be_probed_but_have_no_control(trained):
+    acts = interp.collect(trained, trained.suite.sample(12, 5), SITE, role="eos")
+    (line,) = interp.probe(acts, "task").itertuples()
+    assert line.accuracy > 0.9
+    assert np.isnan(line.control)

@@ -57,6 +57,10 @@ def test_a_users_hook_sees_whole_batches_in_order(model, batch, small_chunks, mo
 
     assert shapes == {batch.tokens.shape}
     assert scores.loc[row, list(expected)].to_dict() == pytest.approx(expected)
+    assert (scores.pop("intervention")[0], intact.pop("intervention")[0]) == (
+        "your own hooks",
+        "none",
+    )
     pd.testing.assert_frame_equal(scores.drop(row), intact.drop(row), atol=1e-4)
 
 
@@ -101,3 +105,8 @@ def test_mistakes_are_named(model, batch):
         interp.evaluate(model, batch, "roll-out")
     with pytest.raises(interp.InputError, match="other labels"):
         interp.evaluate(model, interp.Suite(labels="index").sample(1, 3))
+
+
+def test_the_papers_eos_measure_is_left_out_where_it_cannot_fail(make_model):
+    model = make_model(interp.Suite(tasks="copy", task_tokens=False))
+    assert "eos_accuracy_paper" not in interp.evaluate(model, model.suite.sample(2, 3))

@@ -71,6 +71,7 @@ def test_chunks_row_order_and_the_key_value_cache_change_nothing(trained, method
         fast = interp.evaluate(trained, batch, mode)
         with trained.hooks([("hook_embed", lambda embed, hook: None)]):
             whole = interp.evaluate(trained, batch[::-1], mode)[::-1].set_axis(fast.index)
+    del fast["intervention"], whole["intervention"]
     pd.testing.assert_frame_equal(fast, whole, atol=1e-3)
     assert fast["item_accuracy"].mean() < 0.99
 
@@ -81,7 +82,9 @@ def test_interventions_nest_and_leave_a_users_hooks_alone(model, batch):
     with interp.ablate(model, "L1H0"):
         with interp.ablate(model, "L1H2"):
             model(batch)
-            assert model.intervention == "zero ablation of L1H0; zero ablation of L1H2"
+            assert (
+                model.intervention == "zero ablation of L1H0; zero ablation of L1H2; your own hooks"
+            )
         model(batch)
     model(batch)
     assert np.array_equal(seen, [[0, 1, 0, 1], [0, 1, 1, 1], [1, 1, 1, 1]])

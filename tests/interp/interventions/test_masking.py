@@ -54,3 +54,12 @@ def test_results_mark_the_relations_that_use_the_answer(model, batch):
     with interp.keep_only(model, "L0H0", ["next_item", "eos"]):
         note = interp.evaluate(model, batch)["intervention"][0]
     assert note == "keep only next_item (uses the true answer), eos in L0H0"
+
+
+def test_an_intervention_that_can_select_nothing_is_refused(make_model):
+    model = make_model(interp.Suite(tasks="copy", task_tokens=False))
+    with pytest.raises(interp.InputError, match="no task tokens"):
+        interp.ablate(model, "L0H0", role="task")
+    for relation, role in [("task_token", None), ("same_group", None), ("next_item", "input")]:
+        with pytest.raises(interp.InputError, match=f"has a key in {relation}"):
+            interp.knock_out(model, "L0H0", relation, role=role)

@@ -82,11 +82,46 @@ def test_chunks_and_the_key_value_cache_change_nothing(trained, small_chunks, pa
         fast = interp.evaluate(trained, pairs.base, mode)
         with trained.hooks([("hook_embed", lambda embed, hook: None)]):
             whole = interp.evaluate(trained, pairs.base, mode)
+    assert whole.pop("intervention")[0] == fast.pop("intervention")[0] + "; your own hooks"
     pd.testing.assert_frame_equal(fast, whole, atol=1e-3)
     assert not fast["exact"].all()
 
 
+def test_a_path_is_measured_under_the_other_interventions(model, pairs):
+    silent = model.copy()
+    silent.blocks[0].attn.W_V.data.zero_()
+    source = model.run_with_cache(pairs.source)[1]["z", 1]
+    base = silent.run_with_cache(pairs.base)[1]
+    z = base["z", 1].clone()
+    z[:, :, 1] = source[:, :, 1]
+    last = model.blocks[1]
+    resid = last.ln2(last.ln1(base["resid_pre", 1] + z.flatten(2)) + base["mlp_out", 1])
+    with interp.patch_path(model, pairs, "L1H1", "logits"), interp.ablate(model, "L0H0"):
+        assert_same_where_real(model(pairs.base), model.unembed(resid), pairs.base)
+
+
+def test_a_sender_that_is_already_replaced_sends_nothing_more(model, pairs):
+    for other in (interp.patch(model, pairs, "L1H1"), interp.ablate(model, "L1H1")):
+        with other:
+            expected = model(pairs.base)
+        with other, interp.patch_path(model, pairs, "L1H1", "logits"):
+            assert_same_where_real(model(pairs.base), expected, pairs.base)
+
+
+def test_sources_under_different_tasks_are_not_pooled(model):
+    batch, tables = model.suite.sample(3, 5, task="copy"), []
+    for task in ("reverse", "sort_shape"):
+        with interp.patch(model, model.suite.pairs(batch, "task", to=task), "L0H0"):
+            tables.append(interp.evaluate(model, batch))
+    assert len(interp.summarize(pd.concat(tables), metrics="exact")) == 2
+
+
 def test_mistakes_are_named(model, pairs):
+    first, second = (interp.patch_path(model, pairs, each, "logits") for each in ("L0H0", "L1H0"))
+    with first, second, pytest.raises(InputError, match="do not nest"):
+        model(pairs.base)
+    with pytest.raises(InputError, match="Pass pairs"):
+        interp.patch(model, pairs.base, "L0H0")
     with interp.patch(model, pairs, "L0H0"), pytest.raises(InputError, match=r"on pairs\.base"):
         interp.evaluate(model, pairs.base[::-1])
     with pytest.raises(InputError, match="No path leads from L1H0 to L0MLP"):

@@ -73,3 +73,17 @@ def test_mistakes_are_named(model, batch):
         interp.project_out(model, SITE, np.ones((24, 2)))
     with interp.project_out(model, "L1H0", np.eye(24)), pytest.raises(InputError, match="24 units"):
         model(batch)
+
+
+def test_a_factor_with_no_effect_has_no_subspace(model, embedded):
+    labels_alone = interp.collect(model, embedded.batch, "hook_pos_embed", role="input")
+    with pytest.raises(InputError, match="'shape' has no effect"):
+        interp.feature_subspace(labels_alone, "shape")
+
+
+def test_two_subspaces_of_one_rank_have_different_names(model, embedded):
+    names = set()
+    for feature in ("shape", "color", "shape"):
+        with interp.project_out(model, SITE, interp.feature_subspace(embedded, feature)):
+            names.add(model.intervention)
+    assert len(names) == 2

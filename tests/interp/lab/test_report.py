@@ -4,6 +4,7 @@ import pytest
 
 import interp
 from interp import InputError
+from interp.files import claim
 from interp.model.passes import is_hooked
 
 
@@ -25,7 +26,7 @@ def broken(model):
 
 
 def files(folder):
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*.*"))
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("?*.*"))
 
 
 def test_each_experiment_gets_the_seed_and_a_clean_model(model, tmp_path):
@@ -41,6 +42,12 @@ def test_a_new_report_replaces_only_the_old_ones_files(model, tmp_path):
     (tmp_path / "vandal/mine.csv").write_text("mine")
     with pytest.raises(ZeroDivisionError):
         interp.write_report([inspector, broken], model, tmp_path)
+    assert "It lacks broken" in (tmp_path / "index.html").read_text()
+    assert "vandal/vandal.csv" in files(tmp_path)
+    with claim(tmp_path), pytest.raises(InputError, match="Another process"):
+        interp.write_report(inspector, model, tmp_path)
+
+    interp.write_report(inspector, model, tmp_path)
     assert files(tmp_path) == [
         "index.html",
         "inspector/state.csv",
@@ -68,6 +75,7 @@ def test_mistakes_are_named(model, tmp_path):
         ([1, 0], [1, 1], "holds in some seeds", "fast: 1 of 2 seeds"),
         ([1, 0], [0, 1], "does not hold", "fast: 0 of 2 seeds"),
         ([1, 1], [1, np.nan], "holds", "fast: 2 of 2 seeds, in part"),
+        ([1, 1], [np.nan] * 2, "holds in part", "fast: 2 of 2 seeds, in part"),
         ([0, np.nan], [np.nan, np.nan], "does not hold", "fast: 0 of 1 seeds, in part"),
         ([np.nan] * 2, [np.nan] * 2, "not run", ""),
     ],

@@ -96,6 +96,11 @@ def test_slices_keep_the_subclass(cache):
     close(single.stack_head_results(), cache.stack_head_results()[:, 0])
 
 
+def test_uneven_heads_do_not_stack(model, batch):
+    with pytest.raises(NotImplementedError, match="with_uniform_heads"):
+        model.run_with_cache(batch)[1].stack_activation("pattern")
+
+
 def test_inherited_accessors(cache):
     close(cache.stack_activation("resid_mid"), torch.stack([cache["resid_mid", i] for i in (0, 1)]))
     assert dict(zip(cache.keys(), cache.values(), strict=True)).keys() == dict(cache.items()).keys()

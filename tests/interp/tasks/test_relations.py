@@ -73,3 +73,37 @@ def test_a_built_in_relation_cannot_be_replaced():
 
     with pytest.raises(interp.InputError, match="built in"):
         interp.register_relation(eos)
+
+
+def test_a_relation_sees_text_columns_as_meta_has_them(batch):
+    def by_name(query, key):
+        return (key["role"] == "input") & (query["task"] == "copy") & (key["segment"] == "prompt")
+
+    expected = RELATIONS["input_items"].mask(batch.layout)
+    expected[batch.rows["task"] != "copy"] = False
+    assert expected.any()
+    np.testing.assert_array_equal(interp.Relation("own", by_name).mask(batch.layout), expected)
+
+
+def test_one_name_never_stands_for_two_rules(model):
+    twins = [interp.Relation("twin", RELATIONS[name].test) for name in ("eos", "self")]
+    with pytest.raises(interp.InputError, match="Two relations are named 'twin'"):
+        interp.knock_out(model, "L0H0", twins)
+    for register in (interp.register_relation, interp.register_task):
+        with pytest.raises(interp.InputError, match="with def"):
+            register(lambda *_: None)
+
+    def by(feature):
+        def made_by_a_factory(items):
+            return items[feature]
+
+        return interp.register_task(made_by_a_factory)
+
+    by("shape")
+    with pytest.warns(UserWarning, match="has a new rule"):
+        by("color")
+
+
+def test_relations_work_beside_a_task_that_is_not_registered():
+    suite = interp.Suite(tasks=["copy", interp.Task(name="absent", keys=None)])
+    assert RELATIONS["next_item"].uses_answer(suite)
