@@ -1,8 +1,12 @@
+import itertools
+
+import numpy as np
 import pandas as pd
 
 import interp
-from experiments.paper.seeds import TRAINING_LENGTHS, first_seeds, not_run, pick
+from experiments.paper.seeds import first_seeds, not_run, pick
 from interp.lab.runs import RUN_KEYS
+from training import preset
 
 # The middle three are the fast recipe with one change or two. See artifacts/configs.
 _INGREDIENTS = ["six-task", "crowded", "scaled", "crowded-scaled", "six-task-exact"]
@@ -41,9 +45,11 @@ def exact_answers(runs: interp.Runs, seed: int) -> dict:
 def long_sequences(runs: interp.Runs, seed: int) -> dict:
     """Beyond the paper: four times the training length
 
-    six-task-long has a larger pool of labels, and is also trained on at most 25 items. Its accuracy
-    by length is read from the recorded run. The rest is recomputed from the weights: free decoding
-    of 100 sequences a task of length 100, and where the teacher-forced mistakes on them fall.
+    six-task-long has 100 labels, and is trained on 10 to 25 items. Its accuracy by length is read
+    from the recorded run. The rest is recomputed from the weights: free decoding of 100 sequences a
+    task of length 100, and where the teacher-forced mistakes on them fall. If attention that is
+    spread over too many keys caused those mistakes, sharpening it would remove them, so the last
+    table multiplies one layer's scores at a time, in the tasks that have mistakes.
     """
     if not (models := runs.models("six-task-long")):
         return not_run()
@@ -52,19 +58,25 @@ def long_sequences(runs: interp.Runs, seed: int) -> dict:
         ["task", "length"], _METRICS, "metric", "mean"
     )
     by_length = by_length.groupby(["task", "length", "metric"], sort=False, as_index=False).mean()
-    lines = by_length.assign(low=by_length["mean"], high=by_length["mean"])
+    # One length has too few rows to show mistakes this rare.
+    ends = (25 + 15 * np.ceil((by_length["length"] - 25) / 15)).clip(lower=25)
+    lines = by_length.groupby(["task", ends, "metric"], sort=False)["mean"].mean().reset_index()
+    lines = lines.assign(low=lines["mean"], high=lines["mean"])
     results: dict[str, object] = {
-        "teacher-forced accuracy by length": interp.plot_summary(
-            lines, "length", "task", shade=TRAINING_LENGTHS
+        "teacher-forced accuracy, over the 15 lengths up to each point": interp.plot_summary(
+            lines, "length", "task", shade=preset("six-task-long").recipe.lengths
         ),
         "by length: data": by_length,
     }
     for title, model in first_seeds(models).items():
         batch = _a_sequence_per_row(model.suite, 100, (100, 100), seed)
         scores = interp.evaluate(model, batch, "free")
+        is_hard = scores.groupby("task")["label_accuracy"].transform("min") < 1
         scores = pd.concat([scores.assign(task="all"), scores])
         results[f"{title}: at length 100"] = interp.summarize(scores, "task", "exact", seed=seed)
         results[f"{title}: mistakes"] = _mistakes(model, batch)
+        if is_hard.any():
+            results[f"{title}: sharper attention"] = _sharpened(model, batch[is_hard], seed)
     return results
 
 
@@ -90,3 +102,12 @@ def _mistakes(model: interp.Transformer, batch: interp.Batch) -> pd.DataFrame:
     steps.loc[steps["step"] == 0, "kind_of_step"] = "first"
     groups = steps.groupby(["kind_of_step", "wrong"])["on_next_item"]
     return groups.agg(steps="count", attention_on_next_item="mean").reset_index()
+
+
+def _sharpened(model: interp.Transformer, batch: interp.Batch, seed: int) -> pd.DataFrame:
+    tables = [interp.evaluate(model, batch).assign(layer="none", factor=1.0)]
+    for layer, factor in itertools.product(range(model.cfg.n_layers), (0.8, 1.25)):
+        edited = model.copy()
+        edited.blocks[layer].attn.W_Q.data *= factor
+        tables.append(interp.evaluate(edited, batch).assign(layer=str(layer), factor=factor))
+    return interp.summarize(pd.concat(tables), ["layer", "factor"], "exact", seed=seed)
