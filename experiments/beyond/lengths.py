@@ -71,7 +71,7 @@ def long_sequences(runs: interp.Runs, seed: int) -> dict:
     for title, model in first_seeds(models).items():
         batch = _a_sequence_per_row(model.suite, 100, (100, 100), seed)
         scores = interp.evaluate(model, batch, "free")
-        is_hard = scores.groupby("task")["label_accuracy"].transform("min") < 1
+        is_hard = scores.groupby("task")["item_accuracy"].transform("min") < 1
         scores = pd.concat([scores.assign(task="all"), scores])
         results[f"{title}: at length 100"] = interp.summarize(scores, "task", "exact", seed=seed)
         results[f"{title}: mistakes"] = _mistakes(model, batch)

@@ -56,6 +56,7 @@ def plot_summary(
                 shift = 0.6 * (index - (len(series) - 1) / 2) / len(series)
                 places = _name_axis(axis, summary[x].unique()).get_indexer(own[x]) + shift
                 _dots(axis, places, own["mean"], own, marker=MARKERS[index % len(MARKERS)], **look)
+        axis.ticklabel_format(axis="y", useOffset=False)
         if shade:
             axis.axvspan(*shade, color=GREY, alpha=0.12, lw=0)
     style.legend(figure, axes, hue and plain(hue))
