@@ -120,7 +120,7 @@ def edited(batch):
         (lambda m, b: m(torch.tensor([[1, 10**6]])), "outside this suite's range"),
         (lambda m, b: m(torch.tensor([[-1]])), "outside this suite's range"),
         (lambda m, b: m(b.tokens.float()), "integer token ids"),
-        (lambda m, b: m(b.tokens[:0]), "integer token ids"),
+        (lambda m, b: m(b.tokens[:0]), "are empty"),
         (lambda m, b: m(b.tokens.flip(1)), "Pad on the right"),
         (lambda m, b: m(b.prompts, return_type="loss"), "needs an answer"),
         (lambda m, b: m(b.tokens, stop_at_layer=3), "Unknown layer"),
