@@ -35,7 +35,7 @@ def check_choice(kind: str, value: object, choices: Iterable[object]) -> None:
 def check_choices(kind: str, values: str | Iterable[str], choices: Iterable[str]) -> list[str]:
     """One name or several, as a list without repeats. An empty selection is a mistake."""
     known = list(choices)
-    names = list(dict.fromkeys(values)) if _is_collection(values) else [values]
+    names = list(dict.fromkeys(values)) if is_collection(values) else [values]
     if not names:
         raise InputError(f"No {kind} was selected. Name at least one.")
     for name in names:
@@ -48,5 +48,5 @@ def check_type(value: object, kind: type, wanted: str) -> None:
         raise InputError(f"Pass {wanted}, not a {type(value).__name__}.")
 
 
-def _is_collection(value: object) -> bool:
+def is_collection(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str)

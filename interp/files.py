@@ -72,10 +72,14 @@ def claim(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def is_leftover(path: Path) -> bool:
+    """What a lock or an interrupted write leaves."""
+    return path.name == LOCK or path.suffix == PARTIAL_SUFFIX
+
+
 def holds_files(folder: Path) -> bool:
-    """Apart from what a lock or an interrupted write leaves."""
     try:
-        return any(path.name != LOCK and path.suffix != PARTIAL_SUFFIX for path in folder.glob("*"))
+        return not all(map(is_leftover, folder.glob("*")))
     except OSError as error:
         raise cannot_write(folder, error) from error
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from interp.errors import InputError
-from interp.files import LOCK, PARTIAL_SUFFIX, claim, read_bytes, write_atomically
+from interp.files import claim, is_leftover, read_bytes, write_atomically
 from interp.model.storage import RECORD
 from training.api import train
 from training.config import Config
@@ -74,8 +74,7 @@ def _stretch(
 
 
 def _pack(folder: Path) -> Files:
-    paths = (path for path in folder.rglob("*") if path.is_file())
-    kept = (path for path in paths if path.name != LOCK and path.suffix != PARTIAL_SUFFIX)
+    kept = (path for path in folder.rglob("*") if path.is_file() and not is_leftover(path))
     return {path.relative_to(folder).as_posix(): read_bytes(path) for path in kept}
 
 

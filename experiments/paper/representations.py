@@ -8,6 +8,7 @@ from experiments.paper.seeds import (
     by_seed,
     figure,
     first_seeds,
+    first_titles,
     judge,
     measure,
     not_run,
@@ -52,7 +53,7 @@ def input_embeddings(runs: interp.Runs) -> dict:
     )
 
     results: dict[str, object] = {}
-    for title, key in first_seeds({key: key for key in models}).items():
+    for key, title in first_titles(models).items():
         results |= _pictures(title, parts[key], interp.project(embeddings[key]))
     return results | judge(claims.EMBEDDINGS_FAVOUR_SORT_KEYS, columns, needs="shape")
 
@@ -68,7 +69,7 @@ def layer_0_variance(runs: interp.Runs, seed: int) -> dict:
     """
     if not (models := runs.models("six-task")):
         return not_run(claims.LAYER_0_REWEIGHTS)
-    titles = {key: title for title, key in first_seeds({key: key for key in models}).items()}
+    titles = first_titles(models)
     results, tables = dict[str, object](), {}
     for key, model in models.items():
         batch = model.suite.sample(200, 30, seed=seed)
@@ -174,7 +175,7 @@ def last_layer(runs: interp.Runs, seed: int) -> dict:
     """
     if not (models := runs.models("six-task")):
         return not_run(claims.NEXT_ITEM_DOMINATES, claims.TWO_ITEMS_ARE_HARDER)
-    titles = {key: title for title, key in first_seeds({key: key for key in models}).items()}
+    titles = first_titles(models)
     results, lines = dict[str, object](), {}
     for key, model in models.items():
         batch = model.suite.sample(2_000, 2, seed=seed)

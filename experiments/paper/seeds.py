@@ -61,12 +61,16 @@ def stacked(tables: Mapping[Key, pd.DataFrame]) -> pd.DataFrame:
     return pd.concat(tables, names=RUN_KEYS).reset_index(RUN_KEYS).reset_index(drop=True)
 
 
-def first_seeds(models: Mapping[Key, Any]) -> dict[str, Any]:
-    """The lowest seed of each name and recipe, by title. Pictures show it, never the best seed."""
+def first_titles(keys: Iterable[Key]) -> dict[Key, str]:
+    """A title for the lowest seed of each name and recipe. Pictures show it, never the best."""
     firsts: dict[tuple[str, str], Key] = {}
-    for key in models:
+    for key in keys:
         firsts[key[:2]] = min(firsts.get(key[:2], key), key)
-    return {"{}, {} recipe, seed {}".format(*key): models[key] for key in firsts.values()}
+    return {key: "{}, {} recipe, seed {}".format(*key) for key in firsts.values()}
+
+
+def first_seeds(models: Mapping[Key, Any]) -> dict[str, Any]:
+    return {title: models[key] for key, title in first_titles(models).items()}
 
 
 def judge(claim: interp.Claim, columns: Mapping[str, pd.Series], needs: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
-from interp.errors import InputError, check_choice, check_choices, check_type
+from interp.errors import InputError, check_choice, check_choices, check_type, is_collection
 from interp.tasks.layout import Layout, Roles
 from interp.tasks.rules import function_name
 from interp.tasks.suite import Suite
@@ -81,8 +81,7 @@ def find_relations(relations: Relations | None) -> list[Relation]:
     """Relations by name or as they are. None means every registered one."""
     if relations is None:
         return list(RELATIONS.values())
-    is_several = isinstance(relations, Iterable) and not isinstance(relations, str)
-    given: Any = relations if is_several else [relations]
+    given: Any = relations if is_collection(relations) else [relations]
     found: dict[str, Relation] = {}
     for each in given:
         if not isinstance(each, Relation):
