@@ -3,7 +3,7 @@
 - Rows are packed end to end, so nothing is computed for padding.
 - The last layer runs only at the positions that are scored.
 - Layer 0 has no norm before it, so it reads a token's units, which are fewer than d_model.
-- A wide head attends to its input directly: W_K joins W_Q, and W_V is applied after mixing.
+- A few wide heads attend to their input directly: W_K joins W_Q, and W_V is applied after mixing.
 """
 
 import einops
@@ -61,18 +61,18 @@ def _add_attention(
 ) -> Float[Tensor, "query d_model"]:
     """The stream plus attention's output, where the stream is `x @ basis`."""
     W_Q, W_K, W_V = (W if basis is None else basis @ W for W in (attn.W_Q, attn.W_K, attn.W_V))
-    n_heads, width, d_head = W_Q.shape
+    _, width, d_head = W_Q.shape
     if isinstance(sharpness, float):
         W_Q, scaled = W_Q * sharpness, x
     else:
         scaled = x * sharpness[:, None]
 
-    if n_heads == 1 and d_head >= width:
-        keys = source[:, None]
-        z = _attend(_project(scaled, W_Q @ W_K.mT), keys, keys, groups) @ W_V[0]
+    if width <= 2 * d_head:  # then W_Q @ W_K.mT is no larger than its two factors
+        mixed = _attend(_project(scaled, W_Q @ W_K.mT), [source], groups)
+        z = (mixed.transpose(0, 1) @ W_V).transpose(0, 1)
     else:
-        z = _attend(_project(scaled, W_Q), _project(source, W_K), _project(source, W_V), groups)
-    return z + x if basis is None else torch.addmm(z, x, basis)
+        z = _attend(_project(scaled, W_Q), [_project(source, W) for W in (W_K, W_V)], groups)
+    return z.flatten(1) + x if basis is None else torch.addmm(z.flatten(1), x, basis)
 
 
 def _project(
@@ -83,40 +83,39 @@ def _project(
 
 
 def _attend(
-    q: Float[Tensor, "query head d_head"],
-    k: Float[Tensor, "key head d_head"],
-    v: Float[Tensor, "key head d_head"],
+    queries: Float[Tensor, "query head width"],
+    memories: list[Float[Tensor, "key *head width"]],
     groups: list[Group],
-) -> Float[Tensor, "query width"]:
-    longest = max(n_keys for _, _, n_keys in groups)
-    future = q.new_full((longest, longest), -torch.inf).triu(1)
+) -> Float[Tensor, "query head width"]:
+    """`memories` is each head's keys and values, or one tensor that serves all heads as both.
 
-    def by_group(packed: Tensor, sizes: list[int]) -> list[Tensor]:
-        parts = zip(groups, packed.split(sizes), strict=True)
-        return [part.view(n, -1, *part.shape[1:]).transpose(1, 2) for (n, _, _), part in parts]
-
-    queries = by_group(q, [n * size for n, size, _ in groups])
-    keys = by_group(k, key_sizes := [n * size for n, _, size in groups])
-    values = keys if v is k else by_group(v, key_sizes)
+    In that case the heads are run as one, which has that many times the queries.
+    """
+    shape = memories[0].shape[1:]
+    repeats, longest = queries[0].numel() // shape.numel(), max(size for _, _, size in groups)
+    future = queries.new_full((longest, longest), -torch.inf).triu(1).repeat_interleave(repeats, 0)
+    parts = [queries.split([n * size for n, size, _ in groups])]
+    parts += [each.split([n * size for n, _, size in groups]) for each in memories]
     mixed = []
-    for (n, n_queries, n_keys), q, k, v in zip(groups, queries, keys, values, strict=True):
-        mask = future[n_keys - n_queries : n_keys, :n_keys]
-        mixed.append(_mix(q, k, v, mask).transpose(1, 2).reshape(n * n_queries, -1))
-    return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
+    for (n, n_queries, n_keys), *packed in zip(groups, *parts, strict=True):
+        mask = future[repeats * (n_keys - n_queries) : repeats * n_keys, :n_keys]
+        mixed.append(_mix(mask, *(each.view(n, -1, *shape) for each in packed)).flatten())
+    return (torch.cat(mixed) if len(mixed) > 1 else mixed[0]).view(queries.shape)
 
 
 def _mix(
-    q: Float[Tensor, "batch head query d_head"],
-    k: Float[Tensor, "batch head key d_head"],
-    v: Float[Tensor, "batch head key d_head"],
     mask: Float[Tensor, "query key"],
-) -> Float[Tensor, "batch head query d_head"]:
-    """On a CPU the fused kernel is very slow in bfloat16, but in float32 it wins on a few rows."""
-    if q.dtype == torch.bfloat16 and len(q) >= _MANY_ROWS:
-        return (q @ k.mT + mask).softmax(-1) @ v
-    with torch.autocast(q.device.type, enabled=False):
-        wide = torch.promote_types(q.dtype, torch.float32)
-        z = F.scaled_dot_product_attention(
-            q.to(wide), k.to(wide), v.to(wide), mask.to(wide), scale=1.0
-        )
-    return z.to(q.dtype)
+    q: Float[Tensor, "batch query *head width"],
+    *memories: Float[Tensor, "batch key *head width"],
+) -> Float[Tensor, "batch query *head width"]:
+    """On a CPU, bfloat16 pays only on many rows, and the fused kernel is very slow in it."""
+    is_narrow = q.dtype == torch.bfloat16
+    if is_narrow and len(q) < _MANY_ROWS:
+        with torch.autocast(q.device.type, enabled=False):
+            return _mix(*(each.float() for each in (mask, q, *memories))).bfloat16()
+    if len(memories) == 1:
+        return torch.baddbmm(mask, q, memories[0].mT).softmax(-1).bmm(memories[0])
+    q, k, v = (each.transpose(1, 2) for each in (q, *memories))
+    if is_narrow:
+        return ((q @ k.mT + mask).softmax(-1) @ v).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=1.0).transpose(1, 2)
