@@ -10,12 +10,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 import interp
 import training
 from benchmarks.peer import Peer
-from benchmarks.timing import medians
+from benchmarks.timing import medians, profile
 from interp.errors import check_choices
 from training.data import training_batches
 from training.learner import Learner, choose_precision
@@ -36,14 +35,13 @@ def step() -> Iterator[str]:
     square = torch.ones(2048, 2048, dtype=getattr(torch, precision))
     work = {"ours": ours, "peer": lambda: peer.step(batches(next(peer_steps)))}
     times = medians(work, 30) | medians({"product": lambda: square @ square}, 10)
-    with FlopCounterMode(display=False) as counter:
-        ours()
-    flops, peak = counter.get_total_flops(), 2 * len(square) ** 3 / times["product"]
+    peak = 2 * len(square) ** 3 / times["product"]
     yield f"training step, {precision}: {_compared(times, 'peer')}"
-    yield (
-        f"  {flops / 1e9:.1f} GFLOP of matrix products, at {flops / times['ours'] / peak:.0%} of "
-        f"the measured peak of {peak / 1e9:.0f} GFLOP/s"
-    )
+    yield f"  the measured matrix-product peak is {peak / 1e9:.0f} GFLOP/s"
+    profiles = {name: profile(function, 20) for name, function in work.items()}
+    for name, (flops, _) in profiles.items():
+        yield f"  {name}: {flops / 1e9:.1f} GFLOP, at {flops / times[name] / peak:.0%} of the peak"
+    yield f"  our time: {profiles['ours'][1]}"
 
 
 def rollout() -> Iterator[str]:
@@ -58,6 +56,8 @@ def rollout() -> Iterator[str]:
     times = medians(work | {"peer": partial(peer.generate, batch)}, 3, warm_up=False)
     yield f"rollout of 1,200 sequences: {_compared(times, 'peer')}"
     yield f"  under ablate: {_compared(times, 'ablated')}"
+    flops, shares = profile(work["ours"], 1)
+    yield f"  ours: {flops / 1e9:.0f} GFLOP; {shares}"
 
 
 def cache() -> Iterator[str]:
@@ -73,13 +73,15 @@ def cache() -> Iterator[str]:
 def memory() -> Iterator[str]:
     """Each size in a fresh process, whose peak includes Python and torch. Linux only."""
     script = """
-import re, sys, time, interp
+import pickle, re, sys, time, interp
 model, started = interp.load("six-task"), time.perf_counter()
-table = interp.evaluate(model, model.suite.sample(int(sys.argv[1]), (26, 50), even_lengths=True))
+batch = model.suite.sample(int(sys.argv[1]), (26, 50), even_lengths=True)
+table = interp.evaluate(model, batch)
 peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 print(f"{len(table):,} sequences in {time.perf_counter() - started:.0f} s:",
       f"peak {peak / 1e6:.0f} MB,",
-      f"of which the results table is {table.memory_usage(deep=True).sum() / 1e6:.0f} MB")
+      f"of which the results table is {table.memory_usage(deep=True).sum() / 1e6:.0f} MB",
+      f"and the sample {len(pickle.dumps(batch)) / 1e6:.0f} MB")
 """
     for sequences in ("12500", "125000"):
         yield subprocess.check_output([sys.executable, "-c", script, sequences], text=True).strip()

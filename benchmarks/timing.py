@@ -1,8 +1,13 @@
-"""Time several things side by side."""
+"""Time several things side by side, and profile one."""
 
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
+
+import torch
+
+_PRODUCTS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"}
 
 
 def medians(
@@ -16,3 +21,27 @@ def medians(
             function()
             seconds[name].append(time.perf_counter() - started)
     return {name: statistics.median(each[warm_up:]) for name, each in seconds.items()}
+
+
+def profile(work: Callable[[], object], rounds: int) -> tuple[float, str]:
+    """The floating-point operations of a round's matrix products, and where its time goes.
+
+    Fused attention counts in the time only. torch's FlopCounterMode cannot be used: it attaches
+    hooks, which would send our model down the plain path.
+    """
+    with torch.profiler.profile(with_flops=True, record_shapes=True) as profiler:
+        started = time.perf_counter()
+        for _ in range(rounds):
+            work()
+        total = time.perf_counter() - started
+    flops, seconds = 0.0, defaultdict[str, float](float)
+    for event in profiler.key_averages(group_by_input_shape=True):
+        if event.key in _PRODUCTS:
+            flops += event.flops / rounds
+            by_vector = any(len(shape) == 3 and shape[1] == 1 for shape in event.input_shapes)
+            kind = "matrix-vector products" if by_vector else "matrix products"
+        else:
+            kind = "fused attention" if "scaled_dot_product" in event.key else "other operators"
+        seconds[kind] += event.self_cpu_time_total / 1e6
+    seconds["outside torch"] = total - sum(seconds.values())
+    return flops, ", ".join(f"{kind} {each / total:.0%}" for kind, each in sorted(seconds.items()))

@@ -5,6 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp import Batch, Transformer
+from interp.allocator import reuse_freed_memory
 from interp.model.loss import is_scored, loss_weights, token_losses
 from interp.model.packed import can_pack, packed_logits
 from training.recipes import Recipe
@@ -15,6 +16,7 @@ class Learner:
 
     def __init__(self, model: Transformer, recipe: Recipe, precision: str) -> None:
         self.model, self.recipe, self.precision = model, recipe, precision
+        reuse_freed_memory()
         matrices = [each for each in model.parameters() if each.ndim > 1]
         vectors = [each for each in model.parameters() if each.ndim == 1]
         groups: list[dict] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]

@@ -11,6 +11,7 @@ from transformer_lens.utilities import Slice
 from interp.errors import InputError, check_choices
 from interp.model.architecture import Config
 from interp.model.cache import ActivationCache, position_axis
+from interp.model.passes import is_hooked
 
 Names = str | Iterable[str] | Callable[[str], bool] | None
 Hooks = Sequence[tuple[Any, Callable]]
@@ -25,6 +26,8 @@ _SWITCHES = {
 
 class Hookable(HookedRootModule):
     cfg: Config
+    # Whether something may yet edit an activation in place, after a cache has been given it.
+    _may_edit = True
 
     def set_use_attn_result(self, use_attn_result: bool) -> None:
         self.cfg.use_attn_result = use_attn_result
@@ -66,7 +69,13 @@ class Hookable(HookedRootModule):
         remove_batch_dim: bool = False,
         **kwargs: Any,
     ) -> tuple[Any, ActivationCache | dict[str, Tensor]]:
-        output, stored = super().run_with_cache(*args, remove_batch_dim=remove_batch_dim, **kwargs)
+        self._may_edit = is_hooked(self) or kwargs.get("stop_at_layer") is not None
+        try:
+            output, stored = super().run_with_cache(
+                *args, remove_batch_dim=remove_batch_dim, **kwargs
+            )
+        finally:
+            self._may_edit = True
         cache = ActivationCache(stored, self, has_batch_dim=not remove_batch_dim)
         return output, cache if return_cache_object else stored
 
@@ -89,10 +98,11 @@ class Hookable(HookedRootModule):
                     f"remove_batch_dim needs one row, and this batch has {len(tensor)}."
                 )
             kept = positions.apply(tensor.detach(), dim=position_axis(hook.name))
-            # A copy, so that a later edit in place cannot change what was recorded.
-            stored[hook.name + suffix] = (kept[0] if remove_batch_dim else kept).to(
-                device, copy=True
-            )
+            # Each entry owns its memory, and a slice does not keep the whole alive.
+            is_shared = any(kept.data_ptr() == each.data_ptr() for each in stored.values())
+            copy = self._may_edit or is_shared or bool(suffix) or kept.shape != tensor.shape
+            kept = kept[0] if remove_batch_dim else kept
+            stored[hook.name + suffix] = kept.to(device, copy=copy)
 
         self.is_caching = True
         forward = [(name, partial(store, suffix="")) for name in names]

@@ -31,7 +31,8 @@ class LayerNorm(nn.Module):
         if not (is_hooked(self.hook_scale) or is_hooked(self.hook_normalized)):
             return F.layer_norm(x, self.w.shape, self.w, self.b, self.eps)
         x = x - x.mean(-1, keepdim=True)
-        scale = self.hook_scale((x.square().mean(-1, keepdim=True) + self.eps).sqrt())
+        variance = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1]
+        scale = self.hook_scale((variance + self.eps).sqrt())
         return torch.addcmul(self.b, self.hook_normalized(x / scale), self.w)
 
 

@@ -18,6 +18,7 @@ from jaxtyping import Bool, Float, Int, Integer
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
+from interp.allocator import reuse_freed_memory
 from interp.errors import InputError, check_type
 from interp.tasks import Batch, Layout, Relation, Roles, Suite
 
@@ -166,6 +167,7 @@ def chunks(
     if has_foreign_hooks(model):
         yield np.arange(len(sizes))
         return
+    reuse_freed_memory()
     order = np.argsort(sizes, kind="stable")
     # The longest go first, so that later chunks fit in memory that has already been allocated.
     end = len(order)

@@ -10,6 +10,7 @@ SINGLE = interp.Suite(tasks=["sort_shape"], task_tokens=False)
 CASES = [
     {},
     {"d_model": 96},  # wider than the units, so layer 0 attends to them directly
+    {"heads": (2, 2), "d_model": 96},  # two heads share their keys, in each layer
     {"heads": (3, 1, 2), "length_scaling": True},
     {"heads": (1, 1), "d_model": 96, "length_scaling": True},
     {"heads": (2,), "encoding": "sinusoidal", "suite": SINGLE},

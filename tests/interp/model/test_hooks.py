@@ -155,6 +155,25 @@ def test_caches_hold_detached_copies_of_what_was_asked_for(model, batch, how):
     assert torch.equal(cache[name], expected)
 
 
+@pytest.mark.parametrize("options", [{}, {"stop_at_layer": 1}, {"pos_slice": (2, 5)}])
+def test_no_two_cache_entries_share_memory_with_each_other_or_the_output(model, batch, options):
+    output, cache = model.run_with_cache(batch.tokens, **options)
+    tensors = [*cache.values(), output.detach()]
+    for number, tensor in enumerate(tensors):
+        tensor.fill_(number)
+    for number, tensor in enumerate(tensors):
+        assert (tensor == number).all()
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+def test_caching_hooks_that_stay_attached_are_safe_from_later_hooks(model, batch):
+    name, expected = "blocks.0.hook_resid_post", model(batch.tokens, stop_at_layer=1)
+    _, cache = model.run_with_cache(batch.tokens, names_filter=name, reset_hooks_end=False)
+    model.add_hook("blocks.1.hook_resid_pre", lambda activation, hook: activation.zero_())
+    model(batch.tokens)
+    assert torch.equal(cache[name], expected)
+
+
 def test_pos_slice_cuts_positions_at_every_hook(switched_on):
     tokens = switched_on.suite.sample(1, 4, task="copy").tokens
     _, whole = switched_on.run_with_cache(tokens)
