@@ -222,12 +222,16 @@ def report(
     runs: Runs = None,
     only: Only = None,
     seed: Seed = 0,
+    processes: Annotated[
+        int | None, Option(help="Experiments at once. [default: one a core, up to 4]")
+    ] = None,
 ) -> None:
     """Test the paper's claims, and write them with their figures as one offline page."""
     from experiments.report import built_in, run_with_progress
 
     out = out or Path("reports", "other" if model or runs or only else "main")
-    print(run_with_progress(built_in(model, runs), only or [], model, runs, out, seed, "cpu"))
+    found = built_in(model, runs)
+    print(run_with_progress(found, only or [], model, runs, out, seed, processes=processes))
 
 
 def main() -> None:

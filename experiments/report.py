@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import joblib
 from rich import progress as bars
 from rich.console import Console
 
@@ -11,6 +12,9 @@ from experiments import beyond, one_model, paper
 from interp.errors import InputError, check_choices
 from training import PRESETS, Config, preset
 from training.config import stored_config
+
+# Each holds about a gigabyte, and with more the longest experiment sets the time anyway.
+_MOST_PROCESSES = 4
 
 
 def built_in(model: str | None, runs: Path | None) -> tuple[interp.Experiment, ...]:
@@ -27,12 +31,15 @@ def run_with_progress(
     runs: Path | None,
     out: Path,
     seed: int,
-    device: str,
+    device: str = "cpu",
+    processes: int | None = 1,
 ) -> Path:
     by_name = {each.name: each for each in experiments}
     chosen = [by_name[name] for name in check_choices("experiment", only or by_name, by_name)]
     loaded = None if model is None else interp.load(model, device)
     found, console = None if runs is None else _checked_runs(runs), Console(stderr=True)
+    if processes is None:
+        processes = min(joblib.cpu_count(), _MOST_PROCESSES)
     columns = (
         bars.SpinnerColumn(),
         "{task.description}",
@@ -55,7 +62,9 @@ def run_with_progress(
             if not console.is_terminal:
                 console.print(f"{done + 1}/{len(chosen)} {experiment.name}", highlight=False)
 
-        return interp.write_report(chosen, loaded, out, runs=found, seed=seed, on_start=show)
+        return interp.write_report(
+            chosen, loaded, out, runs=found, seed=seed, processes=processes, on_start=show
+        )
 
 
 def _checked_runs(folder: Path) -> interp.Runs:

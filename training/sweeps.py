@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import joblib
 import pandas as pd
 from rich.console import Console
 
@@ -122,8 +123,7 @@ def _trainers(
             yield partial(cluster.train_on, client, options), processes or cluster.RUNS_AT_ONCE
         return
     check_device(options["device"])
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    yield partial(_train_in_a_process, options), processes or cores or 1
+    yield partial(_train_in_a_process, options), processes or joblib.cpu_count()
 
 
 def _train_in_a_process(options: dict[str, Any], config: Config, folder: Path) -> None:

@@ -3,10 +3,12 @@
 import base64
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import joblib
 import matplotlib.figure
 import pandas as pd
 
@@ -24,6 +26,7 @@ from interp.files import (
 from interp.lab.claims import Verdict
 from interp.lab.experiment import Experiment
 from interp.lab.runs import Runs
+from interp.limits import check_whole
 from interp.model import Transformer
 from interp.model.storage import checksum, library_versions, weight_bytes
 from interp.views import AttentionView, html, style
@@ -40,12 +43,14 @@ def write_report(
     *,
     runs: Runs | None = None,
     seed: int = 0,
+    processes: int = 1,
     on_start: Callable[[Experiment], None] | None = None,
 ) -> Path:
     """Write `out/index.html`, and a folder of files per experiment. Returns the page's path.
 
     `runs` defaults to the shipped ones. A report that is already in `out` is replaced. If an
-    experiment fails, those before it are still written, and the page says where it stopped.
+    experiment fails, those that are done are still written, and the page says where it stopped.
+    With more `processes`, that many experiments run at once, each in a process of its own.
     """
     chosen = [experiments] if isinstance(experiments, Experiment) else list(experiments)
     if not chosen or len({each.name for each in chosen}) < len(chosen):
@@ -55,19 +60,30 @@ def write_report(
         raise InputError("An experiment takes a model. Pass one.")
     model = model if "model" in needs else None
     runs = (runs or Runs()) if "runs" in needs else None
-    folder = as_path(out)
+    folder, processes = as_path(out), min(check_whole("processes", processes), len(chosen))
     _earlier_files(folder)  # before the lock adds a file to someone's folder
-    with claim(folder):
+    with claim(folder), closing(_results(chosen, (model, runs, seed), processes)) as results:
         report = _Report(folder, model, runs, seed)
         try:
             for each in chosen:
                 if on_start:
                     on_start(each)
-                report.add(each, each.run(model, runs, seed))
+                report.add(each, next(results))
         finally:
             if report.sections:
                 report.finish(left_out=[each.name for each in chosen[len(report.sections) :]])
     return folder / "index.html"
+
+
+def _results(
+    experiments: list[Experiment], inputs: tuple, processes: int
+) -> Generator[dict[str, Any], None, None]:
+    """In order. Nothing starts until the first is asked for."""
+    if processes == 1:
+        yield from (each.run(*inputs) for each in experiments)
+    else:
+        pool = joblib.Parallel(processes, return_as="generator", batch_size=1, max_nbytes=None)
+        yield from pool(joblib.delayed(each.run)(*inputs) for each in experiments)
 
 
 class _Report:

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -35,6 +37,26 @@ def test_each_experiment_gets_the_seed_and_a_clean_model(model, tmp_path):
     assert "hooked,False" in (tmp_path / "inspector/state.csv").read_text()
     assert "Leaves its hooks on" in page.read_text()
     assert not is_hooked(model)
+
+
+def test_other_processes_write_the_same_files(model, tmp_path):
+    @interp.experiment
+    def weights(model, seed):
+        return {"sum": pd.Series([model.W_U.sum().item() + seed]), "pid": pd.Series([os.getpid()])}
+
+    written = []
+    for processes in (1, 2):
+        out = tmp_path / str(processes)
+        interp.write_report([vandal, weights, inspector], model, out, seed=3, processes=processes)
+        written.append({name: (out / name).read_text() for name in files(out)})
+    differing = {name for name, text in written[0].items() if written[1][name] != text}
+    assert differing == {"weights/pid.csv", "index.html"}
+
+    def refusing():
+        raise InputError("Not this.")
+
+    with pytest.raises(InputError, match="Not this"):
+        interp.write_report([inspector, interp.experiment(refusing)], model, out, processes=2)
 
 
 def test_a_new_report_replaces_only_the_old_ones_files(model, tmp_path):
