@@ -56,14 +56,18 @@ def head_placement(runs: interp.Runs) -> dict:
     final = pick(runs.metrics, name=list(TABLE_S3), lengths="longer", mode="rollout", task="all")
     items = by_seed(final, "item_accuracy", TABLE_S3)
 
-    def lead(pairs: list[tuple[tuple[int, int], tuple[int, int]]]) -> pd.Series:
-        leads = [items[six_task_name(a)] - items[six_task_name(b)] for a, b in pairs]
-        return pd.concat(leads, axis=1).mean(axis=1, skipna=False)
+    def leads(pairs: list[tuple[tuple[int, int], tuple[int, int]]]) -> pd.DataFrame:
+        differences = [items[six_task_name(a)] - items[six_task_name(b)] for a, b in pairs]
+        return pd.concat(differences, axis=1)
 
+    mirrored = leads([((1, n), (n, 1)) for n in _HEAD_COUNTS])
+    both = leads([((n, n), (1, n)) for n in _HEAD_COUNTS]).mean(axis=1, skipna=False)
     columns = {
         "one_one": items[six_task_name((1, 1))],
-        "second_lead": lead([((1, n), (n, 1)) for n in _HEAD_COUNTS]),
-        "both_lead": lead([((n, n), (1, n)) for n in _HEAD_COUNTS]),
+        "second_lead": mirrored.mean(axis=1),
+        "values_of_n": mirrored.count(axis=1),
+        # Left out unless every architecture has been run, which marks the seed "in part".
+        "both_lead": both.where(mirrored.notna().all(axis=1)),
     }
     heads = final["name"].map(lambda name: str(list(TABLE_S3[name]["architecture"]["heads"])))
     summary = over_seeds(final.assign(heads=heads), ["heads"], ["item_accuracy"])

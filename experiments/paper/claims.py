@@ -43,7 +43,8 @@ HEADS_BELONG_IN_LAYER_1 = Claim(
     "[1,1] cannot learn six tasks, and extra heads help more in the second layer than the first.",
     ["one_one < 0.9", "second_lead > 0", "both_lead <= 0.02"],
     "Item accuracy under rollout on lengths 26-50. second_lead is [1,n] less [n,1], and both_lead "
-    "is [n,n] less [1,n], each averaged over n.",
+    "is [n,n] less [1,n], each averaged over n. Where only some n have been run, second_lead is "
+    "over those and both_lead is left out.",
     "[1,1] and [n,1] are worst, and [1,n] is comparable with [n,n] (Fig 3B).",
 )
 ERRORS_ARE_MILD = Claim(

@@ -56,6 +56,14 @@ def test_head_placement_compares_mirrored_architectures():
     assert verdict.verdict == "does not hold"
 
 
+def test_a_few_architectures_test_head_placement_in_part():
+    scores = {"six-task-1-1": 0.4, "six-task": 0.9, "six-task-4-1": 0.6}
+    metrics = [line(name, 0, score, mode="rollout") for name, score in scores.items()]
+    verdict = architectures.head_placement(recorded(metrics=metrics))["claim 5"]
+    assert verdict.table.loc[0, ["second_lead", "values_of_n"]].tolist() == pytest.approx([0.3, 1])
+    assert verdict.verdict == "holds in part"
+
+
 def test_the_sort_key_leads_and_comes_sooner():
     metrics, curves = [], []
     for task in TASKS:
