@@ -32,6 +32,19 @@ def _example(line: str) -> dict[str, Any]:
     return {"epilog": f"\b\nExample:\n  sortlens {line}"}  # \b stops the line from wrapping
 
 
+@app.callback()
+def before_any_command(
+    files: Annotated[
+        list[Path] | None,
+        Option("--import", help="First run this Python file, to register its tasks."),
+    ] = None,
+) -> None:
+    for file in files or []:
+        from interp.lab.experiment import import_file
+
+        import_file(file)
+
+
 @app.command(**_example("train --preset sort --seed 1 --out runs/mine"))
 def train(
     preset: Annotated[
@@ -132,7 +145,8 @@ def sweep(
 
 @app.command(**_example("evaluate six-task --mode free --length 40-50 --json"))
 def evaluate(
-    model: Annotated[str, Argument(help=_MODEL_HELP)],
+    name: Annotated[str | None, Argument(help="The same as --model.")] = None,
+    model: Annotated[str | None, Option(help=_MODEL_HELP)] = None,
     mode: Annotated[
         list[str] | None,
         Option(help="teacher, rollout or free. May be repeated. [default: teacher]"),
@@ -149,9 +163,12 @@ def evaluate(
 ) -> None:
     """Score a model on fresh sequences. JSON also has the 95% intervals."""
     from experiments import commands
+    from interp import InputError
 
+    if not (chosen := name or model) or (name and model):
+        raise InputError("Name one model, as in: sortlens evaluate six-task")
     summary = commands.evaluate(
-        model, mode or ["teacher"], length, sequences, task, by, seed, device
+        chosen, mode or ["teacher"], length, sequences, task, by, seed, device
     )
     means = summary.pivot_table("mean", ["lengths", "mode", by], "metric", sort=False).reset_index()
     print(_json(summary) if as_json else _text(means))
@@ -195,7 +212,9 @@ def models(
 def run(
     file: Annotated[Path, Argument(help="A file with @interp.experiment functions.")],
     model: Model = "six-task",
-    out: Annotated[Path | None, Option(help="The report's folder. [default: reports/FILE]")] = None,
+    out: Annotated[
+        Path | None, Option(help="Replaces a report there. [default: reports/FILE-MODEL]")
+    ] = None,
     runs: Runs = None,
     only: Only = None,
     seed: Seed = 0,
@@ -205,7 +224,7 @@ def run(
     import interp
     from experiments.report import run_with_progress
 
-    folder = out or Path("reports") / file.stem
+    folder = out or Path("reports", f"{file.stem}-{Path(model).resolve().name}")
     found = interp.find_experiments(file)
     print(run_with_progress(found, only or [], model, runs, folder, seed, device))
 
@@ -214,9 +233,7 @@ def run(
 def report(
     out: Annotated[
         Path | None,
-        Option(
-            help="Replaces a report there. [default: reports/main, or reports/other with options]"
-        ),
+        Option(help="Replaces a report there. [default: reports/main, /MODEL or /other]"),
     ] = None,
     model: Annotated[str | None, Option(help="Report on this one model instead.")] = None,
     runs: Runs = None,
@@ -229,7 +246,8 @@ def report(
     """Test the paper's claims, and write them with their figures as one offline page."""
     from experiments.report import built_in, run_with_progress
 
-    out = out or Path("reports", "other" if model or runs or only else "main")
+    name = Path(model).resolve().name if model else "other" if runs or only else "main"
+    out = out or Path("reports", name)
     found = built_in(model, runs)
     print(run_with_progress(found, only or [], model, runs, out, seed, processes=processes))
 

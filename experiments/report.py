@@ -39,7 +39,8 @@ def run_with_progress(
     loaded = None if model is None else interp.load(model, device)
     found, console = None if runs is None else _checked_runs(runs), Console(stderr=True)
     if processes is None:
-        processes = min(joblib.cpu_count(), _MOST_PROCESSES)
+        # A task that is a function is registered in this process only.
+        processes = 1 if loaded and loaded.rules else min(joblib.cpu_count(), _MOST_PROCESSES)
     columns = (
         bars.SpinnerColumn(),
         "{task.description}",

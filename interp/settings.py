@@ -1,6 +1,6 @@
 """The base of everything that is stored as JSON or read from a configuration file."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Never, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -24,8 +24,11 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    def __init__(self, /, **fields: Any) -> None:
+    def __init__(self, /, *unnamed: Never, **fields: Any) -> None:
         known = type(self).model_fields
+        if unnamed:
+            named = ", ".join(f"{key}=..." for key in list(known)[: len(unnamed)])
+            raise InputError(f"Name the arguments, as in {type(self).__name__}({named}).")
         for key in fields.keys() - known.keys():
             raise unknown("configuration key", key, known)
         try:
@@ -45,6 +48,8 @@ def _first_problem(error: ValidationError) -> str:
         message = str(problem["ctx"]["error"])
     elif problem["type"] == "missing":
         message = "A value is required."
+    elif problem["type"] == "tuple_type":
+        message = f"Expected a list in square brackets, not {problem['input']!r}."
     else:
         message = f"{problem['msg']}, not {problem['input']!r}."
     place = ".".join(map(str, problem["loc"]))

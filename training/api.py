@@ -25,15 +25,15 @@ from interp.model.storage import (
     weight_bytes,
     write_run,
 )
-from training.config import Config, preset, stored_config
+from training.config import Config, preset, read_config, stored_config
 from training.folder import existing_run
 from training.learner import choose_precision
 from training.loop import Run
-from training.recipes import Recipe
+from training.recipes import RECIPES, Recipe, named_recipe
 
 
 def train(
-    config: str | Config | None = None,
+    config: str | Path | Config | None = None,
     *,
     recipe: str | Recipe | None = None,
     seed: int | None = None,
@@ -48,7 +48,7 @@ def train(
     progress: bool = True,
     command: str | None = None,
 ) -> interp.Transformer:
-    """Train a preset or a `Config`, and return the model in eval mode.
+    """Train a preset, a `Config` or a TOML file, and return the model in eval mode.
 
     `recipe`, `seed` and `steps` replace the configuration's own. With `out` the run is written to
     that folder, and `resume` continues what is there, on the threads that it began with.
@@ -90,22 +90,36 @@ def train(
 
 
 def resolve_config(
-    config: str | Config | None,
+    config: str | Path | Config | None,
     recipe: str | Recipe | None = None,
     seed: int | None = None,
     steps: int | None = None,
     resumed: Path | None = None,
 ) -> Config:
+    if isinstance(config, Path) or (isinstance(config, str) and config.endswith(".toml")):
+        config = read_config(config)
     if config is None and resumed:
         if not (resumed / RECORD).is_file():
             raise InputError(f"{resumed} holds no run to resume. Name a preset or a configuration.")
         config = stored_config(read_record(resumed))
     if not isinstance(config, Config):
         config = preset("six-task" if config is None else config)
+    elif isinstance(recipe, str) and recipe != config.recipe.name:
+        _check_nothing_is_lost(config, recipe)
     # Naming the recipe that it already has keeps the configuration's changes to that recipe.
     changes = {"recipe": None if recipe == config.recipe.name else recipe, "seed": seed}
     config = config.replace(**{key: value for key, value in changes.items() if value is not None})
     return config if steps is None else config.replace(recipe=config.recipe.replace(steps=steps))
+
+
+def _check_nothing_is_lost(config: Config, replacement: str) -> None:
+    own = config.recipe
+    base = dict(named_recipe(own.name, config.suite)) if own.name in RECIPES else {}
+    if changed := [key for key, value in own if (key, value) not in base.items()]:
+        raise InputError(
+            f"Recipe {replacement!r} would discard this configuration's own {', '.join(changed)}. "
+            f'Set name = "{replacement}" in its recipe instead.'
+        )
 
 
 def _model_for(config: Config, given: interp.Transformer | None) -> interp.Transformer:

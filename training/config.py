@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from typing import Any, Self
+from typing import Any, Never, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -32,6 +32,10 @@ class Config(Settings):
     # For each of the training and the longer lengths. Rollout and free decoding cost more.
     test_rows: Count = Field(default=6_000, le=1_000_000)
     decoded_rows: Count = Field(default=1_200, le=1_000_000)
+
+    def __init__(self, /, *unnamed: Never, **fields: Any) -> None:
+        _check_places(fields)
+        super().__init__(*unnamed, **fields)
 
     @field_validator("recipe", mode="before")
     @classmethod
@@ -78,6 +82,22 @@ class Config(Settings):
         longer = self.longer_lengths or (longest + 1, min(2 * longest, self.suite.max_length))
         has_longer = self.longer_lengths or longer[0] <= longer[1]
         return {"training": self.recipe.lengths} | ({"longer": longer} if has_longer else {})
+
+
+def _check_places(fields: dict[str, Any]) -> None:
+    """A key of another table is a likelier mistake than a misspelling of one of this table's."""
+    kinds: dict[str, type[Settings]] = {
+        "": Config,
+        "recipe": Recipe,
+        "suite": Suite,
+        "architecture": Architecture,
+    }
+    for table, kind in kinds.items():
+        given = fields.get(table) if table else fields
+        for key in given.keys() - kind.model_fields.keys() if isinstance(given, dict) else ():
+            for home in (home for home, other in kinds.items() if key in other.model_fields):
+                place = f"under {home!r}" if home else "at the top, above every table"
+                raise InputError(f"The key {key!r} belongs {place}. Move it there.")
 
 
 def preset(name: str) -> Config:

@@ -13,6 +13,7 @@ from torch import Tensor
 from interp.errors import InputError
 from interp.files import holds_files, write_atomically
 from interp.model.storage import RECORD, Record, checksum, read_record
+from interp.tasks.checksums import check_rules
 from training.config import Config, stored_config
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -48,6 +49,7 @@ def existing_run(folder: Path, config: Config, resume: bool) -> Record | None:
             f"{folder} holds another run: its {key} is {stored!r}, not {given!r}. "
             "Choose another folder, or resume that run with the folder alone."
         )
+    check_rules(config.suite, record.get("rules", {}))
     return record
 
 

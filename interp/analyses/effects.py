@@ -57,7 +57,7 @@ def ablation_effects(
             drops[metrics] = intact[metrics].astype(float) - drops[metrics].astype(float)
             summary = summarize(drops, ["component", "task"], metrics, seed=seed)
             summaries.append(summary.join(baseline.rename("baseline"), on=["task", "metric"]))
-    return pd.concat(summaries, ignore_index=True)
+    return _labelled(summaries, "drop")
 
 
 def evaluate_pairs(model: Transformer, pairs: Pairs) -> pd.DataFrame:
@@ -93,7 +93,7 @@ def patching_effects(
     role: Roles = None,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """The change in each of `evaluate_pairs`'s scores when one site at a time is patched.
+    """The rise in each of `evaluate_pairs`'s scores when one site at a time is patched.
 
     With `to`, only the site's direct path to those receivers is patched. The sites default to
     every head and MLP (that comes before them). `baseline` is the score without patching.
@@ -120,4 +120,11 @@ def patching_effects(
         changes[_PAIR_METRICS] -= intact[_PAIR_METRICS]
         summary = summarize(changes, ["component", "task"], _PAIR_METRICS, seed=seed)
         summaries.append(summary.join(baseline.rename("baseline"), on=["task", "metric"]))
-    return pd.concat(summaries, ignore_index=True)
+    return _labelled(summaries, "rise")
+
+
+def _labelled(summaries: list[pd.DataFrame], effect: str) -> pd.DataFrame:
+    """Say beside `mean` that it is no score, and which way it counts."""
+    table = pd.concat(summaries, ignore_index=True)
+    table.insert(table.columns.get_loc("mean"), "effect", effect)
+    return table

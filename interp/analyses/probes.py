@@ -172,9 +172,14 @@ class _Prober:
             raise InputError(f"Expected a (task, target) pair, not {question!r}.")
         (task, target), meta = question, self.acts.meta
         check_choice("task", task, ["all", *meta["task"].unique()])
+        if not (callable(target) or isinstance(target, str)):
+            raise InputError("A target is the name of a column of meta, or a function of meta.")
         values = target(meta.copy()) if callable(target) else columns_of(meta, target).iloc[:, 0]
         if np.shape(values) != (len(meta),):
-            raise InputError(f"Target {_name(target)!r} must give one value per line of meta.")
+            raise InputError(
+                f"Target {_name(target)!r} must give one value per line of meta. "
+                'Read columns as meta["shape"], not as meta.shape.'
+            )
         # A Series is matched by its index, so that a sorted or regrouped one still lines up.
         values = values.reindex(meta.index) if isinstance(values, pd.Series) else pd.Series(values)
         rows = (self.is_test == is_test) & values.notna().to_numpy()
@@ -183,7 +188,7 @@ class _Prober:
             raise InputError(
                 f"Target {_name(target)!r} has {values[rows].nunique()} level(s) among the "
                 f"{'test' if is_test else 'training'} tokens of task {task!r}. "
-                "Choose another target or role, or sample more sequences."
+                "Compare features with integers, not names. Or choose another role, or sample more."
             )
         return rows, np.array(values[rows].tolist())
 

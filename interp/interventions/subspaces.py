@@ -19,7 +19,7 @@ from interp.tasks import Roles
 def project_out(
     model: Transformer, sites: SiteNames, subspace: Any, centre: Any = 0.0, *, role: Roles = None
 ) -> AbstractContextManager[None]:
-    """Set activations to `centre` along `subspace`, whose columns are orthonormal.
+    """Set activations to `centre` along `subspace`: a direction, or orthonormal columns.
 
     With the activations' mean as `centre`, only their variation there is removed.
     """
@@ -63,10 +63,13 @@ def name_subspace(basis: Float[Tensor, "unit rank"], *others: Tensor) -> str:
 
 def check_basis(subspace: Any) -> Float[Tensor, "unit rank"]:
     basis = torch.as_tensor(subspace).detach().double().cpu()
+    if basis.ndim == 1:
+        basis = basis[:, None] / basis.norm()
     if basis.ndim != 2 or not torch.allclose(
         basis.T @ basis, torch.eye(basis.shape[1]).double(), atol=1e-4
     ):
         raise InputError(
-            "A subspace is a [units, rank] matrix with orthonormal columns. See feature_subspace."
+            "A subspace is one direction, or a [units, rank] matrix with orthonormal columns, "
+            "as from feature_subspace or scipy.linalg.orth."
         )
     return basis

@@ -5,6 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from interp.errors import InputError
@@ -46,8 +47,8 @@ class Experiment:
 def experiment(function: Callable[..., Any]) -> Experiment:
     """Mark a function as an experiment. It takes any of `model`, `runs` and `seed`, by name.
 
-    It returns a table, a figure, an attention view, a verdict or text, or a dict of those by name.
-    Its docstring becomes the title and the text of its section.
+    It returns a table, a number, a figure, an attention view, a verdict or text, or a dict of those
+    by name. Its docstring becomes the title and the text of its section.
     """
     try:
         inspect.signature(function).bind(**dict.fromkeys(Experiment(function).needs))
@@ -60,18 +61,23 @@ def experiment(function: Callable[..., Any]) -> Experiment:
 
 def find_experiments(path: PathLike) -> list[Experiment]:
     """Run a Python file, and return the experiments that it defines."""
+    module = import_file(path)
+    found = [each for each in vars(module).values() if isinstance(each, Experiment)]
+    own = [each for each in dict.fromkeys(found) if each.function.__module__ == module.__name__]
+    if not own:
+        raise InputError(f"{path} defines no experiment. Put @interp.experiment on a function.")
+    return own
+
+
+def import_file(path: PathLike) -> ModuleType:
     path = as_path(path).resolve()
     name = f"sortlens_user_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"{path} is not a Python file. Pass the file that holds the experiment.")
+        raise InputError(f"{path} is not a Python file. Pass one that ends in .py.")
     # Like a script, it may import the files beside it, now or when an experiment runs.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    found = [each for each in vars(module).values() if isinstance(each, Experiment)]
-    own = [each for each in dict.fromkeys(found) if each.function.__module__ == name]
-    if not own:
-        raise InputError(f"{path} defines no experiment. Put @interp.experiment on a function.")
-    return own
+    return module

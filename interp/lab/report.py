@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -144,6 +145,8 @@ class _Report:
     def _write(self, experiment: Experiment, name: str, result: Any) -> dict[str, Any]:
         if isinstance(result, str):
             return {"kind": "text", "content": result}
+        if isinstance(result, Real):
+            result = pd.DataFrame({name: [result]})
         if isinstance(result, Verdict):
             self.verdicts.append((result, experiment.name))
             table = self._write(experiment, f"claim {result.claim.number} by seed", result.table)
@@ -166,7 +169,7 @@ class _Report:
             return {"kind": "heads", "content": result}
         raise InputError(
             f"{experiment.name} returned a {type(result).__name__} as {name!r}. "
-            "Return tables, matplotlib figures, attention views, verdicts or text."
+            "Return tables, numbers, matplotlib figures, attention views, verdicts or text."
         )
 
     def _new_file(self, section: str, name: str, suffix: str) -> str:

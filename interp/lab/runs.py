@@ -118,4 +118,5 @@ class Runs:
 
 
 def _setting(record: Record) -> list[object]:
-    return [record["suite"], record["architecture"], record["training"] | {"seed": None}]
+    model = [record.get(key) for key in ("suite", "rules", "architecture")]
+    return [*model, record["training"] | {"seed": None}]

@@ -37,7 +37,12 @@ class ActivationCache(transformer_lens.ActivationCache):
         try:
             return super().__getitem__(key)
         except KeyError as error:
-            raise KeyError(str(unknown("cached hook", error.args[0], self.cache_dict))) from None
+            name = error.args[0]
+        if name not in self.model.hook_dict:
+            raise KeyError(str(unknown("cached hook", name, self.cache_dict)))
+        switch = self.model.switch_needed(name)
+        remedy = f"Call model.set_{switch}(True)" if switch else "Include it in names_filter"
+        raise KeyError(f"{name} was not cached. {remedy}, and run again.")
 
     def __contains__(self, key: Any) -> bool:
         return key in self.cache_dict

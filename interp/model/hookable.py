@@ -41,10 +41,10 @@ class Hookable(HookedRootModule):
             matched = [name for name in self.hook_dict if names is None or names(name)]
             if not matched:
                 raise InputError("That filter matches no hook. See model.hook_dict for the names.")
-            names = [name for name in matched if not self._switch_needed(name)] or matched
+            names = [name for name in matched if not self.switch_needed(name)] or matched
         selected = check_choices("hook", names, self.hook_dict)
         for name in selected:
-            if switch := self._switch_needed(name):
+            if switch := self.switch_needed(name):
                 raise InputError(f"{name} is switched off. Call model.set_{switch}(True) first.")
         return selected
 
@@ -116,6 +116,6 @@ class Hookable(HookedRootModule):
                 self.add_hook(name, hook, dir=direction)
         return stored
 
-    def _switch_needed(self, name: str) -> str | None:
+    def switch_needed(self, name: str) -> str | None:
         switch = _SWITCHES.get(name.rpartition(".")[2])
         return None if switch is None or getattr(self.cfg, switch) else switch

@@ -189,7 +189,7 @@ def split_batch(
 def check_batch(model: Transformer, batch: Batch) -> None:
     check_type(model, nn.Module, "a model from interp.load")
     check_type(batch, Batch, "a batch from model.suite.sample")
-    batch.check_for(model.suite)
+    model.check_batch(batch)
 
 
 def _hooks(model: nn.Module) -> Iterator[Callable]:

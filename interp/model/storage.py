@@ -60,6 +60,7 @@ def load(model: PathLike, device: str | torch.device = "cpu") -> Transformer:
     except (RuntimeError, TypeError, InputError) as error:
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"{folder / RECORD} does not describe these weights: {cause}") from None
+    loaded.rules = record.get("rules", {})
     loaded.cfg.model_name = str(model) if model in _shipped() else folder.resolve().name
     return loaded.to(check_device(device)).eval()
 
@@ -142,6 +143,7 @@ def write_run(
         "architecture": model.architecture.model_dump(mode="json"),
         "weights_sha256": checksum(content) if weights else None,
         "versions": library_versions(),
+        **({"rules": model.rules} if model.rules else {}),
         **(details or {}),
     }
     write_atomically(folder / RECORD, json.dumps(record, indent=1, allow_nan=False) + "\n")

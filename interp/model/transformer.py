@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -22,6 +23,7 @@ from interp.model.loss import loss_weights, token_losses
 from interp.model.passes import Pass, has_foreign_hooks
 from interp.seeds import torch_stream
 from interp.tasks import PAD, Batch, Suite, text
+from interp.tasks.checksums import check_rules, rule_checksums
 
 Input = Tensor | Batch | str | Sequence[str]
 
@@ -147,12 +149,22 @@ class Transformer(Hookable):
         for block, original in zip(twin.blocks, self.blocks, strict=True):
             block.attn.W_O.copy_(original.attn.W_O)
         twin.cfg.__dict__.update(vars(self.cfg))
+        twin.rules = self.rules
         return twin.train(self.training)
+
+    @cached_property
+    def rules(self) -> dict[str, str]:
+        """A checksum for each task that is a function, as it was when this model first met it."""
+        return rule_checksums(self.suite)
+
+    def check_batch(self, batch: Batch) -> None:
+        check_rules(self.suite, self.rules)
+        batch.check_for(self.suite)
 
     def as_tokens(self, input: Input) -> Int[Tensor, "batch pos"]:
         """Whatever the model accepts, as checked tokens on its device."""
         if isinstance(input, Batch):
-            input.check_for(self.suite)
+            self.check_batch(input)
             input = input.tokens
         tokens = input if isinstance(input, Tensor) else self.to_tokens(input)
         self.suite.vocab.check(tokens)

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from interp.errors import InputError
+from interp.model.passes import is_hooked
+
 if TYPE_CHECKING:
     from interp.model.transformer import Transformer
 
@@ -17,6 +20,10 @@ def with_uniform_heads(model: Transformer) -> Transformer:
 
     `padding_heads` lists the heads that were added. Their patterns mean nothing.
     """
+    if is_hooked(model):
+        raise InputError(
+            "The copy would lose this model's hooks. Make it first, and hook the copy."
+        )
     twin = model.copy()
     pad_heads(twin)
     return twin

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
 from interp.errors import InputError, check_choice, check_choices, check_type, is_collection
+from interp.tasks.columns import Column
 from interp.tasks.layout import Layout, Roles
 from interp.tasks.rules import function_name
 from interp.tasks.suite import Suite
@@ -28,7 +29,10 @@ class Positions:
     def __getitem__(self, name: str) -> Shaped[np.ndarray, "batch _query _key"]:
         self.read_answer |= self._layout.needs_answer(name)
         column, names = self._select(self._layout[name]), self._layout.names(name)
-        return column if names is None else np.array([*names, ""])[column]
+        if names is not None:
+            return Column.of(np.array([*names, ""])[column], name, names)
+        values = {feature.name: feature.values for feature in self._layout.suite.features}
+        return Column.of(column, name, values.get(name.removeprefix("next_"), ()))
 
     def has_role(self, role: Roles) -> Bool[np.ndarray, "batch _query _key"]:
         return self._select(self._layout.mask(role))

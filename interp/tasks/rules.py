@@ -1,6 +1,5 @@
 """Features describe items, and a task is a rule that puts items in order."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
@@ -10,11 +9,12 @@ from pydantic import model_validator
 
 from interp.errors import InputError
 from interp.settings import Settings
+from interp.tasks.columns import Columns
 
 POSITION = "position"
 
-Columns = Mapping[str, Int[np.ndarray, "sequence item"]]
-KeyFunction = Callable[[Columns], np.ndarray | Sequence[np.ndarray]]
+Items = Mapping[str, Int[np.ndarray, "sequence item"]]
+KeyFunction = Callable[[Items], np.ndarray | Sequence[np.ndarray]]
 
 _KEY_FUNCTIONS: dict[str, KeyFunction] = {}
 
@@ -46,9 +46,13 @@ class Task(Settings):
     keys: tuple[str, ...] | None
 
     @property
+    def function(self) -> KeyFunction | None:
+        return _KEY_FUNCTIONS.get(self.name) if self.keys is None else None
+
+    @property
     def has_rule(self) -> bool:
         """False for a function that this process has not registered."""
-        return self.keys is not None or self.name in _KEY_FUNCTIONS
+        return self.keys is not None or self.function is not None
 
     @property
     def group_by(self) -> str | None:
@@ -57,7 +61,7 @@ class Task(Settings):
         return None if first == POSITION else first
 
     def order(
-        self, columns: Columns, lengths: Int[np.ndarray, " sequence"]
+        self, columns: Items, lengths: Int[np.ndarray, " sequence"], features: Sequence[Feature]
     ) -> Int[np.ndarray, "sequence item"]:
         """The input position of each answer item. Padding stays last."""
         position = columns[POSITION]
@@ -65,20 +69,20 @@ class Task(Settings):
             keys = [-columns[key[1:]] if key[0] == "-" else columns[key] for key in self.keys]
             return np.lexsort([*keys[::-1], position >= lengths[:, None]])
         # One call per length, so that a user's function never sees padding.
-        order = position.copy()
+        order, names = position.copy(), {feature.name: feature.values for feature in features}
         for length in np.unique(lengths):
             rows = lengths == length
-            unpadded = {name: column[rows, :length] for name, column in columns.items()}
-            order[rows, :length] = np.lexsort(self._computed_keys(unpadded)[::-1])
+            unpadded = ((name, column[rows, :length]) for name, column in columns.items())
+            order[rows, :length] = np.lexsort(self._computed_keys(Columns(unpadded, names))[::-1])
         return order
 
-    def _computed_keys(self, columns: Columns) -> list[np.ndarray]:
-        if not self.has_rule:
+    def _computed_keys(self, columns: Items) -> list[np.ndarray]:
+        if self.function is None:
             raise InputError(
                 f"Task {self.name!r} is a Python function that this process has not registered. "
-                "Import the module that defines it with @interp.register_task."
+                "Import the file that defines it. On the command line: sortlens --import FILE ..."
             )
-        result = _KEY_FUNCTIONS[self.name](columns)
+        result = self.function(columns)
         keys = [np.asarray(key) for key in (result if isinstance(result, Sequence) else [result])]
         shape = columns[POSITION].shape
         if not keys or any(key.shape != shape or np.isnan(key).any() for key in keys):
@@ -92,7 +96,8 @@ class Task(Settings):
 def register_task(function: KeyFunction) -> Task:
     """Make a task from a function that returns a sort key, or a tuple of them.
 
-    It gets a [sequence, item] array for each feature and for "position", all of one length.
+    It gets a [sequence, item] array of integers for each feature and for "position", all of one
+    length. A model refuses a function of this name that gives other answers than it was made for.
 
     >>> @register_task
     ... def odd_positions_last(items):
@@ -101,10 +106,7 @@ def register_task(function: KeyFunction) -> Task:
     Task(name='odd_positions_last', keys=None)
     """
     name = function_name("task", function)
-    if _KEY_FUNCTIONS.setdefault(name, function) is not function:
-        message = f"Task {name!r} has a new rule, in every suite and model that has this name."
-        warnings.warn(message, stacklevel=2)
-        _KEY_FUNCTIONS[name] = function
+    _KEY_FUNCTIONS[name] = function
     return Task(name=name, keys=None)
 
 

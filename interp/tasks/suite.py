@@ -26,6 +26,8 @@ from interp.tasks.vocabulary import Vocabulary
 Length = int | tuple[int, int]
 TaskNames = str | Iterable[str] | None
 
+_PAPER_FEATURES = {feature.name for feature in paper.FEATURES}
+
 
 class Suite(Settings):
     """The defaults are the paper's. Among `tasks`, a name stands for one of the paper's six.
@@ -49,6 +51,8 @@ class Suite(Settings):
         tasks = tasks if isinstance(tasks, list | tuple) else [tasks]
         for name in (task for task in tasks if isinstance(task, str)):
             check_choice("task", name, known)
+        if any(callable(task) for task in tasks):
+            raise InputError("A function becomes a task with @interp.register_task.")
         return [known[task] if isinstance(task, str) else task for task in tasks]
 
     @model_validator(mode="after")
@@ -60,6 +64,8 @@ class Suite(Settings):
         for name in self.feature_names:
             if name in RESERVED_NAMES or name.startswith("next_"):
                 raise InputError(f"Rename feature {name!r}: results use that name for a column.")
+        if "tasks" not in self.model_fields_set and _PAPER_FEATURES - {*self.feature_names}:
+            raise InputError("The default tasks sort by the paper's features. Pass tasks= too.")
         for task in self.tasks:
             for key in task.keys or ():
                 known = [*self.feature_names, POSITION]
@@ -155,6 +161,10 @@ class Suite(Settings):
         """The logits of each feature, of "label", and of "kind" (each task, EOS, item)."""
         return self.vocab.split(logits)
 
+    def best_tokens(self, logits: Float[Tensor, "*shape d_out"]) -> Int[Tensor, "*shape"]:
+        """The likeliest token. A plain argmax is no token id, as the logits hold several fields."""
+        return self.vocab.encode(self.vocab.best_values(logits))
+
     def feature_values(self, items: Integer[np.ndarray, "*shape"]) -> dict[str, np.ndarray]:
         sizes = [len(feature.values) for feature in self.features]
         return dict(zip(self.feature_names, np.unravel_index(items, sizes), strict=True))
@@ -172,7 +182,7 @@ class Suite(Settings):
         for index in np.unique(tasks):
             rows = tasks == index
             chosen = {name: column[rows] for name, column in columns.items()}
-            order[rows] = self.tasks[index].order(chosen, lengths[rows])
+            order[rows] = self.tasks[index].order(chosen, lengths[rows], self.features)
         return order
 
     def task_indices(self, task: TaskNames) -> list[int]:

@@ -98,14 +98,29 @@ def test_run_takes_a_users_file_with_its_neighbours(sortlens, tmp_path):
         "def scores(model):\n"
         "    return interp.evaluate(model, model.suite.sample(3, my_lengths.LENGTH))\n"
     )
-    assert sortlens("run", "é dir/mine.py", "--model", "sort").strip() == "reports/mine/index.html"
-    assert pd.read_csv("reports/mine/scores/scores.csv")["length"].tolist() == [6] * 3
+    assert (
+        sortlens("run", "é dir/mine.py", "--model", "sort").strip()
+        == "reports/mine-sort/index.html"
+    )
+    assert pd.read_csv("reports/mine-sort/scores/scores.csv")["length"].tolist() == [6] * 3
+
+
+def test_import_registers_a_task_for_any_command(sortlens, tmp_path, make_model):
+    (tmp_path / "rules.py").write_text(
+        "import interp\n@interp.register_task\ndef imported(items): return -items['position']\n"
+    )
+    interp.save(make_model(interp.Suite(tasks=[interp.Task(name="imported", keys=None)])), "mine")
+    command = ["predict", "red circle solid, blue star empty", "--model", "mine", "--json"]
+    assert "--import FILE" in sortlens(*command, status=2)
+    assert json.loads(sortlens("--import", "rules.py", *command))[1]["true"].startswith("star")
 
 
 @pytest.mark.parametrize(
     ("args", "message"),
     [
         (["evaluate", "six_task"], "Did you mean 'six-task'?"),
+        (["evaluate", "--model", "six_task"], "Did you mean 'six-task'?"),
+        (["evaluate"], "Name one model"),
         (["evaluate", "sort", "--task", "copy"], "Choose from: sort_shape"),
         (["evaluate", "sort", "--mode", "rolout"], "Did you mean 'rollout'?"),
         (["evaluate", "sort", "--length", "51"], "at most 50"),

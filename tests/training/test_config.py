@@ -5,6 +5,7 @@ import pytest
 import interp
 import training
 from interp import InputError
+from training.api import resolve_config
 
 TOML = """\
 preset = "sort"
@@ -74,6 +75,8 @@ def test_a_file_changes_a_preset_however_it_was_saved(tmp_path, content):
         ("seed = ", "line 1|end of document"),
         ("seed = true", "seed: Expected a number"),
         ("sead = 1", "Did you mean 'seed'"),
+        ("steps = 20", "'steps' belongs under 'recipe'"),
+        ("[recipe]\ntest_rows = 24", "'test_rows' belongs at the top"),
         ('preset = "srot"', "Did you mean 'sort'"),
         ("[recipe]\nlearning_rat = 1", "Did you mean 'learning_rate'"),
         ("[recipe]\nlearning_rate = nan", "learning_rate"),
@@ -97,3 +100,12 @@ def test_only_the_exact_recipe_changes_the_model_or_the_data():
         config = training.Config(recipe=name)
         changes = [config.built[1].length_scaling, config.recipe.crowded_fraction > 0]
         assert [*changes, config.recipe.lengths != (5, 25)] == [name == "exact"] * 3
+
+
+def test_another_recipe_never_discards_a_files_settings(tmp_path):
+    (path := tmp_path / "mine.toml").write_text(TOML)
+    assert resolve_config(str(path), "paper").recipe.steps == 7
+    with pytest.raises(InputError, match="would discard this configuration's own steps\\."):
+        resolve_config(path, "fast")
+    path.write_text('preset = "sort"')
+    assert resolve_config(path, "paper").recipe.steps == 32_000

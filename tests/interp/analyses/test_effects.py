@@ -12,6 +12,7 @@ def test_an_ablations_effect_is_the_drop_from_the_baseline(trained):
     with interp.ablate(trained, "L1H1"):
         ablated = interp.evaluate(trained, batch, "rollout")["label_accuracy"].mean()
     line = effects.loc["label_accuracy"]
+    assert line["effect"] == "drop"
     assert [line["baseline"], line["mean"]] == pytest.approx([intact, intact - ablated])
 
 

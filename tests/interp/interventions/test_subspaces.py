@@ -40,6 +40,15 @@ def test_projecting_out_fixes_the_subspace_and_leaves_the_rest(model, batch, emb
     np.testing.assert_allclose(after.values, expected, atol=1e-4)
 
 
+def test_a_direction_of_any_length_is_a_subspace(model, batch):
+    before = interp.collect(model, batch, SITE).values
+    with interp.project_out(model, SITE, 5 * np.eye(24)[3]):
+        after = interp.collect(model, batch, SITE).values
+    np.testing.assert_allclose(after, before * (np.arange(24) != 3), atol=1e-5)
+    with pytest.raises(InputError, match="one direction"):
+        interp.project_out(model, SITE, np.zeros(24))
+
+
 def test_swapping_a_features_subspace_in_the_embedding_swaps_that_feature(model, batch, embedded):
     pairs = model.suite.pairs(batch[batch.task == 0], "color")
     with interp.patch(model, pairs, EMBEDDING, subspace=interp.feature_subspace(embedded, "color")):

@@ -80,6 +80,15 @@ def test_a_new_report_replaces_only_the_old_ones_files(model, tmp_path):
         interp.write_report(vandal, model, tmp_path / "vandal")
 
 
+def test_a_number_is_a_result(model, tmp_path):
+    @interp.experiment
+    def size(model):
+        return {"width": model.cfg.d_model}
+
+    interp.write_report(size, model, tmp_path)
+    assert pd.read_csv(tmp_path / "size/width.csv").to_dict("list") == {"width": [24]}
+
+
 def test_mistakes_are_named(model, tmp_path):
     with pytest.raises(InputError, match="named model, runs or seed"):
         interp.experiment(lambda net: None)

@@ -111,6 +111,13 @@ def test_inherited_accessors(cache):
         cache["resid_post", 7]
 
 
+def test_a_hook_that_was_not_cached_says_why(model, batch):
+    _, cache = model.run_with_cache(batch, names_filter="hook_embed")
+    for key, remedy in ((("result", 1), "set_use_attn_result"), (("z", 0), "names_filter")):
+        with pytest.raises(KeyError, match=remedy):
+            cache[key]
+
+
 def test_every_other_public_method_refuses(cache):
     source = Path(__file__).read_text()
     methods = inspect.getmembers(transformer_lens.ActivationCache, inspect.isfunction)

@@ -109,6 +109,11 @@ def test_cfg_follows_the_dtype(model, batch):
     assert model.double()(batch.tokens).dtype == model.cfg.dtype == torch.float64
 
 
+def test_the_best_tokens_of_a_trained_model_are_the_answer(trained):
+    batch = trained.suite.sample(2, 8, task="reverse")
+    assert torch.equal(trained.suite.best_tokens(trained(batch))[:, 9:-1], batch.tokens[:, 10:])
+
+
 def edited(batch):
     batch.tokens[0, 1] += 1
     return batch
@@ -127,6 +132,10 @@ def edited(batch):
         (lambda m, b: m(b.tokens, start_at_layer=1), "residual stream"),
         (lambda m, b: m(SINGLE.sample(1, 3)), "suite with other tasks"),
         (lambda m, b: interp.evaluate(m, edited(b)), "edited in place"),
+        (lambda m, b: m.add_hook("hook_embed", print) or m.with_uniform_heads(), "would lose"),
+        (lambda m, b: interp.Architecture(heads=4), "heads: Expected a list"),
+        (lambda m, b: interp.Task("x", ["shape"]), r"Task\(name=..., keys=...\)"),
+        (lambda m, b: interp.Suite(tasks=[len]), "with @interp.register_task"),
         (lambda m, b: interp.Architecture(heads=[1, 5]), "5 heads do not divide"),
         (lambda m, b: interp.Architecture(heads=[1] * 60, d_model=8000), "the limit is"),
     ],

@@ -93,16 +93,6 @@ def test_one_name_never_stands_for_two_rules(model):
         with pytest.raises(interp.InputError, match="with def"):
             register(lambda *_: None)
 
-    def by(feature):
-        def made_by_a_factory(items):
-            return items[feature]
-
-        return interp.register_task(made_by_a_factory)
-
-    by("shape")
-    with pytest.warns(UserWarning, match="has a new rule"):
-        by("color")
-
 
 def test_relations_work_beside_a_task_that_is_not_registered():
     suite = interp.Suite(tasks=["copy", interp.Task(name="absent", keys=None)])
