@@ -13,7 +13,7 @@ from interp.errors import InputError, check_choices
 from training import PRESETS, Config, preset
 from training.config import stored_config
 
-# Each holds about a gigabyte, and with more the longest experiment sets the time anyway.
+# Each holds a gigabyte or two, and with more the longest experiment sets the time anyway.
 _MOST_PROCESSES = 4
 
 

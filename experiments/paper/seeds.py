@@ -88,4 +88,5 @@ def figure(name: str, summary: pd.DataFrame, *args: Any, **options: Any) -> dict
     """`plot_summary` and its data, or nothing if there are no such runs."""
     if summary.empty:
         return {}
+    summary = summary.sort_values("recipe", kind="stable")  # a row of panels has one recipe
     return {name: interp.plot_summary(summary, *args, **options), f"{name}: data": summary}

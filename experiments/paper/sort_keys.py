@@ -43,13 +43,7 @@ def sort_keys(runs: interp.Runs) -> dict:
         for name, table in tables.items()
     )
     return {
-        **figure(
-            "Fig 6A",
-            summary.sort_values("recipe", kind="stable"),
-            "task",
-            "of",
-            panel=["recipe", "metric"],
-        ),
+        **figure("Fig 6A", summary, "task", "of", panel=["recipe", "metric"]),
         **judge(claims.SORT_KEYS_COME_FIRST, columns, needs="label_lead"),
     }
 

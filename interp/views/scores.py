@@ -71,6 +71,8 @@ def plot_effects(effects: pd.DataFrame, metric: Metrics = None) -> Figure:
         else ["item_accuracy"]
     )
     effects = style.with_metrics(effects, metric or default)
+    if "effect" in effects:
+        effects = effects.assign(metric=effects["effect"] + " in " + effects["metric"])
     return _heatmaps(effects, "component", "task", ["mode", "metric"], shared_scale=False)
 
 
