@@ -80,9 +80,8 @@ def train(
 
     if preset and config:
         raise InputError('Pass --preset or --config, not both. A file can say preset = "NAME".')
-    chosen = training.read_config(config) if config else preset
     out = out and as_path(out)
-    settled = resolve_config(chosen, recipe, seed, steps, out if resume else None)
+    settled = resolve_config(config or preset, recipe, seed, steps, out if resume else None)
     out = out or Path("runs") / settled.run_name
     training.train(
         settled,
@@ -128,7 +127,7 @@ def sweep(
     from experiments.commands import parse_seeds
 
     outcomes = training.sweep(
-        [*(preset or []), *map(training.read_config, config or [])],
+        [*(preset or []), *(config or [])],
         parse_seeds(seeds),
         out,
         recipe=recipe,

@@ -25,7 +25,7 @@ from interp.model.storage import (
     weight_bytes,
     write_run,
 )
-from training.config import Config, preset, read_config, stored_config
+from training.config import Config, Source, is_file_name, preset, read_config, stored_config
 from training.folder import existing_run
 from training.learner import choose_precision
 from training.loop import Run
@@ -33,7 +33,7 @@ from training.recipes import RECIPES, Recipe, named_recipe
 
 
 def train(
-    config: str | Path | Config | None = None,
+    config: Source | None = None,
     *,
     recipe: str | Recipe | None = None,
     seed: int | None = None,
@@ -90,25 +90,27 @@ def train(
 
 
 def resolve_config(
-    config: str | Path | Config | None,
+    config: Source | None,
     recipe: str | Recipe | None = None,
     seed: int | None = None,
     steps: int | None = None,
     resumed: Path | None = None,
 ) -> Config:
-    if isinstance(config, Path) or (isinstance(config, str) and config.endswith(".toml")):
+    if is_file_name(config):
         config = read_config(config)
     if config is None and resumed:
         if not (resumed / RECORD).is_file():
             raise InputError(f"{resumed} holds no run to resume. Name a preset or a configuration.")
         config = stored_config(read_record(resumed))
+    is_preset = not isinstance(config, Config)
     if not isinstance(config, Config):
-        config = preset("six-task" if config is None else config)
-    elif isinstance(recipe, str) and recipe != config.recipe.name:
-        _check_nothing_is_lost(config, recipe)
+        config = preset("six-task" if config is None else str(config))
     # Naming the recipe that it already has keeps the configuration's changes to that recipe.
-    changes = {"recipe": None if recipe == config.recipe.name else recipe, "seed": seed}
-    config = config.replace(**{key: value for key, value in changes.items() if value is not None})
+    if recipe not in (None, config.recipe.name):
+        if isinstance(recipe, str) and not is_preset:
+            _check_nothing_is_lost(config, recipe)
+        config = config.replace(recipe=recipe)
+    config = config if seed is None else config.replace(seed=seed)
     return config if steps is None else config.replace(recipe=config.recipe.replace(steps=steps))
 
 

@@ -2,7 +2,8 @@
 
 import re
 import tomllib
-from typing import Any, Never, Self
+from pathlib import Path
+from typing import Any, Never, Self, TypeGuard
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -84,6 +85,14 @@ class Config(Settings):
         return {"training": self.recipe.lengths} | ({"longer": longer} if has_longer else {})
 
 
+# A preset's name, a TOML file, or the configuration itself.
+Source = str | Path | Config
+
+
+def is_file_name(source: object) -> TypeGuard[str | Path]:
+    return isinstance(source, Path) or (isinstance(source, str) and source.endswith(".toml"))
+
+
 def _check_places(fields: dict[str, Any]) -> None:
     """A key of another table is a likelier mistake than a misspelling of one of this table's."""
     kinds: dict[str, type[Settings]] = {
@@ -92,11 +101,12 @@ def _check_places(fields: dict[str, Any]) -> None:
         "suite": Suite,
         "architecture": Architecture,
     }
+    homes = {key: table for table, kind in reversed(kinds.items()) for key in kind.model_fields}
     for table, kind in kinds.items():
         given = fields.get(table) if table else fields
-        for key in given.keys() - kind.model_fields.keys() if isinstance(given, dict) else ():
-            for home in (home for home, other in kinds.items() if key in other.model_fields):
-                place = f"under {home!r}" if home else "at the top, above every table"
+        for key in given if isinstance(given, dict) else ():
+            if key in homes and key not in kind.model_fields:
+                place = f"under {homes[key]!r}" if homes[key] else "at the top, above every table"
                 raise InputError(f"The key {key!r} belongs {place}. Move it there.")
 
 

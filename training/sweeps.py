@@ -19,7 +19,7 @@ from interp.files import PathLike, as_path, make_folder
 from interp.limits import check_whole
 from interp.model.storage import RECORD, WEIGHTS, check_device, load
 from training.api import resolve_config, train
-from training.config import Config
+from training.config import Config, Source, is_file_name
 from training.folder import existing_run
 from training.presets import PRESETS, TABLE_S2, TABLE_S3
 from training.recipes import Recipe
@@ -29,7 +29,7 @@ _GROUPS = {"table-s2": list(TABLE_S2), "table-s3": list(TABLE_S3)}
 
 
 def sweep(
-    configs: str | Config | Iterable[str | Config],
+    configs: Source | Iterable[Source],
     seeds: Iterable[int],
     out: PathLike,
     *,
@@ -42,7 +42,7 @@ def sweep(
     progress: bool = True,
     command: str | None = None,
 ) -> pd.DataFrame:
-    """Train each preset or `Config` with each seed, on one thread, into a folder under `out`.
+    """Train each preset, `Config` or TOML file with each seed, on one thread, under `out`.
 
     Finished runs are skipped and broken ones resumed. The result has a line per run, whose
     `status` is "trained", "skipped" or "failed". In a script, call it under
@@ -88,19 +88,19 @@ def sweep(
 
 
 def _plan(
-    configs: str | Config | Iterable[str | Config],
+    configs: Source | Iterable[Source],
     seeds: list[int],
     recipe: str | Recipe | None,
     steps: int | None,
 ) -> dict[str, Config]:
     """Runs by folder name. Seeds go slowest, so that a sweep cut short has some of everything."""
-    chosen: list[str | Config] = []
-    for each in [configs] if isinstance(configs, str | Config) else configs:
-        if isinstance(each, Config):
+    chosen: list[Source] = []
+    for each in [configs] if isinstance(configs, Source) else configs:
+        if isinstance(each, Config) or is_file_name(each):
             chosen.append(each)
         else:
             check_choice("preset", each, [*_GROUPS, *PRESETS])
-            chosen += _GROUPS.get(each, [each])
+            chosen += _GROUPS.get(str(each), [each])
     if not chosen or not seeds:
         raise InputError("A sweep needs at least one preset or configuration, and one seed.")
     runs: dict[str, Config] = {}

@@ -1,11 +1,11 @@
-"""What the paper did not do: exact and longer answers, and explanations that are tested."""
+"""What the paper did not do: explanations that are tested, and exact and longer answers."""
 
 from experiments.beyond import explanations, lengths, steering
 
 EXPERIMENTS = (
-    lengths.exact_answers,
-    lengths.long_sequences,
-    explanations.circuits,
+    explanations.circuits,  # much the slowest, so the others fill in beside it
     explanations.attention_weights,
     steering.steering,
+    lengths.exact_answers,
+    lengths.long_sequences,
 )

@@ -136,7 +136,7 @@ def attention_maps(
         is_input = own.layout.mask("input")[0]
         positions[is_input] = positions[is_input][own.layout["rank"][0, is_input].argsort()]
         task, group = batch.suite.tasks[own.task[0]], own.layout["group"][0, positions]
-        values = {feature.name: feature.values for feature in batch.suite.features}
+        values = batch.suite.vocab.value_names
         (indices,) = np.nonzero((group != NA) & (np.diff(group, prepend=NA) != 0))
         starts = {int(index): values[str(task.group_by)][group[index]] for index in indices}
 

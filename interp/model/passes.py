@@ -21,6 +21,7 @@ from torch.nn.modules import module as torch_modules
 from interp.allocator import reuse_freed_memory
 from interp.errors import InputError, check_type
 from interp.tasks import Batch, Layout, Relation, Roles, Suite
+from interp.tasks.checksums import check_rules
 
 if TYPE_CHECKING:
     from interp.model.transformer import Transformer
@@ -189,7 +190,8 @@ def split_batch(
 def check_batch(model: Transformer, batch: Batch) -> None:
     check_type(model, nn.Module, "a model from interp.load")
     check_type(batch, Batch, "a batch from model.suite.sample")
-    model.check_batch(batch)
+    check_rules(model.suite, model.rules)
+    batch.check_for(model.suite)
 
 
 def _hooks(model: nn.Module) -> Iterator[Callable]:

@@ -20,10 +20,10 @@ from interp.model.embedding import Embed, PosEmbed, Unembed
 from interp.model.hookable import Hookable
 from interp.model.layers import Block
 from interp.model.loss import loss_weights, token_losses
-from interp.model.passes import Pass, has_foreign_hooks
+from interp.model.passes import Pass, check_batch, has_foreign_hooks
 from interp.seeds import torch_stream
 from interp.tasks import PAD, Batch, Suite, text
-from interp.tasks.checksums import check_rules, rule_checksums
+from interp.tasks.checksums import rule_checksums
 
 Input = Tensor | Batch | str | Sequence[str]
 
@@ -157,14 +157,10 @@ class Transformer(Hookable):
         """A checksum for each task that is a function, as it was when this model first met it."""
         return rule_checksums(self.suite)
 
-    def check_batch(self, batch: Batch) -> None:
-        check_rules(self.suite, self.rules)
-        batch.check_for(self.suite)
-
     def as_tokens(self, input: Input) -> Int[Tensor, "batch pos"]:
         """Whatever the model accepts, as checked tokens on its device."""
         if isinstance(input, Batch):
-            self.check_batch(input)
+            check_batch(self, input)
             input = input.tokens
         tokens = input if isinstance(input, Tensor) else self.to_tokens(input)
         self.suite.vocab.check(tokens)

@@ -7,6 +7,8 @@ import numpy as np
 
 from interp.errors import InputError, check_choice, unknown
 
+ValueNames = Mapping[str, Sequence[str]]
+
 
 class Column(np.ndarray):
     """An array that refuses a comparison which NumPy would silently answer with all False.
@@ -50,9 +52,7 @@ class Column(np.ndarray):
 class Columns(dict[str, Column]):
     """Columns by name, with the nearest suggested for one that is missing."""
 
-    def __init__(
-        self, columns: Iterable[tuple[str, np.ndarray]], names: Mapping[str, Sequence[str]]
-    ) -> None:
+    def __init__(self, columns: Iterable[tuple[str, np.ndarray]], names: ValueNames) -> None:
         super().__init__({key: Column.of(each, key, names.get(key, ())) for key, each in columns})
 
     def __missing__(self, name: str) -> Column:

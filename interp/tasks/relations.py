@@ -31,7 +31,7 @@ class Positions:
         column, names = self._select(self._layout[name]), self._layout.names(name)
         if names is not None:
             return Column.of(np.array([*names, ""])[column], name, names)
-        values = {feature.name: feature.values for feature in self._layout.suite.features}
+        values = self._layout.suite.vocab.value_names
         return Column.of(column, name, values.get(name.removeprefix("next_"), ()))
 
     def has_role(self, role: Roles) -> Bool[np.ndarray, "batch _query _key"]:

@@ -9,7 +9,7 @@ from pydantic import model_validator
 
 from interp.errors import InputError
 from interp.settings import Settings
-from interp.tasks.columns import Columns
+from interp.tasks.columns import Columns, ValueNames
 
 POSITION = "position"
 
@@ -61,7 +61,7 @@ class Task(Settings):
         return None if first == POSITION else first
 
     def order(
-        self, columns: Items, lengths: Int[np.ndarray, " sequence"], features: Sequence[Feature]
+        self, columns: Items, lengths: Int[np.ndarray, " sequence"], names: ValueNames
     ) -> Int[np.ndarray, "sequence item"]:
         """The input position of each answer item. Padding stays last."""
         position = columns[POSITION]
@@ -69,7 +69,7 @@ class Task(Settings):
             keys = [-columns[key[1:]] if key[0] == "-" else columns[key] for key in self.keys]
             return np.lexsort([*keys[::-1], position >= lengths[:, None]])
         # One call per length, so that a user's function never sees padding.
-        order, names = position.copy(), {feature.name: feature.values for feature in features}
+        order = position.copy()
         for length in np.unique(lengths):
             rows = lengths == length
             unpadded = ((name, column[rows, :length]) for name, column in columns.items())

@@ -182,7 +182,7 @@ class Suite(Settings):
         for index in np.unique(tasks):
             rows = tasks == index
             chosen = {name: column[rows] for name, column in columns.items()}
-            order[rows] = self.tasks[index].order(chosen, lengths[rows], self.features)
+            order[rows] = self.tasks[index].order(chosen, lengths[rows], self.vocab.value_names)
         return order
 
     def task_indices(self, task: TaskNames) -> list[int]:

@@ -23,6 +23,7 @@ NA = -1
 class Vocabulary:
     def __init__(self, features: Sequence[Feature], task_names: Sequence[str], n_labels: int):
         self.features = tuple(features)
+        self.value_names = {feature.name: feature.values for feature in features}
         self.task_names = tuple(task_names)
         self.n_labels = n_labels
         self.n_items = math.prod(len(feature.values) for feature in features)
@@ -90,8 +91,7 @@ class Vocabulary:
     @property
     def unit_names(self) -> list[tuple[str, str]]:
         """(field, value) for each unit."""
-        names = {feature.name: feature.values for feature in self.features}
-        names["label"] = tuple(map(str, range(self.n_labels)))
+        names = self.value_names | {"label": tuple(map(str, range(self.n_labels)))}
         names["kind"] = (*self.task_names, "eos", "item")
         return [(field, value) for field, values in names.items() for value in values]
 

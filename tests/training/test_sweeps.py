@@ -6,6 +6,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -40,6 +41,15 @@ def test_a_sweep_skips_resumes_and_survives_a_failure(tmp_path):
     assert (
         training.sweep(good, [2], tmp_path / "elsewhere", progress=False)["status"][0] == "skipped"
     )
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_sweep_reads_a_configuration_file(tmp_path, kind):
+    file = tmp_path / "mine.toml"
+    file.write_text('preset = "copy"\ntest_rows = 8\ndecoded_rows = 8\n[recipe]\nsteps = 2')
+    train(training.read_config(file), seed=3, out=tmp_path / "runs" / "mine-fast-3")
+    outcomes = training.sweep(kind(file), [3], tmp_path / "runs", progress=False)
+    assert outcomes[["name", "status"]].to_numpy().tolist() == [["mine", "skipped"]]
 
 
 def test_recorded_scores_are_those_of_the_test_sample(tmp_path):
