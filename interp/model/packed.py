@@ -20,7 +20,9 @@ from interp.tasks import PAD
 
 # Rows of one size: how many, and their queries and keys. The queries are the last of the keys.
 Group = tuple[int, int, int]
-_MANY_ROWS = 16
+_MANY_ROWS = 32
+# A bfloat16 product compiles a kernel for each new shape, so filler keeps the token counts few.
+_NARROW_MULTIPLE = 64
 
 
 def can_pack(model: Transformer) -> bool:
@@ -33,13 +35,17 @@ def packed_logits(
     """The logits where `is_scored`, for whole teacher-forced rows. Sort the rows by size first."""
     vocab = model.suite.vocab
     is_read = tokens[:, 1:] != PAD
-    positions = is_read.nonzero()[:, 1]
-    scored = is_scored(vocab, tokens)[is_read].nonzero()[:, 0]
+    wanted = is_scored(vocab, tokens)[is_read].nonzero()[:, 0]
+    multiple = _NARROW_MULTIPLE if torch.is_autocast_enabled(tokens.device.type) else 1
+    ids, positions, scored = (
+        F.pad(each, (0, -len(each) % multiple))
+        for each in (tokens[:, :-1][is_read], is_read.nonzero()[:, 1], wanted)
+    )
     sizes, counts = (
         each.tolist() for each in is_read.sum(1).unique_consecutive(return_counts=True)
     )
 
-    source = vocab.multi_hot(tokens[:, :-1][is_read]).to(model.cfg.dtype)
+    source = vocab.multi_hot(ids).to(model.cfg.dtype)
     basis: Tensor | None = model.unit_embeddings
     for block in model.blocks:
         is_last = block is model.blocks[-1]
@@ -48,7 +54,7 @@ def packed_logits(
         sharpness = block.attn.sharpness(positions[scored] if is_last else positions)
         resid = _add_attention(block.attn, x, source, basis, groups, sharpness)
         source, basis = block.after_attention(resid), None
-    return model.unembed(source)
+    return model.unembed(source)[: len(wanted)]
 
 
 def _add_attention(
@@ -90,17 +96,24 @@ def _attend(
     """`memories` is each head's keys and values, or one tensor that serves all heads as both.
 
     In that case the heads are run as one, which has that many times the queries.
+    Tokens after the last group are filler, and attend to nothing.
     """
     shape = memories[0].shape[1:]
     repeats, longest = queries[0].numel() // shape.numel(), max(size for _, _, size in groups)
     future = queries.new_full((longest, longest), -torch.inf).triu(1).repeat_interleave(repeats, 0)
-    parts = [queries.split([n * size for n, size, _ in groups])]
-    parts += [each.split([n * size for n, _, size in groups]) for each in memories]
+    *own, filler = _split(queries, [n * size for n, size, _ in groups])
+    parts = [own, *(_split(each, [n * size for n, _, size in groups])[:-1] for each in memories)]
     mixed = []
     for (n, n_queries, n_keys), *packed in zip(groups, *parts, strict=True):
         mask = future[repeats * (n_keys - n_queries) : repeats * n_keys, :n_keys]
         mixed.append(_mix(mask, *(each.view(n, -1, *shape) for each in packed)).flatten())
+    mixed += [filler.flatten()] if len(filler) else []
     return (torch.cat(mixed) if len(mixed) > 1 else mixed[0]).view(queries.shape)
+
+
+def _split(x: Float[Tensor, "token *rest"], sizes: list[int]) -> tuple[Tensor, ...]:
+    """Parts of these sizes, and then what is left."""
+    return x.split([*sizes, len(x) - sum(sizes)])
 
 
 def _mix(

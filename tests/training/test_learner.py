@@ -22,13 +22,15 @@ def gradients(model, loss):
     return torch.autograd.grad(loss, list(model.parameters()))
 
 
+@pytest.mark.parametrize("filler", [False, True])
 @pytest.mark.parametrize("case", CASES)
-def test_the_tuned_path_gives_the_plain_hooked_loss_and_gradients(make_model, case):
+def test_the_tuned_path_gives_the_plain_hooked_loss_and_gradients(make_model, case, filler):
     model = make_model(**case).double()
     batch = model.suite.sample(5, (1, 9), seed=2)
     with model.hooks([(lambda name: True, lambda activation, hook: activation)]):
         plain = model(batch.tokens, return_type="loss")
-    tuned = training_loss(model, batch)
+    with torch.autocast("cpu", enabled=filler):  # which leaves float64 as it is
+        tuned = training_loss(model, batch)
     assert tuned.item() == pytest.approx(plain.item(), rel=1e-6)
     assert_close(gradients(model, tuned), gradients(model, plain), atol=1e-6, rtol=1e-4)
 
@@ -47,8 +49,19 @@ def test_the_special_weight_scales_the_task_and_eos_terms(model, batch):
     assert_close(training_loss(model, batch) - training_loss(model, batch, 0.25), 0.75 * special)
 
 
-def test_bfloat16_gradients_point_the_same_way(model, batch):
-    flat = []
+def test_bfloat16_products_keep_their_shapes_when_a_length_changes(model):
+    def shapes(length):
+        batch = model.suite.sample(1, length, task="copy")
+        with torch.profiler.profile(record_shapes=True) as profile:
+            Learner(model, Recipe(steps=1, learning_rate=1e-3), "bfloat16").backward(batch)
+        return [each.input_shapes for each in profile.events() if each.name == "aten::mm"]
+
+    assert shapes(5) == shapes(9) != shapes(40)
+
+
+@pytest.mark.parametrize("length", [(1, 9), 4])  # few rows of each length, and many
+def test_bfloat16_gradients_point_the_same_way(model, length):
+    flat, batch = [], model.suite.sample(6, length)
     for precision in ("float32", "bfloat16"):
         Learner(model, Recipe(steps=1, learning_rate=1e-3), precision).backward(batch)
         flat.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
