@@ -111,7 +111,7 @@ def _attend(
     return (torch.cat(mixed) if len(mixed) > 1 else mixed[0]).view(queries.shape)
 
 
-def _split(x: Float[Tensor, "token *rest"], sizes: list[int]) -> tuple[Tensor, ...]:
+def _split(x: Float[Tensor, "token ..."], sizes: list[int]) -> tuple[Tensor, ...]:
     """Parts of these sizes, and then what is left."""
     return x.split([*sizes, len(x) - sum(sizes)])
 
