@@ -32,6 +32,8 @@ def step() -> Iterator[str]:
         learner.backward(batches(next(own_steps)))
         learner.update(0)
 
+    for _ in range(200):  # bfloat16 compiles a kernel for each new shape, early in a run
+        ours()
     square = torch.ones(2048, 2048, dtype=getattr(torch, precision))
     work = {"ours": ours, "peer": lambda: peer.step(batches(next(peer_steps)))}
     times = medians(work, 30) | medians({"product": lambda: square @ square}, 10)
