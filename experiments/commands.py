@@ -55,7 +55,7 @@ def predict(name: str, sequence: str, tasks: Sequence[str] | None) -> pd.DataFra
         raise InputError("Name the task once: before a colon, or with --task.")
     has_task = ":" in sequence and not tasks
     batch = parse_prompt(suite, sequence) if has_task else suite.parse(sequence, task=tasks)
-    start, lines = batch.tokens.shape[1] // 2, []
+    start, lines = suite.prompt_size(batch.lengths[0]), []
     for task, *rows in zip(batch.rows["task"], model.generate(batch), batch.tokens, strict=True):
         answers = (token_names(suite, row[row != PAD][start:]) for row in rows)
         for own, true in itertools.zip_longest(*answers):

@@ -44,7 +44,7 @@ from interp.analyses import (
 )
 from interp.errors import InputError
 from interp.evaluation import evaluate, evaluate_tokens, summarize
-from interp.interventions import ablate, keep_only, knock_out, patch, patch_path, project_out
+from interp.interventions import ablate, edit, keep_only, knock_out, patch, patch_path, project_out
 from interp.lab import Claim, Experiment, Runs, Verdict, experiment, find_experiments, write_report
 from interp.model import (
     ActivationCache,
@@ -119,6 +119,7 @@ __all__ = [
     "constructed_model",
     "cross_decode",
     "cross_decoding_matrix",
+    "edit",
     "evaluate",
     "evaluate_pairs",
     "evaluate_tokens",

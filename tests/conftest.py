@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import interp
-from interp.model.passes import is_hooked
+from interp.network.points import is_hooked
 
 
 def random_model(suite=None, seed=0, **architecture):
@@ -60,11 +60,12 @@ def other_suite():
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Cut every batch into chunks of a row or two."""
-    from interp.model import generation, passes
+    from interp.execution import chunks
+    from interp.model import generation
 
-    original = passes.chunks
-    for module in (passes, generation):
-        monkeypatch.setattr(module, "chunks", lambda model, sizes, _=0: original(model, sizes, 40))
+    original = chunks.chunks
+    for module in (chunks, generation):
+        monkeypatch.setattr(module, "chunks", lambda route, sizes, _: original(route, sizes, 40))
 
 
 @pytest.fixture(autouse=True)

@@ -15,16 +15,18 @@ import interp
 from interp.errors import InputError
 from interp.files import PathLike, as_path, claim
 from interp.limits import THREADS, check_size, check_whole
-from interp.model.passes import is_hooked
 from interp.model.storage import (
     RECORD,
     Record,
     check_device,
+    check_storable,
     checksum,
+    hooks_so_far,
     read_record,
     weight_bytes,
     write_run,
 )
+from interp.network.points import is_hooked
 from training.config import Config, Source, is_file_name, preset, read_config, stored_config
 from training.folder import existing_run
 from training.learner import choose_precision
@@ -53,13 +55,16 @@ def train(
     `recipe`, `seed` and `steps` replace the configuration's own. With `out` the run is written to
     that folder, and `resume` continues what is there, on the threads that it began with.
     After `pause_after` seconds it writes a checkpoint and raises `Paused`.
-    `model` is trained in place of a new one, with any hooks that it has. `command` is recorded.
+    `model` is trained in place of a new one, with any hooks and changes that it has.
+    `command` is recorded.
     """
     folder = None if out is None else as_path(out)
     if folder is None and (resume or snapshot_every or pause_after is not None):
         raise InputError("Resuming, pausing and snapshots need a run folder. Pass out=.")
     config = resolve_config(config, recipe, seed, steps, folder if resume else None)
     model = _model_for(config, model)
+    if folder:
+        check_storable(model)
     conditions = _conditions(config, model, device or "cpu", threads, snapshot_every)
     if folder and not resume:
         existing_run(folder, config, resume)  # before the lock adds a file to someone's folder
@@ -86,6 +91,7 @@ def train(
         with _progress_bar(config, progress) as report:
             run.train(report, math.inf if pause_after is None else pause_after)
             run.finish()
+    model.made_under = hooks_so_far(model)
     return model.eval()
 
 

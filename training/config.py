@@ -55,7 +55,8 @@ class Config(Settings):
                 place = {"training": "recipe.lengths", "longer": "longer_lengths"}[key]
                 raise InputError(f"{place}: {error}") from None
             rows = max(self.test_rows, self.decoded_rows) + len(self.suite.tasks)
-            size, remedy = rows * (2 * lengths[1] + 4), "Lower test_rows and decoded_rows."
+            size = rows * self.suite.row_size(lengths[1])
+            remedy = "Lower test_rows and decoded_rows."
             limits.check_size("The test sample's tokens", size, limits.BATCH_TOKENS, remedy)
         if self.longer_lengths and self.longer_lengths[0] <= self.recipe.lengths[1]:
             raise InputError(

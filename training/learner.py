@@ -6,9 +6,14 @@ from torch import Tensor
 
 from interp import Batch, Transformer
 from interp.allocator import reuse_freed_memory
-from interp.model.loss import is_scored, loss_weights, token_losses
-from interp.model.packed import can_pack, packed_logits
+from interp.errors import InputError
+from interp.execution.routes import Route, answer_logits, choose_route, forward_logits
+from interp.network.loss import is_scored, loss_weights, token_losses
+from interp.network.network import Network
+from interp.network.stock import is_overridden
 from training.recipes import Recipe
+
+_STOCK_LOSS = Network.loss_fn
 
 
 class Learner:
@@ -16,9 +21,15 @@ class Learner:
 
     def __init__(self, model: Transformer, recipe: Recipe, precision: str) -> None:
         self.model, self.recipe, self.precision = model, recipe, precision
+        self.route = choose_route(model, "score")
+        if _has_own_loss(model) and recipe.special_token_weight != 1:
+            raise InputError(
+                "This model has its own loss_fn, which the recipe's special_token_weight cannot "
+                "reach. Set special_token_weight = 1."
+            )
         reuse_freed_memory()
         matrices = [each for each in model.parameters() if each.ndim > 1]
-        vectors = [each for each in model.parameters() if each.ndim == 1]
+        vectors = [each for each in model.parameters() if each.ndim <= 1]
         groups: list[dict] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
         self.optimizer = torch.optim.AdamW(
             groups, recipe.learning_rate, recipe.betas, weight_decay=recipe.weight_decay, fused=True
@@ -26,13 +37,14 @@ class Learner:
 
     def backward(self, batch: Batch) -> float:
         """Compute clipped gradients. The loss that is returned is NaN if they are not finite."""
-        self.model.zero_grad()
-        device = self.model.W_U.device.type
+        self.model.train().zero_grad()
+        device = torch.device(self.model.cfg.device).type
         with torch.autocast(device, torch.bfloat16, enabled=self.precision == "bfloat16"):
-            loss = training_loss(self.model, batch, self.recipe.special_token_weight)
+            loss = training_loss(self.model, batch, self.recipe.special_token_weight, self.route)
+        self.model.eval()  # for whatever scores it between steps
         loss.backward()
         limit = self.recipe.clip_norm or torch.inf
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit, foreach=True)
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit)
         return loss.item() if (norm + loss).isfinite() else torch.nan
 
     def update(self, step: int) -> None:
@@ -57,14 +69,23 @@ class Learner:
             }
 
 
-def training_loss(model: Transformer, batch: Batch, special: float = 1.0) -> Float[Tensor, ""]:
-    """By the tuned path, or by the plain one if a hook is attached."""
-    vocab, packs, tokens = model.suite.vocab, can_pack(model), batch.tokens.to(model.cfg.device)
-    tokens = tokens[batch.lengths.argsort(kind="stable")] if packs else tokens
+def training_loss(
+    model: Transformer, batch: Batch, special: float = 1.0, route: Route | None = None
+) -> Float[Tensor, ""]:
+    """The loss of `model(batch.tokens)`. `route` saves choosing one at every step."""
+    route = route or choose_route(model, "score")
+    vocab, tokens = model.suite.vocab, batch.tokens.to(model.cfg.device)
+    if _has_own_loss(model):
+        return model.loss_fn(forward_logits(model, tokens), tokens)
+    if route is Route.PACKED:
+        tokens = tokens[batch.lengths.argsort(kind="stable")]
     scored = is_scored(vocab, tokens)
-    logits = packed_logits(model, tokens) if packs else model(tokens)[:, :-1][scored]
-    losses = token_losses(vocab, logits.float(), tokens[:, 1:][scored])
+    losses = token_losses(vocab, answer_logits(model, route, tokens).float(), tokens[:, 1:][scored])
     return (losses * loss_weights(vocab, tokens, special)[scored]).sum()
+
+
+def _has_own_loss(model: Transformer) -> bool:
+    return is_overridden(model, "loss_fn", _STOCK_LOSS)
 
 
 def choose_precision(precision: str, device: torch.device) -> str:

@@ -12,10 +12,11 @@ from jaxtyping import Float, Int
 
 from interp import limits
 from interp.errors import InputError, check_choice, check_choices, check_type
+from interp.execution.recording import record, record_chunks
 from interp.model import Transformer
-from interp.model.passes import check_batch
-from interp.model.recording import record, record_chunks
-from interp.model.sites import Site, SiteNames, find_sites, is_attention_map
+from interp.model.sites import Site, SiteNames, find_sites
+from interp.network.hook_names import is_attention_map
+from interp.network.network import check_batch, require_stock
 from interp.tasks import Batch, Roles, Suite
 
 
@@ -121,6 +122,7 @@ def collect_many(
 
 def input_embeddings(model: Transformer) -> Activations:
     """The embedding of every (item, label) pair, from the weights: 6,250 in the paper's suite."""
+    require_stock(model, "input_embeddings", ["embed", "pos_embed"])
     vocab, clean = model.suite.vocab, model.copy().cpu()
     size = vocab.size * (model.cfg.d_model + vocab.n_units)
     limits.check_size("The embeddings", size, limits.STORED_VALUES, "Collect a sample instead.")

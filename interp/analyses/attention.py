@@ -11,11 +11,12 @@ from torch import Tensor
 from interp.errors import InputError, check_choice
 from interp.evaluation import summarize
 from interp.evaluation.scores import with_conditions
+from interp.execution.recording import Recorded, record, record_chunks
+from interp.execution.routes import choose_route
 from interp.model import Transformer
-from interp.model.passes import check_batch, has_foreign_hooks
-from interp.model.recording import Recorded, record, record_chunks
 from interp.model.sites import Site, SiteNames, find_heads
 from interp.model.sites import heads as all_heads
+from interp.network.network import check_batch
 from interp.tasks import NA, Batch, Relation, Roles
 from interp.tasks.relations import Relations, find_relations
 from interp.tasks.text import token_names
@@ -123,7 +124,7 @@ def attention_maps(
         raise InputError(f"Row {row!r} is not in this batch. Choose from 0 to {len(batch) - 1}.")
     sites, own = find_heads(model, all_heads(model) if heads is None else heads), batch[row]
     hooks = [_pattern_hook(site) for site in sites]
-    if has_foreign_hooks(model):
+    if choose_route(model, "record").calls_forward:
         recorded = {name: each[row] for name, each in record(model, batch.tokens, hooks).items()}
     else:
         recorded = {

@@ -10,8 +10,11 @@ from torch import Tensor
 
 from interp.evaluation import summarize
 from interp.evaluation.scores import with_conditions
+from interp.execution.decoding import check_logits
+from interp.execution.recording import Recorded, record_chunks, widened
 from interp.model import ActivationCache, Transformer
-from interp.model.recording import Recorded, record_chunks
+from interp.network.network import require_stock
+from interp.network.points import is_hooked
 from interp.tasks import Batch
 
 _SUBLAYER_HOOKS = (
@@ -30,10 +33,11 @@ def logit_attribution(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.
     positions. The components sum to the whole: "bias" holds the norms' and the unembedding's
     biases, and "edits" appears when hooks have changed the stream itself.
     """
+    require_stock(model, "logit_attribution", ["wiring", "attn", "ln1", "ln2", "unembed"])
     layers = range(model.cfg.n_layers)
     hooks = [f"blocks.{layer}.{hook}" for layer in layers for hook in _SUBLAYER_HOOKS]
     hooks += ["hook_embed", "hook_pos_embed", f"blocks.{layers[-1]}.hook_resid_post"]
-    W_U, b_U = model.W_U.detach().cpu(), model.b_U.detach().cpu()
+    W_U, b_U = widened(model.W_U.detach().cpu()), widened(model.b_U.detach().cpu())
 
     tables = []
     for rows, part, recorded in _at_predicting(model, batch, hooks):
@@ -46,6 +50,7 @@ def logit_attribution(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.
             name = "bias" if label.endswith("_bias") else label
             name = f"L{name.split('_')[0]}MLP" if name.endswith("_mlp_out") else name
             parts[name] = parts.pop(name, 0) + logits
+        check_logits(model, stack.sum(0) + b_U)
         parts["edits"] = recorded[hooks[-1]] @ W_U - stack.sum(0)
         for name in parts.keys() - model.padding_heads:
             order = list(parts).index(name)
@@ -59,7 +64,9 @@ def logit_attribution(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.
 
     table = pd.concat(tables).sort_values(["order", "row"], kind="stable")
     is_edit, size = table["component"] == "edits", table["logit"].abs()
-    table = table if size[is_edit].max() > 1e-3 * size.max() else table[~is_edit]
+    rounding = max(1e-3, 4 * torch.finfo(model.cfg.dtype).eps) * size.max()
+    is_edited = is_hooked(model) and size[is_edit].max() > rounding
+    table = table if is_edited else table[~is_edit]
     return summarize(
         with_conditions(table, model), ["task", "component", "field"], "logit", seed=seed
     )
@@ -71,7 +78,9 @@ def logit_lens(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.DataFra
     The stream still passes through every later norm, so these are exactly the logits with the
     later heads and MLPs zeroed. A line per task, site, `field` and metric (accuracy, log_prob).
     """
-    clean = model.copy().cpu().requires_grad_(False)
+    require_stock(model, "logit_lens", ["wiring", "ln1", "ln2"])
+    dtype = torch.promote_types(model.cfg.dtype, torch.float32)
+    clean = model.copy().to("cpu", dtype).requires_grad_(False)
     norms = [norm for block in clean.blocks for norm in (block.ln1, block.ln2)]
     sites = ["blocks.0.hook_resid_pre"]
     sites += [
@@ -82,7 +91,7 @@ def logit_lens(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.DataFra
     for rows, part, recorded in _at_predicting(model, batch, sites):
         for depth, site in enumerate(sites):
             logits = clean.unembed(torch.nn.Sequential(*norms[depth:])(recorded[site]))
-            for field, own, truth in _fields(part, logits):
+            for field, own, truth in _fields(part, check_logits(model, logits)):
                 log_prob = own.log_softmax(1).gather(1, truth[:, None])[:, 0]
                 means = _row_means(rows, part, accuracy=own.argmax(1) == truth, log_prob=log_prob)
                 tables.append(means.assign(site=site, field=field))

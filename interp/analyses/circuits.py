@@ -16,8 +16,9 @@ from interp.interventions import ablate
 from interp.interventions.attention import keep_edges
 from interp.limits import check_whole
 from interp.model import Transformer
-from interp.model.passes import check_batch, is_hooked
 from interp.model.sites import components, heads
+from interp.network.network import check_batch
+from interp.network.points import is_hooked
 from interp.seeds import stream, torch_stream
 from interp.tasks import Batch, Relation
 from interp.tasks.relations import Relations, find_relations

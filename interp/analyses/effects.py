@@ -14,8 +14,8 @@ from interp.evaluation.scores import with_conditions
 from interp.interventions import ablate, patch, patch_path
 from interp.interventions.patching import check_pairs, find_senders
 from interp.model import Transformer
-from interp.model.loss import is_scored
 from interp.model.sites import SiteNames, components, find_components, find_sites
+from interp.network.loss import is_scored
 from interp.tasks import Batch, Pairs, Roles
 
 _PAIR_METRICS = [

@@ -14,10 +14,11 @@ from interp.analyses.activations import Activations, check_collected, check_valu
 from interp.errors import InputError
 from interp.evaluation import summarize
 from interp.evaluation.scores import with_conditions
+from interp.execution.recording import record_chunks
 from interp.limits import check_whole
 from interp.model import Transformer
-from interp.model.recording import record_chunks
-from interp.model.sites import SiteNames, find_sites, is_attention_map
+from interp.model.sites import SiteNames, find_sites
+from interp.network.hook_names import is_attention_map
 from interp.seeds import stream
 from interp.tasks import Batch, Roles
 
@@ -59,11 +60,10 @@ def task_similarity(model: Transformer) -> pd.DataFrame:
     names = model.suite.task_names
     if len(names) < 2:
         raise InputError("This model has one task, so there are no task embeddings to compare.")
-    embeddings = (model.embed.W_task + model.embed.b_task)[: len(names)].detach().cpu().double()
+    task_tokens = torch.arange(1, model.suite.vocab.eos, device=model.cfg.device)
+    embeddings = _finite(model.embed.forward(task_tokens))
     pairs = pd.MultiIndex.from_product([names, names], names=["task", "other"])
-    return pd.DataFrame(
-        {"cosine": cosine_similarity(embeddings.numpy()).ravel()}, pairs
-    ).reset_index()
+    return pd.DataFrame({"cosine": cosine_similarity(embeddings).ravel()}, pairs).reset_index()
 
 
 def group_similarity(
@@ -79,7 +79,7 @@ def group_similarity(
     A line per task, site and `shared` feature. "item" stands for any two items, as a baseline.
     The sites default to the stream before the first layer and after each.
     """
-    stream_sites = [f"blocks.{layer}.hook_resid_post" for layer in range(model.cfg.n_layers)]
+    stream_sites = [f"blocks.{layer}.hook_resid_post" for layer in range(len(model.blocks))]
     found = find_sites(
         model, ["blocks.0.hook_resid_pre", *stream_sites] if sites is None else sites
     )
@@ -140,7 +140,13 @@ def project(acts: Activations, n: int = 3, *, target: str = "current") -> pd.Dat
 
 
 def _label_embeddings(model: Transformer) -> Float[np.ndarray, "label d_model"]:
-    return model.W_pos.detach().cpu().double().numpy()
+    return _finite(model.W_pos)
+
+
+def _finite(embeddings: Float[torch.Tensor, "row d_model"]) -> Float[np.ndarray, "row d_model"]:
+    if not embeddings.isfinite().all():
+        raise InputError("The embeddings hold NaN or infinity. Check the model's weights.")
+    return embeddings.detach().cpu().double().numpy()
 
 
 def _principal_scores(

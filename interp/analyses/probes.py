@@ -16,7 +16,7 @@ from interp.model import Transformer
 from interp.model.sites import SiteNames
 from interp.seeds import stream
 from interp.tasks import Batch
-from interp.tasks.layout import check_roles
+from interp.tasks.roles import check_roles
 
 Target = str | Callable[[pd.DataFrame], Any]
 Question = tuple[str, Target]  # a task, or "all", and what to decode under it

@@ -12,10 +12,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 from scipy import linalg, sparse
+from torch import Tensor
 
 from interp import limits
 from interp.analyses.activations import Activations, check_collected, check_values, columns_of
 from interp.errors import InputError, check_choice
+from interp.execution.recording import widened
 from interp.seeds import stream
 
 Codes = Int[np.ndarray, " token"]
@@ -234,7 +236,7 @@ def _task_if_it_varies(acts: Activations) -> list[str]:
 
 
 def _centre(values: Any) -> Values:
-    matrix = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+    matrix = np.asarray(widened(values.detach().cpu()) if isinstance(values, Tensor) else values)
     check_values(matrix)
     return matrix - matrix.mean(axis=0, dtype=np.float64)
 

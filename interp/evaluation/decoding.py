@@ -9,11 +9,15 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.errors import check_choice
-from interp.model import Transformer, generation
-from interp.model.loss import is_scored
-from interp.model.packed import can_pack, packed_logits
-from interp.model.passes import Pass, split_batch
+from interp.execution import chunks
+from interp.execution.decoding import Choose, Decoder, check_logits
+from interp.execution.routes import Route, answer_logits, choose_route
+from interp.execution.sampling import greedy
+from interp.model import Transformer
+from interp.network.loss import is_scored
+from interp.network.network import check_batch
 from interp.tasks import PAD, Batch
+from interp.tasks.vocabulary import Vocabulary
 
 MODES = ("teacher", "rollout", "free")
 
@@ -30,27 +34,41 @@ class Answers:
 
 def decode_answers(model: Transformer, batch: Batch, mode: str) -> Iterator[Answers]:
     check_choice("mode", mode, MODES)
-    size = {} if mode == "teacher" else {"tokens": generation.TOKENS_PER_CHUNK}
-    for rows, part in split_batch(model, batch, **size):
+    check_batch(model, batch)
+    route = choose_route(model, "score" if mode == "teacher" else "rollout")
+    size = chunks.TOKENS_PER_PASS if mode == "teacher" else chunks.TOKENS_PER_DECODING
+    for rows, part in chunks.split_batch(route, batch, size):
         tokens = part.tokens.to(model.cfg.device)
         scored = is_scored(model.suite.vocab, tokens)
         with torch.no_grad():
-            logits = _logits(model, tokens, scored, rows, mode)
+            if mode == "teacher":
+                logits = check_logits(model, answer_logits(model, route, tokens, rows))
+            else:
+                logits = _decoded_logits(model, route, tokens, rows, mode)[:, :-1][scored]
         owner, targets = scored.nonzero()[:, 0], tokens[:, 1:][scored]
         yield Answers(rows, owner.cpu(), targets.cpu(), logits.float().cpu())
 
 
-def _logits(
-    model: Transformer, tokens: Tensor, scored: Tensor, rows: np.ndarray, mode: str
-) -> Tensor:
-    if mode != "teacher":
-        kinds = model.suite.vocab.decode(tokens)[..., -1] if mode == "rollout" else None
-        prompts = tokens.clone()
-        prompts[:, 1:][scored] = PAD
-        return generation.decode(model, prompts, (tokens != PAD).sum(1), rows, kinds)[:, :-1][
-            scored
-        ]
-    if can_pack(model):
-        return generation.check_logits(packed_logits(model, tokens))
-    resid = model.run(Pass(model.suite, tokens, rows))
-    return generation.check_logits(model.unembed(resid[:, :-1][scored]))
+def _decoded_logits(
+    model: Transformer,
+    route: Route,
+    truth: Int[Tensor, "batch pos"],
+    rows: Int[np.ndarray, " batch"],
+    mode: str,
+) -> Float[Tensor, "batch pos d_out"]:
+    vocab, prompts = model.suite.vocab, truth.clone()
+    prompts[:, 1:][is_scored(vocab, truth)] = PAD
+    choose = _with_true_kinds(vocab, truth) if mode == "rollout" else greedy(model.suite)
+    return Decoder(model, route, [vocab.eos]).fill(prompts, (truth != PAD).sum(1), rows, choose)
+
+
+def _with_true_kinds(vocab: Vocabulary, truth: Int[Tensor, "batch pos"]) -> Choose:
+    """The paper's rollout: whether a task token, an item or EOS comes next is given."""
+    next_kinds = vocab.decode(truth)[..., -1].roll(-1, dims=1)
+
+    def choose(logits: Float[Tensor, "batch d_out"], at: Tensor) -> Int[Tensor, " batch"]:
+        values = vocab.best_values(logits)
+        values[:, -1] = next_kinds.gather(1, at[:, None])[:, 0]
+        return vocab.encode(values)
+
+    return choose

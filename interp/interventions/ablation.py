@@ -9,11 +9,13 @@ from jaxtyping import UInt64
 from torch import Tensor
 
 from interp.errors import InputError, check_choice
+from interp.execution.recording import Recorded, record, record_chunks
 from interp.interventions.replacing import Values, chosen_roles, describe, replacing, take
 from interp.model import Transformer
-from interp.model.passes import Pass, check_batch, editing
-from interp.model.recording import Recorded, record, record_chunks
 from interp.model.sites import SiteNames, find_components
+from interp.network.editing import editing
+from interp.network.network import check_batch
+from interp.network.passes import Pass
 from interp.seeds import stream
 from interp.tasks import Batch, Layout, Roles
 

@@ -14,8 +14,10 @@ from torch import Tensor
 
 from interp.interventions.replacing import chosen_roles, describe
 from interp.model import Transformer
-from interp.model.passes import Edit, Pass, editing
 from interp.model.sites import Site, SiteNames, find_heads
+from interp.network.editing import editing
+from interp.network.passes import Pass
+from interp.network.points import Edit
 from interp.tasks import Relation, Roles
 from interp.tasks.relations import Relations, check_can_hold, find_relations
 

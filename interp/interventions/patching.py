@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import lru_cache
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -14,18 +15,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from interp.errors import InputError, check_choices, check_type
+from interp.execution.recording import Recorded, record, trace
 from interp.interventions.replacing import (
     Values,
     chosen_roles,
     describe,
-    positions_first,
     replacing,
     take,
 )
-from interp.interventions.subspaces import check_basis, name_subspace, within
+from interp.interventions.subspaces import Subspace
 from interp.model import Transformer
-from interp.model.passes import Edit, Pass, active_edits, check_batch, editing
-from interp.model.recording import Recorded, record
 from interp.model.sites import (
     Site,
     SiteNames,
@@ -33,11 +32,15 @@ from interp.model.sites import (
     find_components,
     find_sites,
     heads,
-    is_attention_map,
 )
+from interp.network.editing import editing
+from interp.network.hook_names import is_attention_map, positions_first
+from interp.network.network import check_batch
+from interp.network.passes import Pass
+from interp.network.points import Edit, attached_edits
 from interp.tasks import PAD, Pairs, Roles
 
-_PATH_NOTE = "patch the path"
+_PATH_EDITS: WeakSet[Edit] = WeakSet()
 _EMBED = Site("embed", "blocks.0.hook_resid_pre")
 
 
@@ -46,15 +49,17 @@ def patch(
 ) -> AbstractContextManager[None]:
     """Patch heads, MLPs, head inputs ("L1H0.q") or whole hooks, everywhere or at `role`.
 
-    With `subspace`, a [units, rank] matrix of orthonormal columns, only that part is patched.
+    With `subspace`, a direction or a [units, rank] matrix of orthonormal columns, only that part
+    is patched. Gradients reach a subspace that requires them. The source is a constant.
     """
     found, roles = find_sites(model, sites), chosen_roles(model.suite, role)
     values = _from_source(model.copy(), pairs, found)
     note = f"patch {describe((site.name for site in found), roles)} {_origin(pairs)}"
-    if subspace is not None:
-        basis = check_basis(subspace)
-        values, note = within(basis, values), f"{note}, in {name_subspace(basis)}"
-    return editing(model, replacing(found, roles, values), note)
+    if subspace is None:
+        return editing(model, replacing(found, roles, values), note)
+    part = Subspace(subspace)
+    edits = replacing(found, roles, part.within(values))
+    return editing(model, edits, lambda: f"{note}, in {part.name()}")
 
 
 def patch_path(
@@ -71,7 +76,7 @@ def patch_path(
     one of its inputs ("L1H0.k"), an MLP or "logits". Layer norms on the way are recomputed.
     The change is measured under the library's other interventions, but without your own hooks.
     """
-    clean, roles = model.copy(), chosen_roles(model.suite, role)
+    clean, roles = model.copy().requires_grad_(False), chosen_roles(model.suite, role)
     sending, receiving = find_senders(model, senders, receivers), _find_receivers(model, receivers)
     names = [site.name for site in sending]
     sent = replacing(sending, roles, _from_source(model.copy(), pairs, sending))
@@ -81,15 +86,18 @@ def patch_path(
 
     def changes(this: Pass) -> Recorded:
         """How each receiver's input changes when the senders change and all else is frozen."""
-        if sum(each.startswith(_PATH_NOTE) for each in model.notes) > 1:
+        if this.attention_mask is not None:
+            raise InputError("A path patch cannot follow an attention_mask. Use interp.knock_out.")
+        attached = attached_edits(model)
+        if len({other.turn for _, other in attached if other.edit in _PATH_EDITS}) > 1:
             raise InputError("Path patches do not nest. Name all senders and receivers in one.")
-        others = [{hook: edit} for hook, edit, each in active_edits(model) if each != note]
+        others = [{hook: other.edit} for hook, other in attached if other.edit not in _PATH_EDITS]
 
         def run(hooks: list[str], *first: Mapping[str, Edit]) -> Recorded:
             with ExitStack() as stack:
                 for edits in (*first, *others):
                     stack.enter_context(editing(clean, edits))
-                return record(clean, this.known_tokens, hooks, this.rows)
+                return trace(clean, this.known_tokens, hooks, this.rows)
 
         before = run([*read, *(site.hook for site in everything)])
         after = run(read, replacing(everything, None, lambda hook, *_: before[hook]), sent)
@@ -103,8 +111,10 @@ def patch_path(
         return activation + take(latest[1][hook], np.arange(len(activation)), this.positions)
 
     targets = ", ".join(dict.fromkeys(site.name for site in receiving))
-    note = f"{_PATH_NOTE} from {describe(names, roles)} to {targets} {_origin(pairs)}"
-    return editing(model, replacing(receiving, None, values), note)
+    note = f"patch the path from {describe(names, roles)} to {targets} {_origin(pairs)}"
+    edits = replacing(receiving, None, values)
+    _PATH_EDITS.update(edits.values())
+    return editing(model, edits, note)
 
 
 def find_senders(model: Transformer, senders: SiteNames | None, receivers: SiteNames) -> list[Site]:
@@ -148,9 +158,8 @@ def _from_source(clean: Transformer, pairs: Pairs, sites: Sequence[Site]) -> Val
         if is_attention_map(hook):
             taken = _resized(taken, activation.shape[-1], -torch.inf if "scores" in hook else 0.0)
         # Where generation runs past the source's end, there is nothing to patch in.
-        beyond = torch.from_numpy(
-            this.positions >= 2 * (prompts != PAD).sum(1, keepdim=True).numpy()
-        )
+        source_sizes = pairs.source.suite.row_size(pairs.source.lengths[rows])
+        beyond = torch.from_numpy(this.positions >= source_sizes[:, None])
         return torch.where(
             beyond[(..., *[None] * (taken.ndim - 2))].to(taken.device), activation, taken
         )
@@ -159,7 +168,7 @@ def _from_source(clean: Transformer, pairs: Pairs, sites: Sequence[Site]) -> Val
 
 
 def _find_receivers(model: Transformer, receivers: SiteNames) -> list[Site]:
-    last = model.cfg.n_layers - 1
+    last = len(model.blocks) - 1
     known = {"logits": [Site("logits", f"blocks.{last}.hook_resid_post")]}
     for layer in range(last + 1):
         known[f"L{layer}MLP"] = [Site(f"L{layer}MLP", f"blocks.{layer}.mlp.hook_pre")]

@@ -9,10 +9,13 @@ from jaxtyping import Int
 from torch import Tensor
 
 from interp.errors import InputError
-from interp.model.passes import Edit, Pass
-from interp.model.sites import Site, is_attention_map
+from interp.model.sites import Site
+from interp.model.storage import checksum
+from interp.network.hook_names import positions_first
+from interp.network.passes import Pass
+from interp.network.points import Edit
 from interp.tasks import Roles, Suite
-from interp.tasks.layout import check_roles
+from interp.tasks.roles import check_roles
 
 # (hook, activation, pass) -> values. Both tensors have their positions on axis 1.
 Values = Callable[[str, Tensor, Pass], Tensor]
@@ -38,11 +41,6 @@ def replacing(
     }
 
 
-def positions_first(hook: str, activation: Tensor) -> Tensor:
-    """[batch, pos, ...] for any hook. It is its own inverse."""
-    return activation.transpose(1, 2) if is_attention_map(hook) else activation
-
-
 def take(
     stored: Tensor, rows: Int[np.ndarray, " batch"], at: Int[np.ndarray, "batch query"]
 ) -> Tensor:
@@ -55,6 +53,12 @@ def chosen_roles(suite: Suite, role: Roles) -> list[str] | None:
     if roles == ["task"] and not suite.task_tokens:
         raise InputError("This suite has no task tokens. Choose another role.")
     return roles
+
+
+def digest(*values: Tensor) -> str:
+    """A short name for some numbers, so that results under different ones are never pooled."""
+    arrays = (tensor.detach().cpu().double().numpy() for tensor in values)
+    return checksum(b"".join(array.tobytes() for array in arrays))[:6]
 
 
 def describe(names: Iterable[str], roles: Sequence[str] | None) -> str:

@@ -8,11 +8,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.errors import InputError
-from interp.interventions.replacing import Values, chosen_roles, describe, replacing
+from interp.interventions.replacing import Values, chosen_roles, describe, digest, replacing
 from interp.model import Transformer
-from interp.model.passes import Pass, editing
-from interp.model.sites import SiteNames, find_sites, is_attention_map
-from interp.model.storage import checksum
+from interp.model.sites import SiteNames, find_sites
+from interp.network.editing import editing
+from interp.network.hook_names import is_attention_map
+from interp.network.passes import Pass
 from interp.tasks import Roles
 
 
@@ -21,55 +22,59 @@ def project_out(
 ) -> AbstractContextManager[None]:
     """Set activations to `centre` along `subspace`: a direction, or orthonormal columns.
 
-    With the activations' mean as `centre`, only their variation there is removed.
+    With the activations' mean as `centre`, only their variation there is removed. Gradients reach
+    a subspace or a centre that requires them.
     """
-    found, roles, basis = (
-        find_sites(model, sites),
-        chosen_roles(model.suite, role),
-        check_basis(subspace),
-    )
-    point = torch.as_tensor(centre)
-    if point.shape not in ((), (len(basis),)):
-        raise InputError(f"The centre needs {len(basis)} values, not shape {tuple(point.shape)}.")
-    values = within(basis, lambda *_: point)
-    note = (
-        f"project {name_subspace(basis, point)} out of {describe((s.name for s in found), roles)}"
-    )
-    return editing(model, replacing(found, roles, values), note)
+    found, roles = find_sites(model, sites), chosen_roles(model.suite, role)
+    part, point = Subspace(subspace), torch.as_tensor(centre)
+    if point.shape not in ((), (part.width,)):
+        raise InputError(f"The centre needs {part.width} values, not shape {tuple(point.shape)}.")
+    where = describe((site.name for site in found), roles)
+    edits = replacing(found, roles, part.within(lambda *_: point))
+    return editing(model, edits, lambda: f"project {part.name(point)} out of {where}")
 
 
-def within(basis: Float[Tensor, "unit rank"], values: Values) -> Values:
-    """`values` inside the subspace, and the activation as it is outside."""
+class Subspace:
+    """One that is being learned is read at every pass, so it follows the optimizer's steps."""
 
-    def mixed(hook: str, activation: Tensor, this: Pass) -> Tensor:
-        if is_attention_map(hook) or activation.shape[-1] != len(basis):
-            raise InputError(
-                f"This subspace is for {len(basis)} units, which {hook} does not have."
-            )
-        change, own = (
-            values(hook, activation, this).to(activation) - activation,
-            basis.to(activation),
-        )
-        return activation + change @ own @ own.T
+    def __init__(self, subspace: Any) -> None:
+        self._given = torch.as_tensor(subspace)
+        self._is_learned = self._given.requires_grad
+        self._at_first = _orthonormal(self._given)
+        self.width = len(self._at_first)
 
-    return mixed
+    @property
+    def basis(self) -> Float[Tensor, "unit rank"]:
+        return _orthonormal(self._given) if self._is_learned else self._at_first
+
+    def name(self, *others: Tensor) -> str:
+        return f"{self.basis.shape[1]} dimensions ({digest(self.basis, *others)})"
+
+    def within(self, values: Values) -> Values:
+        """`values` inside the subspace, and the activation as it is outside."""
+
+        def mixed(hook: str, activation: Tensor, forward_pass: Pass) -> Tensor:
+            if is_attention_map(hook) or activation.shape[-1] != self.width:
+                raise InputError(
+                    f"This subspace is for {self.width} units, which {hook} does not have."
+                )
+            change = values(hook, activation, forward_pass).to(activation) - activation
+            basis = self.basis.to(activation.dtype).to(activation.device)
+            return activation + change @ basis @ basis.T
+
+        return mixed
 
 
-def name_subspace(basis: Float[Tensor, "unit rank"], *others: Tensor) -> str:
-    """With a digest, so that results for two subspaces of one rank are never pooled."""
-    content = b"".join(each.detach().cpu().double().numpy().tobytes() for each in (basis, *others))
-    return f"{basis.shape[1]} dimensions ({checksum(content)[:6]})"
-
-
-def check_basis(subspace: Any) -> Float[Tensor, "unit rank"]:
-    basis = torch.as_tensor(subspace).detach().double().cpu()
+def _orthonormal(subspace: Tensor) -> Float[Tensor, "unit rank"]:
+    basis = subspace.cpu().double()  # in that order, because not every device has float64
     if basis.ndim == 1:
         basis = basis[:, None] / basis.norm()
+    rounding = torch.finfo(subspace.dtype).eps if subspace.is_floating_point() else 0.0
     if basis.ndim != 2 or not torch.allclose(
-        basis.T @ basis, torch.eye(basis.shape[1]).double(), atol=1e-4
+        basis.T @ basis, torch.eye(basis.shape[1]).double(), atol=max(1e-4, rounding)
     ):
         raise InputError(
-            "A subspace is one direction, or a [units, rank] matrix with orthonormal columns, "
-            "as from feature_subspace or scipy.linalg.orth."
+            "A subspace is one direction, or a [units, rank] matrix with orthonormal columns, as "
+            "from feature_subspace or scipy.linalg.orth. To learn one, pass torch.linalg.qr(W).Q."
         )
     return basis

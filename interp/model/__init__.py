@@ -1,10 +1,10 @@
-"""The model, its hooks and its file format."""
+"""The model as users hold it: its hook methods, cache, generation and file format."""
 
-from interp.model.architecture import Architecture
 from interp.model.cache import ActivationCache
 from interp.model.constructed import constructed_model
 from interp.model.storage import list_models, load, save
 from interp.model.transformer import Transformer
+from interp.network.architecture import Architecture
 
 __all__ = [
     "ActivationCache",

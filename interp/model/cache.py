@@ -11,12 +11,15 @@ from collections.abc import Collection
 from typing import Any, NoReturn, Self
 
 import torch
+import torch.nn.functional as F
 import transformer_lens
 from jaxtyping import Float
 from torch import Tensor
 from transformer_lens.utilities import Slice
 
 from interp.errors import InputError, check_choice, unknown
+from interp.network.hook_names import position_axis
+from interp.network.network import require_stock
 
 Stack = Float[Tensor, "component *shape"]
 Labelled = Stack | tuple[Stack, list[str]]
@@ -24,14 +27,17 @@ Labelled = Stack | tuple[Stack, list[str]]
 _NORMS = ("ln1", "ln2")
 
 
-def position_axis(name: str) -> int:
-    """Where a hook's tensor has its positions (its queries, for attention), from the end."""
-    per_head = ("hook_q", "hook_k", "hook_v", "hook_z", "hook_result", "_input")
-    return -3 if name.endswith(per_head) else -2
-
-
 class ActivationCache(transformer_lens.ActivationCache):
-    """`apply_ln` changes nothing here: every layer and the unembedding read the stream as it is."""
+    """Each method is exact or refuses. The exact ones are of two kinds.
+
+    *Carried* stacks give each component as it arrives at `layer`, through every norm on the way, so
+    they sum to the stream there and `apply_ln` changes nothing. They are `decompose_resid`,
+    `stack_head_results`, `stack_neuron_results` and `get_full_resid_decomposition`.
+
+    *Raw* values are as the hooks saw them, so only they pair with gradients taken at the hooks.
+    They are the entries, `stack_activation`, `accumulated_resid`, `compute_head_results` and
+    `get_neuron_results`.
+    """
 
     def __getitem__(self, key: Any) -> Tensor:
         try:
@@ -63,13 +69,22 @@ class ActivationCache(transformer_lens.ActivationCache):
         mlp_input: bool = False,
         return_labels: bool = False,
     ) -> Labelled:
-        """The stream before each layer, up to `layer`."""
+        """The raw stream before each layer, up to `layer`.
+
+        With `apply_ln`, each passes through the norms that are left before `layer`, as if nothing
+        more were written. That is the logit lens.
+        """
         end = self._depth(layer, mlp_input)
         depths = [depth for depth in range(end + 1) if incl_mid or depth % 2 == 0 or depth == end]
         labels = [f"{depth // 2}_{('pre', 'mid')[depth % 2]}" for depth in depths]
         if end == self._depth(None):
             labels[-1] = "final_post"
-        stack = torch.stack([self._stream(depth, pos_slice) for depth in depths])
+        streams = [self._stream(depth, pos_slice) for depth in depths]
+        if apply_ln:
+            streams = [
+                self._normed(x, depth, end) for x, depth in zip(streams, depths, strict=True)
+            ]
+        stack = torch.stack(streams)
         return (stack, labels) if return_labels else stack
 
     def decompose_resid(
@@ -123,7 +138,8 @@ class ActivationCache(transformer_lens.ActivationCache):
         project_output_onto: Tensor | None = None,
     ) -> Tensor:
         """What each neuron adds to its own layer's `hook_mlp_out`, before any norm."""
-        neurons = _as_slice(neuron_slice)
+        require_stock(self.model, "A neuron's result", ["mlp"])
+        layer, neurons = self._layer(layer), _as_slice(neuron_slice)
         post = neurons.apply(self._at(f"blocks.{layer}.mlp.hook_post", pos_slice), dim=-1)
         results = post[..., None] * neurons.apply(
             self.model.blocks[layer].mlp.W_out.to(post), dim=0
@@ -174,19 +190,43 @@ class ActivationCache(transformer_lens.ActivationCache):
     ) -> Float[Tensor, " component *token"]:
         """Each component's part of a token's logit, which is the sum of its units' logits.
 
-        The stack comes from this cache, already cut to `pos_slice`. `b_U` is not included.
+        The stack is a carried one from this cache, already cut to `pos_slice`. `tokens` is one
+        token, or one for each row, position, or row and position. As in TransformerLens, a list
+        that fits both is one for each row. `b_U` is not included.
         """
         directions = self.model.tokens_to_residual_directions(tokens)
         if incorrect_tokens is not None:
-            directions = directions - self.model.tokens_to_residual_directions(incorrect_tokens)
-        if has_batch_dim and self.has_batch_dim:
-            residual_stack = _as_slice(batch_slice).apply(residual_stack, dim=1)
+            incorrect = self.model.tokens_to_residual_directions(incorrect_tokens)
+            if incorrect.shape != directions.shape:
+                raise InputError("tokens and incorrect_tokens need the same shape.")
+            directions = directions - incorrect
+        rows, has_rows = _as_slice(batch_slice), has_batch_dim and self.has_batch_dim
+        if has_rows:
+            residual_stack = rows.apply(residual_stack, dim=1)
+        elif rows.mode != "identity":
+            raise InputError("This stack has no batch dimension to slice.")
+        directions = _aligned(directions, residual_stack, has_rows and rows.mode != "int")
         return (residual_stack * directions.to(residual_stack)).sum(-1)
+
+    def stack_activation(
+        self, activation_name: str, layer: int | None = -1, sublayer_type: str | None = None
+    ) -> Tensor:
+        """One raw activation of each layer before `layer`."""
+        layers = range(self._depth(layer) // 2)
+        activations = [self[activation_name, index, sublayer_type] for index in layers]
+        if not activations:
+            raise InputError("No layer comes before layer 0. Pass a later one, or -1 for all.")
+        if len({activation.shape for activation in activations}) > 1:
+            raise NotImplementedError(
+                "Layers with different head counts do not stack. Use model.with_uniform_heads()."
+            )
+        return torch.stack(activations)
 
     def apply_ln_to_stack(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
             "A post-norm model has no norm between the stream and what reads it. This cache's "
-            "stacks have already passed through every norm: use them as they are."
+            "decompositions have already passed through every norm: use them as they are. For the "
+            "logit lens, call accumulated_resid(apply_ln=True) or interp.logit_lens."
         )
 
     def _depth(self, layer: int | None, mlp_input: bool = False) -> int:
@@ -195,6 +235,31 @@ class ActivationCache(transformer_lens.ActivationCache):
         layer = n_layers if layer is None or layer == -1 else layer
         check_choice("layer", layer, range(n_layers + (not mlp_input)))
         return 2 * layer + mlp_input
+
+    def _layer(self, layer: int) -> int:
+        n_layers = self.model.cfg.n_layers
+        check_choice("layer", layer, range(-n_layers, n_layers))
+        return layer % n_layers
+
+    def _norm(self, sublayer: int) -> Any:
+        return getattr(self.model.blocks[sublayer // 2], _NORMS[sublayer % 2])
+
+    def _normed(self, stream: Tensor, start: int, end: int) -> Tensor:
+        require_stock(self.model, "The logit lens", ["wiring", "ln1", "ln2"])
+        for norm in map(self._norm, range(start, end)):
+            gain, bias = norm.w.detach().to(stream), norm.b.detach().to(stream)
+            stream = F.layer_norm(stream, gain.shape, gain, bias, norm.eps)
+        return stream
+
+    def _scale(self, sublayer: int, pos_slice: Any) -> Tensor:
+        name = f"blocks.{sublayer // 2}.{_NORMS[sublayer % 2]}.hook_scale"
+        if (self[name] <= 0).any():
+            raise InputError(
+                f"{name} is not positive, so this cache holds gradients or differences, which "
+                "cannot be carried through a norm. Pair gradients with the raw activations, such "
+                "as cache['z', layer]."
+            )
+        return self._at(name, pos_slice)
 
     def _at(self, name: str, pos_slice: Any) -> Tensor:
         return _as_slice(pos_slice).apply(self[name], dim=position_axis(name))
@@ -208,6 +273,7 @@ class ActivationCache(transformer_lens.ActivationCache):
         prefix = f"blocks.{layer}.attn"
         if f"{prefix}.hook_result" in self:
             return self._at(f"{prefix}.hook_result", pos_slice)
+        require_stock(self.model, "A head's result", ["attn"])
         return self.model.blocks[layer].attn.results(self._at(f"{prefix}.hook_z", pos_slice))
 
     def _decompose(
@@ -218,7 +284,10 @@ class ActivationCache(transformer_lens.ActivationCache):
         remainder: bool = False,
         neuron_slice: Any = None,
     ) -> tuple[Stack, list[str]]:
-        like = self._at(next(name for name in self if name.endswith(_WHOLE_STREAM)), pos_slice)
+        require_stock(self.model, "A decomposition of the stream", ["wiring", "ln1", "ln2"])
+        # Any hook that is [batch, pos, something] gives a stack its shape.
+        names = (name for name in self if name.endswith(_WHOLE_STREAM))
+        like = self._at(next(names, "blocks.0.ln1.hook_scale"), pos_slice)
         shape = (*like.shape[:-1], self.model.cfg.d_model)
         stack, labels = like.new_zeros(0, *shape), list[str]()
 
@@ -234,23 +303,13 @@ class ActivationCache(transformer_lens.ActivationCache):
         for sublayer in range(depth):
             layer, norm_name = sublayer // 2, _NORMS[sublayer % 2]
             add(self._written(sublayer, kinds, pos_slice, neuron_slice))
-            norm = getattr(self.model.blocks[layer], norm_name)
-            scale = self._at(f"blocks.{layer}.{norm_name}.hook_scale", pos_slice)
+            norm, scale = self._norm(sublayer), self._scale(sublayer, pos_slice)
             stack = (stack - stack.mean(-1, keepdim=True)) / scale * norm.w.to(like)
             if "norm" in kinds:
                 add({f"{layer}_{norm_name}_bias": norm.b})
         if remainder:
             add({"remainder": self._stream(depth, pos_slice) - stack.sum(0)})
         return stack.detach(), labels
-
-    def stack_activation(self, *args: Any, **kwargs: Any) -> Tensor:
-        try:
-            return super().stack_activation(*args, **kwargs)
-        except RuntimeError as error:
-            raise NotImplementedError(
-                f"Layers with different head counts do not stack ({error}). "
-                "Use model.with_uniform_heads()."
-            ) from None
 
     def _written(
         self, sublayer: int, kinds: Collection[str], pos_slice: Any, neuron_slice: Any
@@ -273,13 +332,28 @@ class ActivationCache(transformer_lens.ActivationCache):
         return parts
 
 
-# Hooks whose tensors are [batch, pos, something]: any of them gives a stack its shape.
 _WHOLE_STREAM = ("embed", "_out", "_pre", "_mid", "_post", "_scale", "_normalized")
 _RIGHT_AS_INHERITED = {*("keys", "values", "items", "to", "remove_batch_dim", "toggle_autodiff")}
 
 
 def _as_slice(selection: Any) -> Slice:
     return selection if isinstance(selection, Slice) else Slice(selection)
+
+
+def _aligned(directions: Tensor, stack: Stack, has_rows: bool) -> Tensor:
+    """Token directions, with axes that broadcast against the stack's rows and positions."""
+    token_shape, places = directions.shape[:-1], stack.shape[1:-1]
+    if token_shape.numel() == 1:
+        return directions.flatten()
+    if has_rows and len(places) == 2 and token_shape == places[:1]:
+        return directions[:, None]
+    sizes = zip(reversed(token_shape), reversed(places), strict=False)
+    if len(token_shape) > len(places) or any(size not in (1, place) for size, place in sizes):
+        raise InputError(
+            f"Tokens of shape {tuple(token_shape)} do not fit a stack whose rows and positions are "
+            f"{tuple(places)}. Cut the tokens to batch_slice, and the stack to pos_slice."
+        )
+    return directions
 
 
 def _project(stack: Tensor, onto: Tensor | None) -> Tensor:

@@ -15,8 +15,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.model.architecture import Architecture
 from interp.model.transformer import Transformer
+from interp.network.architecture import Architecture
 from interp.seeds import torch_stream
 from interp.tasks import Suite
 

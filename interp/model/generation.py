@@ -1,130 +1,145 @@
-"""Decoding, a position at a time, with a key-value cache where hooks allow one."""
+"""`model.generate`."""
 
-from __future__ import annotations
+import warnings
+from collections.abc import Sequence
+from typing import Any
 
-from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor
 
 from interp import limits
-from interp.errors import InputError
-from interp.model.passes import Memory, Pass, chunks, has_foreign_hooks
-from interp.seeds import stream
+from interp.errors import InputError, check_choice
+from interp.execution.chunks import TOKENS_PER_DECODING, chunks
+from interp.execution.decoding import Decoder
+from interp.execution.routes import Route, choose_route
+from interp.execution.sampling import Sampling, greedy
+from interp.model.token_helpers import TokenHelpers
+from interp.network import inputs
+from interp.network.inputs import Input
+from interp.network.network import check_batch
 from interp.tasks import PAD, Batch
-
-if TYPE_CHECKING:
-    from interp.model.transformer import Input, Transformer
-
-# A decoding step computes one position a row, so it pays to take more rows than a full pass does.
-TOKENS_PER_CHUNK = 32_768
-
-Noise = Callable[[], Float[Tensor, "batch d_out"]]
 
 
 def generate(
-    model: Transformer,
+    model: TokenHelpers,
     input: Input,
     max_new_tokens: int | None = None,
     *,
     stop_at_eos: bool = True,
+    eos_token_id: int | Sequence[int] | None = None,
     do_sample: bool = False,
+    top_k: int | None = None,
+    top_p: float | None = None,
     temperature: float = 1.0,
-    seed: int = 0,
+    freq_penalty: float = 0.0,
+    seed: int | None = None,
     use_past_kv_cache: bool = True,
+    padded: bool = True,
+    prepend_bos: bool | None = None,
+    padding_side: str | None = None,
+    return_type: str = "input",
     verbose: bool = False,
 ) -> Any:
-    """Continue each prompt, greedily unless `do_sample`. Text gives text, and the rest tokens.
+    """Continue each prompt, greedily unless `do_sample`.
 
-    Rows are padded on the right, coming in and going out. A batch stands for its prompts.
-    By default a row may grow by its own size, which is what a right answer takes.
+    Args:
+        input: Token ids padded on the right, text, or a `Batch`, which stands for its prompts.
+        max_new_tokens: By default a row may grow by as much as a right answer takes.
+        stop_at_eos: End a row when it emits EOS.
+        eos_token_id: One or more tokens that end a row, in place of EOS.
+        do_sample: Draw each field of a token (each feature, its label and its kind) from that
+            field's softmax.
+        top_k: Draw from the likeliest `top_k` values of each field.
+        top_p: Draw from the fewest of those values that hold this much probability.
+        temperature: Divides the logits before a draw.
+        freq_penalty: Must be 0, because a right answer repeats every token of its prompt.
+        seed: Decides the draws. Without one they are those of seed 0, with a warning.
+        use_past_kv_cache: Use the key-value cache where it cannot change the result.
+        padded: What your hooks see: the final shape, with padding where nothing is generated yet,
+            or else the growing prefix, as in HookedTransformer.
+        prepend_bos: Must be false for text, because there is no BOS token.
+        padding_side: Must be "right".
+        return_type: "tokens", "str", or "input" for text from text and tokens from the rest.
+        verbose: Accepted for HookedTransformer's sake. There is no progress bar.
+
+    Returns:
+        The prompts with what follows them: [batch, pos] padded on the right, or text.
+
+    Raises:
+        InputError: For a bad argument, for logits that hold NaN, or for `padded=False` with hooks
+            and prompts of several sizes.
     """
-    prompts = model.as_tokens(input)
-    if isinstance(input, Batch):
-        prompts = model.as_tokens(input.prompts)
-    sizes = (prompts != PAD).sum(1)
-    if not sizes.all() or (do_sample and not temperature > 0):
-        raise InputError("Generation needs a token in every row, and a temperature above 0.")
-    budget = (
-        sizes if max_new_tokens is None else limits.check_whole("max_new_tokens", max_new_tokens)
-    )
-    ends = sizes + budget
-    width = int(ends.max())
-    size = len(prompts) * width * model.cfg.d_model
-    limits.check_size("The generated activations", size, limits.STORED_VALUES, "Generate fewer.")
+    inputs.check_text_options(input, prepend_bos, padding_side)
+    check_choice("return_type", return_type, ["input", "tokens", "str"])
+    if freq_penalty:
+        raise InputError("freq_penalty does not apply: a right answer repeats its whole prompt.")
+    sampling = _sampling(do_sample, seed, temperature, top_k, top_p)
+    stops = _stops(model, stop_at_eos, eos_token_id)
+    prompts = _prompts(model, input)
+    ends = _ends(model, prompts, max_new_tokens)
+    route = choose_route(model, "generate")
+    if route is Route.WHOLE and not padded and ends.min() != ends.max():
+        raise InputError(
+            "With padded=False every prompt needs the same size, or position -1 would be padding "
+            "in the shorter ones. Generate from the prompts of each size in turn."
+        )
 
-    tokens = F.pad(prompts, (0, width - prompts.shape[1]))
-    for rows in chunks(model, ends.cpu().numpy(), TOKENS_PER_CHUNK):
-        noise = _gumbel(model, rows, seed, temperature) if do_sample else None
+    tokens = F.pad(prompts, (0, int(ends.max()) - prompts.shape[1]))
+    decoder = Decoder(model, route, stops, use_past_kv_cache, padded)
+    for rows in chunks(route, ends.cpu().numpy(), TOKENS_PER_DECODING):
+        choose = sampling.for_rows(model.suite, rows) if sampling else greedy(model.suite)
         part = tokens[rows, : int(ends[rows].max())]
-        decode(model, part, ends[rows], rows, None, noise, stop_at_eos, use_past_kv_cache)
+        decoder.fill(part, ends[rows], rows, choose)
         tokens[rows, : part.shape[1]] = part
-    if isinstance(input, Tensor | Batch):
+
+    if return_type == "tokens" or (return_type == "input" and not inputs.is_text(input)):
         return tokens
     return model.to_string(tokens[0] if isinstance(input, str) else tokens)
 
 
-@torch.no_grad()
-def decode(
-    model: Transformer,
-    tokens: Int[Tensor, "batch pos"],
-    ends: Int[Tensor, " batch"],
-    rows: Int[np.ndarray, " batch"],
-    kinds: Int[Tensor, "batch pos"] | None = None,
-    noise: Noise | None = None,
-    stop_at_eos: bool = True,
-    cached: bool = True,
-) -> Float[Tensor, "batch pos d_out"]:
-    """Fill the padding of `tokens` in place, up to `ends`, and return the logits that chose it.
-
-    `kinds` forces the kind of token at each position. Logits are NaN where nothing was chosen.
-    """
-    vocab, every = model.suite.vocab, torch.arange(len(tokens), device=tokens.device)
-    history = model.W_U.new_full((*tokens.shape, vocab.n_units), torch.nan)
-    at = (tokens != PAD).sum(1) - 1
-    active = at + 1 < ends
-    memory = Memory(tokens.shape[1]) if cached and not has_foreign_hooks(model) else None
-    if memory:
-        memory.positions = torch.arange(int(at.max()) + 1).to(at).expand(len(tokens), -1)
-    current = partial(Pass, model.suite, tokens, rows, memory)
-
-    while active.any():
-        resid = model.run(current())
-        logits = model.unembed(resid[:, 0] if resid.shape[1] == 1 else resid[every, at])
-        values = vocab.best_values(logits if noise is None else logits + noise())
-        if kinds is not None:
-            values[:, -1] = kinds[every, (at + 1).clamp(max=tokens.shape[1] - 1)]
-        chosen = vocab.encode(values)
-
-        history[active, at[active]] = check_logits(logits[active])
-        at = at + active
-        tokens[active, at[active]] = chosen[active]
-        active &= (at + 1 < ends) & ~((chosen == vocab.eos) & stop_at_eos)
-        if memory:
-            memory.positions = at[:, None]
-    return history
+def _sampling(
+    do_sample: bool, seed: int | None, temperature: float, top_k: int | None, top_p: float | None
+) -> Sampling | None:
+    if do_sample:
+        sampling = Sampling(0 if seed is None else seed, temperature, top_k, top_p)
+        if seed is None:
+            message = "Without seed=, every call draws the same sample. Pass a new seed for each."
+            warnings.warn(message, stacklevel=3)
+        return sampling
+    if temperature not in (0, 1) or top_k is not None or top_p is not None:
+        message = "generate is greedy, so temperature, top_k and top_p need do_sample=True."
+        warnings.warn(message, stacklevel=3)
+    return None
 
 
-def check_logits(logits: Float[Tensor, "*shape d_out"]) -> Float[Tensor, "*shape d_out"]:
-    """An argmax over NaN would pass for an answer."""
-    if logits.isnan().any():
-        raise InputError("The model's logits hold NaN. Check its weights, and the hooks on it.")
-    return logits
+def _stops(
+    model: TokenHelpers, stop_at_eos: bool, eos_token_id: int | Sequence[int] | None
+) -> list[int]:
+    ids = model.suite.vocab.eos if eos_token_id is None else eos_token_id
+    return inputs.check_ids(model.suite, ids).flatten().tolist() if stop_at_eos else []
 
 
-def _gumbel(
-    model: Transformer, rows: Int[np.ndarray, " batch"], seed: int, temperature: float
-) -> Noise:
-    """Noise whose argmax samples. Each row has its own stream, so chunks change nothing."""
-    streams = [stream(seed, "generate", int(row)) for row in rows]
+def _prompts(model: TokenHelpers, input: Input) -> Int[Tensor, "batch pos"]:
+    if isinstance(input, Batch):
+        check_batch(model, input)
+        input = input.prompts
+    prompts = model.as_tokens(input)
+    if (prompts[:, 0] == PAD).any():
+        raise InputError("Generation needs a token in every row.")
+    return prompts
 
-    def draw() -> Float[Tensor, "batch d_out"]:
-        noise = np.stack([rng.gumbel(0, temperature, model.cfg.d_vocab_out) for rng in streams])
-        return torch.from_numpy(noise).to(model.W_U)
 
-    return draw
+def _ends(
+    model: TokenHelpers, prompts: Int[Tensor, "batch pos"], max_new_tokens: int | None
+) -> Int[Tensor, " batch"]:
+    """The size to which each row may grow."""
+    sizes = torch.count_nonzero(prompts != PAD, dim=1)
+    if max_new_tokens is None:
+        ends = sizes + model.suite.answer_size(sizes)
+    else:
+        ends = sizes + limits.check_whole("max_new_tokens", max_new_tokens)
+    size = len(prompts) * int(ends.max()) * model.cfg.d_model
+    limits.check_size("The generated activations", size, limits.STORED_VALUES, "Generate fewer.")
+    return ends

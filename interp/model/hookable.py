@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from transformer_lens.HookedRootModule import HookedRootModule
 from transformer_lens.utilities import Slice
 
 from interp.errors import InputError, check_choices
-from interp.model.architecture import Config
-from interp.model.cache import ActivationCache, position_axis
-from interp.model.passes import is_hooked
+from interp.model.cache import ActivationCache
+from interp.network.hook_names import has_head_axis, position_axis
+from interp.network.network import Network
+from interp.network.points import is_hooked
 
 Names = str | Iterable[str] | Callable[[str], bool] | None
 Hooks = Sequence[tuple[Any, Callable]]
@@ -24,56 +24,133 @@ _SWITCHES = {
 }
 
 
-class Hookable(HookedRootModule):
-    cfg: Config
+class MissingHeadError(InputError, IndexError):
+    """A hook indexed a head that its layer does not have."""
+
+
+class Hookable(Network):
     # Whether something may yet edit an activation in place, after a cache has been given it.
     _may_edit = True
 
     def set_use_attn_result(self, use_attn_result: bool) -> None:
+        """Switch `attn.hook_result` on or off."""
         self.cfg.use_attn_result = use_attn_result
 
     def set_use_split_qkv_input(self, use_split_qkv_input: bool) -> None:
+        """Switch `hook_q_input`, `hook_k_input` and `hook_v_input` on or off."""
         self.cfg.use_split_qkv_input = use_split_qkv_input
+
+    def set_use_attn_in(self, use_attn_in: bool) -> None:
+        """True raises `InputError`: the tools that ask for it are wrong under post-norm."""
+        self.cfg.use_attn_in = use_attn_in
+
+    def set_use_hook_mlp_in(self, use_hook_mlp_in: bool) -> None:
+        """True raises `InputError`: the tools that ask for it are wrong under post-norm."""
+        self.cfg.use_hook_mlp_in = use_hook_mlp_in
+
+    def set_ungroup_grouped_query_attention(self, ungroup_grouped_query_attention: bool) -> None:
+        """Does nothing, because every head has its own keys and values already."""
 
     def select_hooks(self, names: Names) -> list[str]:
         """The hooks that a name, a list or a filter selects. Naming one that is off is an error."""
-        if names is None or callable(names):
-            matched = [name for name in self.hook_dict if names is None or names(name)]
-            if not matched:
-                raise InputError("That filter matches no hook. See model.hook_dict for the names.")
-            names = [name for name in matched if not self.switch_needed(name)] or matched
-        selected = check_choices("hook", names, self.hook_dict)
-        for name in selected:
-            if switch := self.switch_needed(name):
-                raise InputError(f"{name} is switched off. Call model.set_{switch}(True) first.")
-        return selected
+        self.refresh_hook_points()
+        return self._select(names)
 
-    def add_hook(self, name: Names, hook: Callable, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(name, str):
-            name = self.select_hooks(name).__contains__
-        else:
-            self.select_hooks(name)
-        return super().add_hook(name, hook, *args, **kwargs)
+    def switch_needed(self, name: str) -> str | None:
+        """The switch of `cfg` that is off and keeps this hook from running, if there is one."""
+        switch = _SWITCHES.get(name.rpartition(".")[2])
+        return None if switch is None or getattr(self.cfg, switch) else switch
 
-    def hooks(self, fwd_hooks: Hooks = (), bwd_hooks: Hooks = (), *args: Any, **kwargs: Any) -> Any:
+    def add_hook(
+        self,
+        name: Names,
+        hook: Callable,
+        dir: str = "fwd",
+        is_permanent: bool = False,
+        level: int | None = None,
+        prepend: bool = False,
+    ) -> None:
+        """As in TransformerLens. `prepend` puts it first among your hooks, after any edit."""
+        for selected in self.select_hooks(name):
+            super().add_hook(selected, hook, dir, is_permanent, level, prepend)
+
+    def hooks(
+        self,
+        fwd_hooks: Hooks = (),
+        bwd_hooks: Hooks = (),
+        reset_hooks_end: bool = True,
+        clear_contexts: bool = False,
+    ) -> Any:
+        """As in TransformerLens: a context manager for (name or filter, function) pairs."""
+        self.refresh_hook_points()
         forward, backward = (
-            [(name, hook) for names, hook in hooks for name in self.select_hooks(names)]
+            [(name, hook) for names, hook in hooks for name in self._select(names)]
             for hooks in (fwd_hooks, bwd_hooks)
         )
-        return super().hooks(forward, backward, *args, **kwargs)
+        return super().hooks(forward, backward, reset_hooks_end, clear_contexts)
+
+    def run_with_hooks(
+        self,
+        *model_args: Any,
+        fwd_hooks: Hooks = (),
+        bwd_hooks: Hooks = (),
+        reset_hooks_end: bool = True,
+        clear_contexts: bool = False,
+        **model_kwargs: Any,
+    ) -> Any:
+        """Run the model with these hooks. Other arguments go to `forward`."""
+        with self.hooks(fwd_hooks, bwd_hooks, reset_hooks_end, clear_contexts):
+            try:
+                return self(*model_args, **model_kwargs)
+            except IndexError as error:
+                names = [name for names, _ in fwd_hooks for name in self._select(names)]
+                counts = [block.attn.n_heads for block in self.blocks]
+                if len(set(counts)) == 1 or not any(map(has_head_axis, names)):
+                    raise
+                raise MissingHeadError(
+                    f"{error}. This model's layers have {counts} heads, and TransformerLens's "
+                    "per-head tools expect one count. Run them on model.with_uniform_heads(), with "
+                    "a cache from that model, or use interp.patching_effects."
+                ) from error
 
     def run_with_cache(
         self,
-        *args: Any,
-        return_cache_object: bool = True,
+        *model_args: Any,
+        names_filter: Names = None,
+        device: Any = None,
         remove_batch_dim: bool = False,
-        **kwargs: Any,
+        incl_bwd: bool = False,
+        reset_hooks_end: bool = True,
+        clear_contexts: bool = False,
+        pos_slice: Any = None,
+        return_cache_object: bool = True,
+        **model_kwargs: Any,
     ) -> tuple[Any, ActivationCache | dict[str, Tensor]]:
-        self._may_edit = is_hooked(self) or kwargs.get("stop_at_layer") is not None
+        """Run the model, and keep its activations. Other arguments go to `forward`.
+
+        Args:
+            names_filter: A hook's name, a list of them, or a test of a name. By default, all.
+            device: Where to keep them. By default, where they are.
+            remove_batch_dim: Drop the batch axis, which must have one row.
+            incl_bwd: Also keep gradients, as NAME_grad. The output must be one number.
+            reset_hooks_end: Remove the caching hooks afterwards.
+            clear_contexts: Clear each hook's `ctx` afterwards.
+            pos_slice: The positions to keep.
+            return_cache_object: Give an `ActivationCache`, and not a plain dict.
+
+        Returns:
+            The model's output, and the cache. No later edit changes the cache.
+        """
+        stored, forward, backward = self.get_caching_hooks(
+            names_filter, incl_bwd, device, remove_batch_dim, pos_slice=pos_slice
+        )
+        returns_stream = model_kwargs.get("stop_at_layer") is not None or len(model_args) > 3
+        self._may_edit = returns_stream or is_hooked(self) or bool(self.changes())
         try:
-            output, stored = super().run_with_cache(
-                *args, remove_batch_dim=remove_batch_dim, **kwargs
-            )
+            with self.hooks(forward, backward, reset_hooks_end, clear_contexts):
+                output = self(*model_args, **model_kwargs)
+                if incl_bwd:
+                    output.backward()
         finally:
             self._may_edit = True
         cache = ActivationCache(stored, self, has_batch_dim=not remove_batch_dim)
@@ -88,6 +165,7 @@ class Hookable(HookedRootModule):
         cache: dict[str, Tensor] | None = None,
         pos_slice: Any = None,
     ) -> tuple[dict[str, Tensor], Hooks, Hooks]:
+        """A dict, and the forward and backward hooks that fill it. See `run_with_cache`."""
         names = self.select_hooks(names_filter)
         stored = {} if cache is None else cache
         positions = Slice.unwrap(pos_slice)
@@ -99,7 +177,7 @@ class Hookable(HookedRootModule):
                 )
             kept = positions.apply(tensor.detach(), dim=position_axis(hook.name))
             # Each entry owns its memory, and a slice does not keep the whole alive.
-            is_shared = any(kept.data_ptr() == each.data_ptr() for each in stored.values())
+            is_shared = any(kept.data_ptr() == other.data_ptr() for other in stored.values())
             copy = self._may_edit or is_shared or bool(suffix) or kept.shape != tensor.shape
             kept = kept[0] if remove_batch_dim else kept
             stored[hook.name + suffix] = kept.to(device, copy=copy)
@@ -109,13 +187,32 @@ class Hookable(HookedRootModule):
         backward = [(name, partial(store, suffix="_grad")) for name in names if incl_bwd]
         return stored, forward, backward
 
-    def add_caching_hooks(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        stored, forward, backward = self.get_caching_hooks(*args, **kwargs)
+    def add_caching_hooks(
+        self,
+        names_filter: Names = None,
+        incl_bwd: bool = False,
+        device: Any = None,
+        remove_batch_dim: bool = False,
+        cache: dict[str, Tensor] | None = None,
+        pos_slice: Any = None,
+    ) -> dict[str, Tensor]:
+        """Attach `get_caching_hooks`, and return the dict that each later pass fills."""
+        stored, forward, backward = self.get_caching_hooks(
+            names_filter, incl_bwd, device, remove_batch_dim, cache, pos_slice
+        )
         for direction, hooks in (("fwd", forward), ("bwd", backward)):
             for name, hook in hooks:
                 self.add_hook(name, hook, dir=direction)
         return stored
 
-    def switch_needed(self, name: str) -> str | None:
-        switch = _SWITCHES.get(name.rpartition(".")[2])
-        return None if switch is None or getattr(self.cfg, switch) else switch
+    def _select(self, names: Names) -> list[str]:
+        if names is None or callable(names):
+            matched = [name for name in self.hook_dict if names is None or names(name)]
+            if not matched:
+                raise InputError("That filter matches no hook. See model.hook_dict for the names.")
+            names = [name for name in matched if not self.switch_needed(name)] or matched
+        selected = check_choices("hook", names, self.hook_dict)
+        for name in selected:
+            if switch := self.switch_needed(name):
+                raise InputError(f"{name} is switched off. Call model.set_{switch}(True) first.")
+        return selected

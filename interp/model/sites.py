@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from interp.errors import check_choices
 from interp.model.transformer import Transformer
+from interp.network.hook_names import layer_of
 
 SiteNames = str | Iterable[str]
 
@@ -21,7 +22,7 @@ class Site:
     @property
     def layer(self) -> int:
         """-1 for the embeddings."""
-        return int(self.hook.split(".")[1]) if self.hook.startswith("blocks.") else -1
+        return layer_of(self.hook)
 
 
 def heads(model: Transformer) -> list[str]:
@@ -31,10 +32,11 @@ def heads(model: Transformer) -> list[str]:
 
 def components(model: Transformer) -> list[str]:
     """Every head and MLP, in the order that they run."""
+    real = heads(model)
     return [
         name
-        for layer, count in enumerate(model.cfg.heads)
-        for name in (*(f"L{layer}H{head}" for head in range(count)), f"L{layer}MLP")
+        for layer in range(len(model.blocks))
+        for name in [*(head for head in real if head.startswith(f"L{layer}H")), f"L{layer}MLP"]
     ]
 
 
@@ -47,16 +49,12 @@ def find_components(model: Transformer, names: SiteNames) -> list[Site]:
 
 
 def find_sites(model: Transformer, names: SiteNames) -> list[Site]:
+    model.refresh_hook_points()
     inputs = [f"{head}.{part}" for head in heads(model) for part in "qkv"]
     known = [*components(model), *model.hook_dict, *inputs]
     sites = [_site(name) for name in check_choices("site", names, known)]
     model.select_hooks([site.hook for site in sites])
     return sites
-
-
-def is_attention_map(hook: str) -> bool:
-    """Whether a hook is [batch, head, query, key], where all others are [batch, pos, ...]."""
-    return hook.endswith(("hook_pattern", "hook_attn_scores"))
 
 
 def _site(name: str) -> Site:

@@ -15,8 +15,9 @@ import torch
 
 from interp.errors import InputError, unknown
 from interp.files import PathLike, as_path, read_bytes, write_atomically
-from interp.model.architecture import Architecture
 from interp.model.transformer import Transformer
+from interp.network.architecture import Architecture
+from interp.network.network import USER_HOOKS
 from interp.tasks import Suite
 
 FORMAT = 1
@@ -36,7 +37,10 @@ Record = dict[str, Any]
 
 
 def load(model: PathLike, device: str | torch.device = "cpu") -> Transformer:
-    """A shipped model by name, or the model in a run folder: float32, in eval mode."""
+    """A shipped model by name, or the model in a run folder: float32, in eval mode.
+
+    It warns if the model was trained or saved under hooks, which a folder cannot hold.
+    """
     folder = find_run(model)
     record = read_record(folder)
     if record["weights_sha256"] is None:
@@ -62,16 +66,54 @@ def load(model: PathLike, device: str | torch.device = "cpu") -> Transformer:
         raise InputError(f"{folder / RECORD} does not describe these weights: {cause}") from None
     loaded.rules = record.get("rules", {})
     loaded.cfg.model_name = str(model) if model in _shipped() else folder.resolve().name
+    loaded.made_under = made_under(record)
+    if loaded.made_under:
+        warnings.warn(
+            f"The model in {folder} was made under hooks that a run folder cannot hold: "
+            f"{loaded.made_under}. They are gone, so attach them again to get the same model.",
+            stacklevel=2,
+        )
     return loaded.to(check_device(device)).eval()
 
 
 def save(model: Transformer, folder: PathLike) -> Path:
-    """Write a model to a new folder that `load` opens."""
+    """Write a model to a new folder that `load` opens.
+
+    A model that `load` could not rebuild is refused. Hooks and interventions are not saved: the
+    record names them, and both `save` and `load` warn.
+    """
     folder = as_path(folder)
     if (folder / RECORD).exists() or (folder / WEIGHTS).exists():
         raise InputError(f"{folder} already holds a run. Choose another folder.")
     write_run(folder, model)
+    if model.intervention != "none":
+        warnings.warn(f"Saved without its hooks: {model.intervention}.", stacklevel=2)
     return folder
+
+
+def check_storable(model: Transformer) -> None:
+    """A record holds a suite and an architecture, so `load` can build nothing but a stock model."""
+    if model.padding_heads:
+        raise InputError("A run folder cannot hold padded heads. Save the original.")
+    changes = [str(change) for change in model.changes()]
+    changes += [f"it has an edited {name}" for name in model.state_dict() if name.endswith(".W_O")]
+    if changes:
+        raise InputError(
+            f"A run folder cannot hold this model, because load could not rebuild it: {changes[0]}."
+            " Keep its state_dict() with the code that changes it, and train it without out=."
+        )
+
+
+def hooks_so_far(model: Transformer) -> str:
+    """The hooks and interventions that a model was made under or has now, or ""."""
+    notes = [*model.made_under.split("; "), *model.intervention.split("; ")]
+    return "; ".join(note for note in dict.fromkeys(notes) if note not in ("", "none"))
+
+
+def made_under(record: Record) -> str:
+    """The hooks and interventions that a record's weights were made under, or ""."""
+    was_hooked = record.get("conditions", {}).get("hooked", False)
+    return record.get("made_under", USER_HOOKS if was_hooked else "")
 
 
 def list_models() -> pd.DataFrame:
@@ -130,10 +172,8 @@ def write_run(
     folder: Path, model: Transformer, details: Mapping[str, Any] | None = None, weights: bool = True
 ) -> None:
     """The record goes last, so a folder whose record has a checksum is complete."""
-    if model.padding_heads or not all(block.attn.concatenates for block in model.blocks):
-        raise InputError(
-            "A run folder cannot hold padded heads or an edited W_O. Save the original."
-        )
+    check_storable(model)
+    hooks = hooks_so_far(model)
     content = weight_bytes(model)
     if weights:
         write_atomically(folder / WEIGHTS, content)
@@ -144,14 +184,16 @@ def write_run(
         "weights_sha256": checksum(content) if weights else None,
         "versions": library_versions(),
         **({"rules": model.rules} if model.rules else {}),
+        **({"made_under": hooks} if hooks else {}),
         **(details or {}),
     }
     write_atomically(folder / RECORD, json.dumps(record, indent=1, allow_nan=False) + "\n")
 
 
 def weight_bytes(model: Transformer) -> bytes:
-    state = model.state_dict()
-    return safetensors.torch.save({name: state[name].float().cpu().contiguous() for name in state})
+    state = {name: weight.float().cpu().contiguous() for name, weight in model.state_dict().items()}
+    # Clones, because safetensors refuses weights that are tied.
+    return safetensors.torch.save({name: weight.clone() for name, weight in state.items()})
 
 
 def checksum(content: bytes) -> str:

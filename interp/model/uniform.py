@@ -1,49 +1,35 @@
 """An equivalent model whose layers all have the same heads, as TransformerLens's tools assume."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from interp.errors import InputError
-from interp.model.passes import is_hooked
+from interp.model.copying import Model, copy_without_hooks
+from interp.network.attention import pad_to
+from interp.network.network import require_stock
+from interp.network.points import is_hooked
 
-if TYPE_CHECKING:
-    from interp.model.transformer import Transformer
 
-
-def with_uniform_heads(model: Transformer) -> Transformer:
-    """A copy with the same logits, zero-padded to the largest head count and head size.
-
-    `padding_heads` lists the heads that were added. Their patterns mean nothing.
-    """
+def with_uniform_heads(model: Model) -> Model:
     if is_hooked(model):
         raise InputError(
             "The copy would lose this model's hooks. Make it first, and hook the copy."
         )
-    twin = model.copy()
-    pad_heads(twin)
+    require_stock(model, "with_uniform_heads", ["attn"])
+    twin = copy_without_hooks(model)
+    layers = [block.attn for block in twin.blocks]
+    n_heads = max(attn.n_heads for attn in layers)
+    d_model, d_head = twin.cfg.d_model, max(attn.W_Q.shape[-1] for attn in layers)
+    twin.cfg.d_head = d_head
+
+    shapes = dict.fromkeys(["W_Q", "W_K", "W_V"], (n_heads, d_model, d_head))
+    shapes["W_O"] = (n_heads, d_head, d_model)
+    for layer, attn in enumerate(layers):
+        twin.padding_heads += [f"L{layer}H{head}" for head in range(attn.n_heads, n_heads)]
+        for name, shape in shapes.items():
+            weights = getattr(attn, name)
+            padded = pad_to(weights.detach(), shape)
+            if isinstance(weights, nn.Parameter):
+                padded = nn.Parameter(padded, weights.requires_grad)
+            setattr(attn, name, padded)
+            twin.blueprint.shapes[f"blocks.{layer}.attn.{name}"] = padded.shape
     return twin
-
-
-def pad_heads(model: Transformer) -> None:
-    cfg = model.cfg
-    cfg.d_head = cfg.d_model // min(cfg.heads)
-    model.padding_heads = [
-        f"L{layer}H{head}"
-        for layer, count in enumerate(cfg.heads)
-        for head in range(count, cfg.n_heads)
-    ]
-    for block in model.blocks:
-        for name in ("W_Q", "W_K", "W_V"):
-            padded = pad_to(getattr(block.attn, name), (cfg.n_heads, cfg.d_model, cfg.d_head))
-            setattr(block.attn, name, nn.Parameter(padded.detach()))
-        block.attn.W_O = pad_to(block.attn.W_O, (cfg.n_heads, cfg.d_head, cfg.d_model))
-
-
-def pad_to(weights: Tensor, shape: Sequence[int]) -> Tensor:
-    missing = [size - has for size, has in zip(shape, weights.shape, strict=True)]
-    return F.pad(weights, [amount for count in reversed(missing) for amount in (0, count)])

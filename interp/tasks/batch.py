@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,19 +15,18 @@ from torch import Tensor
 
 from interp.errors import InputError
 from interp.seeds import stream
-from interp.tasks.layout import Layout, Roles
+from interp.tasks.definition import SuiteDefinition
+from interp.tasks.layout import Layout
+from interp.tasks.roles import Roles
 from interp.tasks.sequences import Sequences
 from interp.tasks.vocabulary import PAD
-
-if TYPE_CHECKING:
-    from interp.tasks.suite import Suite
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Batch:
     """Row `i` is `sequences[sequence[i]]` under `suite.tasks[task[i]]`."""
 
-    suite: Suite
+    suite: SuiteDefinition
     sequences: Sequences
     sequence: Int[np.ndarray, " batch"]
     task: Int[np.ndarray, " batch"]
@@ -35,7 +34,7 @@ class Batch:
 
     @classmethod
     def crossed(
-        cls, suite: Suite, sequences: Sequences, tasks: Sequence[int], origin: str
+        cls, suite: SuiteDefinition, sequences: Sequences, tasks: Sequence[int], origin: str
     ) -> Batch:
         """Every sequence under every one of `tasks`, with a sequence's rows together."""
         sequence = np.repeat(np.arange(len(sequences)), len(tasks))
@@ -105,7 +104,7 @@ class Batch:
         """Where `tokens` has a role, or any of several. Without one, every real token."""
         return torch.from_numpy(self.layout.mask(role))
 
-    def check_for(self, suite: Suite) -> None:
+    def check_for(self, suite: SuiteDefinition) -> None:
         """Refuse a batch whose tokens would mean something else to a model of `suite`."""
         differing = [
             f for f in type(suite).model_fields if getattr(suite, f) != getattr(self.suite, f)
@@ -130,13 +129,14 @@ class Batch:
         answers = np.take_along_axis(inputs, self.suite.answer_order(items, lengths, self.task), 1)
 
         # Prompt and answer have one form: task token, items, EOS.
-        halves = np.full((len(self), 2, lead + longest + 1), PAD)
+        halves = np.full((len(self), 2, self.suite.prompt_size(longest)), PAD)
         halves[:, :, :lead] = 1 + self.task[:, None, None]
         halves[:, :, lead:-1] = np.stack([inputs, answers], axis=1)
         halves[np.arange(len(self)), :, lead + lengths] = vocab.eos
 
-        sizes = (lead + lengths + 1)[:, None]
-        in_half = np.arange(halves.shape[2]) < sizes
-        tokens = np.full((len(self), 2 * halves.shape[2]), PAD)
-        tokens[np.arange(tokens.shape[1]) < 2 * sizes] = halves[np.stack([in_half, in_half], 1)]
+        in_half = np.arange(halves.shape[2]) < self.suite.prompt_size(lengths)[:, None]
+        row_sizes = self.suite.row_size(lengths)
+        tokens = np.full((len(self), row_sizes.max()), PAD)
+        in_row = np.arange(tokens.shape[1]) < row_sizes[:, None]
+        tokens[in_row] = halves[np.stack([in_half, in_half], axis=1)]
         return torch.from_numpy(tokens)

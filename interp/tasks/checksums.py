@@ -7,11 +7,11 @@ from functools import lru_cache
 import numpy as np
 
 from interp.errors import InputError
+from interp.tasks.definition import SuiteDefinition
 from interp.tasks.rules import KeyFunction
-from interp.tasks.suite import Suite
 
 
-def rule_checksums(suite: Suite) -> dict[str, str]:
+def rule_checksums(suite: SuiteDefinition) -> dict[str, str]:
     """For each of the suite's functions that this process has registered."""
     return {
         task.name: _checksum(suite, index, task.function)
@@ -20,7 +20,7 @@ def rule_checksums(suite: Suite) -> dict[str, str]:
     }
 
 
-def check_rules(suite: Suite, known: Mapping[str, str]) -> None:
+def check_rules(suite: SuiteDefinition, known: Mapping[str, str]) -> None:
     for name, checksum in rule_checksums(suite).items():
         if known.get(name, checksum) != checksum:
             raise InputError(
@@ -30,7 +30,7 @@ def check_rules(suite: Suite, known: Mapping[str, str]) -> None:
 
 
 @lru_cache(maxsize=64)
-def _checksum(suite: Suite, task: int, function: KeyFunction) -> str:
+def _checksum(suite: SuiteDefinition, task: int, function: KeyFunction) -> str:
     """Run folders store this, so the sample must never change. RandomState's stream is frozen."""
     rng, longest = np.random.RandomState(0), min(12, suite.max_length)
     items = np.stack([rng.permutation(suite.vocab.n_items)[:longest] for _ in range(64)])

@@ -3,46 +3,26 @@
 So roles and relations mean the same under teacher forcing and during generation.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from interp.errors import InputError, check_choice, check_choices
+from interp.errors import InputError, check_choice
+from interp.tasks.definition import SuiteDefinition
+from interp.tasks.roles import PREDICTING, ROLES, SEGMENTS, Roles, check_roles
 from interp.tasks.vocabulary import NA, PAD
 
-if TYPE_CHECKING:
-    from interp.tasks.suite import Suite
-
-ROLES = ("task", "input", "eos", "output")
-PREDICTING = "predicting"
-SEGMENTS = ("prompt", "answer")
-
-# A feature cannot take a name that batch.meta, a relation or a result gives to something else.
-RESERVED_NAMES = frozenset(
-    {"row", "pos", "sequence", "task", "role", "segment", "length", "label", "kind", "item"}
-    | {"step", "rank", "group", "position", "residual", "shared", "eos", PREDICTING, *ROLES}
-    | {"mode", "intervention", "uses_answer"}
-)
-
-Roles = str | Iterable[str] | None
 Grid = Int[np.ndarray, "batch pos"]
-
-
-def check_roles(role: Roles) -> list[str]:
-    return list(ROLES) if role is None else check_choices("role", role, (*ROLES, PREDICTING))
 
 
 class Layout:
     """Integer columns of shape [batch, pos], by name, with NA where they don't apply."""
 
-    def __init__(self, suite: Suite, tokens: Int[Tensor, "batch pos"]) -> None:
+    def __init__(self, suite: SuiteDefinition, tokens: Int[Tensor, "batch pos"]) -> None:
         self.suite = suite
         self._tokens = tokens.cpu()
         self._lead = int(suite.task_tokens)
@@ -62,14 +42,16 @@ class Layout:
             )
 
     def __getitem__(self, name: str) -> Grid:
-        if name in self._visible:
-            return self._visible[name]
-        check_choice("column", name, [*self._visible, *self._from_answer])
+        if name in self._structure:
+            return self._structure[name]
+        if name in self._contents:
+            return self._contents[name]
+        check_choice("column", name, [*self._contents, *self._structure, *self._from_answer])
         return self._from_answer[name]
 
     def needs_answer(self, name: str) -> bool:
         """Whether a column is computed from the true answer, which the model has not seen."""
-        return name not in self._visible
+        return name not in self._structure and name not in self._contents
 
     def mask(self, role: Roles = None) -> Bool[np.ndarray, "batch pos"]:
         roles = check_roles(role)
@@ -94,32 +76,40 @@ class Layout:
         return pd.DataFrame(table | {"length": self.lengths[row]})
 
     @cached_property
-    def _visible(self) -> dict[str, Grid]:
-        """Columns that depend only on a position's own token and those before it."""
+    def _structure(self) -> dict[str, Grid]:
+        """Where each position stands in its row. Decoding under a role reads these at each step."""
         vocab, ids = self.suite.vocab, self._tokens.numpy()
         real, is_item = ids != PAD, ids >= vocab.first_item
         pos = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
         lengths = self.lengths[:, None]
-        in_answer = pos > self._lead + lengths
-        step = pos - (2 * self._lead + lengths)
+        step = pos + 1 - self._first_output
+        tests = [real & (ids < vocab.eos), self._is_input, ids == vocab.eos, is_item]
+        return {
+            "pos": pos,
+            "task": np.broadcast_to(self.tasks[:, None], ids.shape),
+            "length": np.broadcast_to(lengths, ids.shape),
+            "role": np.select(tests, range(len(ROLES)), NA),
+            "segment": np.where(real, pos >= self.suite.prompt_size(lengths), NA),
+            "step": np.where(real & (step >= 0) & (step < lengths), step, NA),
+        }
 
+    @cached_property
+    def _contents(self) -> dict[str, Grid]:
+        """What each position's own token holds."""
+        vocab, ids = self.suite.vocab, self._tokens.numpy()
         fields = np.moveaxis(vocab.decode(self._tokens).numpy(), -1, 0)
         columns = dict(zip(vocab.fields, fields, strict=True))
         group = np.full(ids.shape, NA)
         for index, task in enumerate(self.suite.tasks):
             if task.group_by:
                 group[self.tasks == index] = columns[task.group_by][self.tasks == index]
-        tests = [real & (ids < vocab.eos), self._is_input, ids == vocab.eos, is_item]
-        return columns | {
-            "pos": pos,
-            "task": np.broadcast_to(self.tasks[:, None], ids.shape),
-            "length": np.broadcast_to(lengths, ids.shape),
-            "role": np.select(tests, range(len(ROLES)), NA),
-            "segment": np.where(real, in_answer, NA),
-            "item": np.where(is_item, (ids - vocab.first_item) // vocab.n_labels, NA),
-            "group": group,
-            "step": np.where(real & (step >= 0) & (step < lengths), step, NA),
-        }
+        item = np.where(ids >= vocab.first_item, (ids - vocab.first_item) // vocab.n_labels, NA)
+        return columns | {"item": item, "group": group}
+
+    @property
+    def _first_output(self) -> Int[np.ndarray, "batch 1"]:
+        """The position of each row's first answer item."""
+        return self.suite.prompt_size(self.lengths[:, None]) + self._lead
 
     @cached_property
     def _from_answer(self) -> dict[str, Grid]:
@@ -140,7 +130,7 @@ class Layout:
 
         rank = np.full(step.shape, NA)
         rank[:, inputs] = order.argsort(axis=1)
-        outputs_before = self["pos"] - (2 * self._lead + self["length"] + 1)
+        outputs_before = self["pos"] - self._first_output
         is_output = self["role"] == ROLES.index("output")
         columns["rank"] = np.select([self._is_input, is_output], [rank, outputs_before], NA)
 

@@ -10,7 +10,8 @@ from jaxtyping import Bool, Int, Shaped
 
 from interp.errors import InputError, check_choice, check_choices, check_type, is_collection
 from interp.tasks.columns import Column
-from interp.tasks.layout import Layout, Roles
+from interp.tasks.layout import Layout
+from interp.tasks.roles import Roles
 from interp.tasks.rules import function_name
 from interp.tasks.suite import Suite
 from interp.tasks.vocabulary import NA

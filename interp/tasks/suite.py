@@ -1,96 +1,29 @@
-"""A suite is what a model is asked to do: features, tasks and a pool of labels."""
+"""A suite is what a model is asked to do. It makes batches: sampled, typed or paired."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Sequence
-from functools import cached_property
-from typing import Any, Literal, Self
+from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float, Int, Integer
-from pydantic import Field, field_validator, model_validator
-from torch import Tensor
+from jaxtyping import Float, Int
 
 from interp import limits
-from interp.errors import InputError, check_choice, check_choices, check_type
+from interp.errors import check_type
 from interp.seeds import stream
-from interp.settings import Count, Settings
-from interp.tasks import paper, text
+from interp.tasks import text
 from interp.tasks.batch import Batch
-from interp.tasks.layout import RESERVED_NAMES
+from interp.tasks.definition import SuiteDefinition, TaskNames
 from interp.tasks.pairs import Pairs, make_pairs
-from interp.tasks.rules import POSITION, Feature, Task, check_names, fold
 from interp.tasks.sequences import Sequences, ascending, draw_distinct, lengths_in_turn
-from interp.tasks.vocabulary import Vocabulary
 
 Length = int | tuple[int, int]
-TaskNames = str | Iterable[str] | None
-
-_PAPER_FEATURES = {feature.name for feature in paper.FEATURES}
 
 
-class Suite(Settings):
+class Suite(SuiteDefinition):
     """The defaults are the paper's. Among `tasks`, a name stands for one of the paper's six.
 
     >>> suite = Suite(tasks=["copy", Task(name="by_texture", keys=["texture"])])
     >>> suite.sample(3, length=5, seed=0).tokens.shape
     torch.Size([6, 14])
     """
-
-    features: tuple[Feature, ...] = Field(default=paper.FEATURES, min_length=1)
-    tasks: tuple[Task, ...] = Field(default=paper.TASKS, min_length=1)
-    n_labels: Count = Field(default=50, le=limits.LABELS)
-    task_tokens: bool = True
-    # A model sets this from its encoding: the position baselines label items by input index.
-    labels: Literal["random", "index"] = "random"
-
-    @field_validator("tasks", mode="before")
-    @classmethod
-    def _look_up_names(cls, tasks: Any) -> Any:
-        known = {task.name: task for task in paper.TASKS}
-        tasks = tasks if isinstance(tasks, list | tuple) else [tasks]
-        for name in (task for task in tasks if isinstance(task, str)):
-            check_choice("task", name, known)
-        if any(callable(task) for task in tasks):
-            raise InputError("A function becomes a task with @interp.register_task.")
-        return [known[task] if isinstance(task, str) else task for task in tasks]
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        check_names("feature", self.feature_names)
-        check_names("task", self.task_names)
-        for name in {fold(name) for name in self.task_names} & {"eos", "pad", "item", "all"}:
-            raise InputError(f"Rename task {name!r}: tokens and results use that name.")
-        for name in self.feature_names:
-            if name in RESERVED_NAMES or name.startswith("next_"):
-                raise InputError(f"Rename feature {name!r}: results use that name for a column.")
-        if "tasks" not in self.model_fields_set and _PAPER_FEATURES - {*self.feature_names}:
-            raise InputError("The default tasks sort by the paper's features. Pass tasks= too.")
-        for task in self.tasks:
-            for key in task.keys or ():
-                known = [*self.feature_names, POSITION]
-                check_choice(f"sort key of {task.name!r}:", key.removeprefix("-"), known)
-        if len(self.tasks) > 1 and not self.task_tokens:
-            raise InputError("Without task tokens a suite holds one task. Set task_tokens=True.")
-        pool = int(np.prod([len(feature.values) for feature in self.features], dtype=object))
-        limits.check_size("The item pool", pool, limits.ITEM_POOL, "Use fewer feature values.")
-        return self
-
-    @property
-    def feature_names(self) -> list[str]:
-        return [feature.name for feature in self.features]
-
-    @property
-    def task_names(self) -> list[str]:
-        return [task.name for task in self.tasks]
-
-    @property
-    def max_length(self) -> int:
-        return min(self.n_labels, self.vocab.n_items)
-
-    @cached_property
-    def vocab(self) -> Vocabulary:
-        return Vocabulary(self.features, self.task_names if self.task_tokens else (), self.n_labels)
 
     def sample(
         self,
@@ -110,7 +43,7 @@ class Suite(Settings):
         n = limits.check_whole("The number of sequences", n)
         low, high = self.length_range(length)
         tasks = self.task_indices(task)
-        size = n * len(tasks) * (2 * high + 4)
+        size = n * len(tasks) * self.row_size(high)
         limits.check_size("The batch's tokens", size, limits.BATCH_TOKENS, "Sample it in parts.")
 
         rng = stream(seed, purpose)
@@ -142,8 +75,7 @@ class Suite(Settings):
         numbers the labels are spread evenly.
         """
         texts = [sequences] if isinstance(sequences, str) else list(sequences)
-        parsed = text.parse_sequences(self, texts)
-        return Batch.crossed(self, parsed, self.task_indices(task), f"{len(texts)} typed sequences")
+        return text.parse_batch(self, texts, task)
 
     def pairs(self, batch: Batch, change: str, *, seed: int = 0, to: str | None = None) -> Pairs:
         """`batch`, and an aligned copy in which each row differs in one thing.
@@ -154,60 +86,3 @@ class Suite(Settings):
         check_type(batch, Batch, "a batch from model.suite.sample")
         batch.check_for(self)
         return make_pairs(batch, change, seed, to)
-
-    def split_logits(
-        self, logits: Float[Tensor, "*shape d_out"]
-    ) -> dict[str, Float[Tensor, "*shape _"]]:
-        """The logits of each feature, of "label", and of "kind" (each task, EOS, item)."""
-        return self.vocab.split(logits)
-
-    def best_tokens(self, logits: Float[Tensor, "*shape d_out"]) -> Int[Tensor, "*shape"]:
-        """The likeliest token. A plain argmax is no token id, as the logits hold several fields."""
-        return self.vocab.encode(self.vocab.best_values(logits))
-
-    def feature_values(self, items: Integer[np.ndarray, "*shape"]) -> dict[str, np.ndarray]:
-        sizes = [len(feature.values) for feature in self.features]
-        return dict(zip(self.feature_names, np.unravel_index(items, sizes), strict=True))
-
-    def answer_order(
-        self,
-        items: Integer[np.ndarray, "batch item"],
-        lengths: Integer[np.ndarray, " batch"],
-        tasks: Integer[np.ndarray, " batch"],
-    ) -> Int[np.ndarray, "batch item"]:
-        """The input position of each answer item, under each row's own task."""
-        position = np.broadcast_to(np.arange(items.shape[1]), items.shape)
-        columns = self.feature_values(items) | {POSITION: position}
-        order = position.copy()
-        for index in np.unique(tasks):
-            rows = tasks == index
-            chosen = {name: column[rows] for name, column in columns.items()}
-            order[rows] = self.tasks[index].order(chosen, lengths[rows], self.vocab.value_names)
-        return order
-
-    def task_indices(self, task: TaskNames) -> list[int]:
-        if isinstance(task, str | list | tuple):
-            asked = {task} if isinstance(task, str) else set(task)
-            for name in sorted(asked & {each.name for each in paper.TASKS} - {*self.task_names}):
-                raise InputError(
-                    f"Task {name!r} is not in this suite, so its models were not trained on it. "
-                    f"Choose from: {', '.join(self.task_names)}."
-                )
-        names = check_choices("task", self.task_names if task is None else task, self.task_names)
-        return [self.task_names.index(name) for name in names]
-
-    def length_range(self, length: Any) -> tuple[int, int]:
-        """One length or a (low, high) pair, as a pair that this suite can draw."""
-        ends = length if isinstance(length, tuple | list) else (length, length)
-        if len(ends) != 2:
-            raise InputError(f"A length is a number or a (low, high) pair, not {length!r}.")
-        low, high = (limits.check_whole("A length", end) for end in ends)
-        if low > high:
-            raise InputError(f"The length range {length!r} is empty. Write it as (low, high).")
-        if high > self.max_length:
-            pool = "labels" if high > self.n_labels else "distinct items"
-            raise InputError(
-                f"Length {high} needs more {pool} than the suite has. "
-                f"Use a length of at most {self.max_length}."
-            )
-        return low, high

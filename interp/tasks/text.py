@@ -1,10 +1,7 @@
 """Tokens as readable text, and typed text as sequences."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,15 +9,13 @@ from jaxtyping import Int
 from torch import Tensor
 
 from interp.errors import InputError, check_choice, unknown
+from interp.tasks.batch import Batch
+from interp.tasks.definition import SuiteDefinition, TaskNames
 from interp.tasks.rules import fold
 from interp.tasks.sequences import Sequences
 
-if TYPE_CHECKING:
-    from interp.tasks.batch import Batch
-    from interp.tasks.suite import Suite
 
-
-def token_names(suite: Suite, tokens: Int[Tensor, " pos"]) -> list[str]:
+def token_names(suite: SuiteDefinition, tokens: Int[Tensor, " pos"]) -> list[str]:
     """Such as "<copy>", "circle red solid #7" and "<eos>"."""
     suite.vocab.check(tokens)
     specials = _special_names(suite)
@@ -33,17 +28,17 @@ def token_names(suite: Suite, tokens: Int[Tensor, " pos"]) -> list[str]:
     return names
 
 
-def parse_tokens(suite: Suite, text: str) -> Int[Tensor, " pos"]:
+def parse_tokens(suite: SuiteDefinition, text: str) -> Int[Tensor, " pos"]:
     """The prompt for "task: item, item", or exactly the tokens that `token_names` wrote."""
     specials = [fold(name) for name in _special_names(suite)]
     pieces = _split(text)
     if any(piece in specials for piece in pieces):
         return torch.tensor([parse_token(suite, piece) for piece in pieces])
-    tokens = parse_prompt(suite, text).tokens[0]
-    return tokens[: len(tokens) // 2]
+    batch = parse_prompt(suite, text)
+    return batch.tokens[0, : suite.prompt_size(batch.lengths[0])]
 
 
-def parse_prompt(suite: Suite, text: str) -> Batch:
+def parse_prompt(suite: SuiteDefinition, text: str) -> Batch:
     """One row for "task: item, item". A suite with one task needs no task's name."""
     named, colon, items = text.rpartition(":")
     tasks = {fold(name): name for name in suite.task_names}
@@ -51,10 +46,16 @@ def parse_prompt(suite: Suite, text: str) -> Batch:
         check_choice("task", fold(named), tasks)
     elif len(tasks) > 1:
         raise InputError(f"Start the text with a task, as in '{suite.task_names[0]}: {text}'.")
-    return suite.parse(items, task=tasks[fold(named)] if colon else None)
+    return parse_batch(suite, [items], tasks[fold(named)] if colon else None)
 
 
-def parse_token(suite: Suite, text: str) -> int:
+def parse_batch(suite: SuiteDefinition, texts: Sequence[str], task: TaskNames) -> Batch:
+    sequences = _parse_sequences(suite, texts)
+    origin = f"{len(texts)} typed sequences"
+    return Batch.crossed(suite, sequences, suite.task_indices(task), origin)
+
+
+def parse_token(suite: SuiteDefinition, text: str) -> int:
     specials = [fold(name) for name in _special_names(suite)]
     if fold(text) in specials:
         return specials.index(fold(text))
@@ -64,7 +65,7 @@ def parse_token(suite: Suite, text: str) -> int:
     return suite.vocab.first_item + item * suite.n_labels + label
 
 
-def parse_sequences(suite: Suite, texts: Sequence[str]) -> Sequences:
+def _parse_sequences(suite: SuiteDefinition, texts: Sequence[str]) -> Sequences:
     parsed = [[_parse_item(suite, piece) for piece in _split(text)] for text in texts]
     if not parsed or not all(parsed):
         example = " ".join(feature.values[0] for feature in suite.features)
@@ -83,7 +84,7 @@ def parse_sequences(suite: Suite, texts: Sequence[str]) -> Sequences:
     return Sequences(items, labels, lengths)
 
 
-def _special_names(suite: Suite) -> list[str]:
+def _special_names(suite: SuiteDefinition) -> list[str]:
     return [f"<{name}>" for name in ("pad", *suite.vocab.task_names, "eos")]
 
 
@@ -91,7 +92,7 @@ def _split(text: str) -> list[str]:
     return [fold(piece) for piece in re.split(r"[,;\n]", text) if piece.strip()]
 
 
-def _parse_item(suite: Suite, piece: str) -> tuple[int, int | None]:
+def _parse_item(suite: SuiteDefinition, piece: str) -> tuple[int, int | None]:
     """An item's number in the pool, and its label if it has one."""
     meanings: dict[str, list[tuple[str, int]]] = {}
     for feature in suite.features:
@@ -124,7 +125,7 @@ def _parse_item(suite: Suite, piece: str) -> tuple[int, int | None]:
     return int(np.ravel_multi_index(values, sizes)), found.get("label")
 
 
-def _labels(suite: Suite, typed: list[int | None]) -> list[int]:
+def _labels(suite: SuiteDefinition, typed: list[int | None]) -> list[int]:
     n, given = len(typed), [label for label in typed if label is not None]
     if suite.labels == "index":
         if given and given != list(range(n)):

@@ -3,8 +3,8 @@ import pytest
 
 import interp
 from interp import InputError
-from interp.model.passes import is_hooked
-from interp.model.recording import record
+from interp.execution.recording import record
+from interp.network.points import is_hooked
 
 
 @pytest.mark.parametrize("role", [None, "input", "predicting"])

@@ -5,7 +5,7 @@ import torch
 
 import interp
 from interp import InputError
-from interp.model.passes import is_hooked
+from interp.network.points import is_hooked
 
 Z, MLP = "blocks.1.attn.hook_z", "blocks.0.hook_mlp_out"
 

@@ -7,7 +7,7 @@ import pytest
 import interp
 from interp import InputError
 from interp.files import claim
-from interp.model.passes import is_hooked
+from interp.network.points import is_hooked
 
 
 @interp.experiment

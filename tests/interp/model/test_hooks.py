@@ -8,7 +8,8 @@ from transformer_lens import patching
 from transformer_lens.head_detector import detect_head
 
 import interp
-from interp.model.passes import is_hooked
+from interp.network.passes import current_pass
+from interp.network.points import is_hooked
 
 
 @pytest.fixture
@@ -137,7 +138,7 @@ def test_a_hook_that_raises_leaves_nothing_attached(model, batch, run):
         run(model, batch)
     assert not is_hooked(model)
     assert model.intervention == "none"
-    assert model.current_pass.tokens is None
+    assert current_pass().tokens is None
 
 
 @pytest.mark.parametrize("how", ["run_with_cache", "add_caching_hooks"])

@@ -10,7 +10,9 @@ from interp.tasks.vocabulary import PAD, Vocabulary
 
 def is_scored(vocab: Vocabulary, tokens: Int[Tensor, "batch pos"]) -> Bool[Tensor, "batch pos-1"]:
     """Where the next token belongs to the answer."""
-    return ((tokens[:, :-1] == vocab.eos).cumsum(1) > 0) & (tokens[:, 1:] != PAD)
+    is_real = tokens != PAD
+    has_seen_eos = (tokens[:, :-1] == vocab.eos).cumsum(1) > 0
+    return has_seen_eos & is_real[:, :-1] & is_real[:, 1:]
 
 
 def loss_weights(

@@ -1,4 +1,4 @@
-"""The tuned forward pass, for a model with no hooks. It gives the plain pass's logits.
+"""The tuned forward pass, for a stock model with no hooks. It gives the plain pass's logits.
 
 - Rows are packed end to end, so nothing is computed for padding.
 - The last layer runs only at the positions that are scored.
@@ -6,16 +6,17 @@
 - A few wide heads attend to their input directly: W_K joins W_Q, and W_V is applied after mixing.
 """
 
+import itertools
+
 import einops
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.model.layers import Attention
-from interp.model.loss import is_scored
-from interp.model.passes import is_hooked
-from interp.model.transformer import Transformer
+from interp.network.attention import Attention
+from interp.network.loss import is_scored
+from interp.network.network import Network
 from interp.tasks import PAD
 
 # Rows of one size: how many, and their queries and keys. The queries are the last of the keys.
@@ -25,34 +26,31 @@ _MANY_ROWS = 32
 _NARROW_MULTIPLE = 64
 
 
-def can_pack(model: Transformer) -> bool:
-    return not is_hooked(model) and all(block.attn.concatenates for block in model.blocks)
-
-
 def packed_logits(
-    model: Transformer, tokens: Int[Tensor, "batch pos"]
+    model: Network, tokens: Int[Tensor, "batch pos"]
 ) -> Float[Tensor, "scored d_out"]:
     """The logits where `is_scored`, for whole teacher-forced rows. Sort the rows by size first."""
     vocab = model.suite.vocab
     is_read = tokens[:, 1:] != PAD
-    wanted = is_scored(vocab, tokens)[is_read].nonzero()[:, 0]
+    is_wanted = is_scored(vocab, tokens)
+    wanted = is_wanted[is_read].nonzero()[:, 0]
     multiple = _NARROW_MULTIPLE if torch.is_autocast_enabled(tokens.device.type) else 1
     ids, positions, scored = (
         F.pad(each, (0, -len(each) % multiple))
         for each in (tokens[:, :-1][is_read], is_read.nonzero()[:, 1], wanted)
     )
-    sizes, counts = (
-        each.tolist() for each in is_read.sum(1).unique_consecutive(return_counts=True)
-    )
+    shapes = zip(is_wanted.sum(1).tolist(), is_read.sum(1).tolist(), strict=True)
+    last_groups = [(len(list(rows)), *shape) for shape, rows in itertools.groupby(shapes)]
+    groups = [(n_rows, n_keys, n_keys) for n_rows, _, n_keys in last_groups]
 
     source = vocab.multi_hot(ids).to(model.cfg.dtype)
     basis: Tensor | None = model.unit_embeddings
     for block in model.blocks:
         is_last = block is model.blocks[-1]
-        groups = [(n, k // 2 + 1 if is_last else k, k) for n, k in zip(counts, sizes, strict=True)]
         x = source.index_select(0, scored) if is_last else source
         sharpness = block.attn.sharpness(positions[scored] if is_last else positions)
-        resid = _add_attention(block.attn, x, source, basis, groups, sharpness)
+        sizes = last_groups if is_last else groups
+        resid = _add_attention(block.attn, x, source, basis, sizes, sharpness)
         source, basis = block.after_attention(resid), None
     return model.unembed(source)[: len(wanted)]
 

@@ -1,10 +1,8 @@
-"""The shape of a model: as it is stored, and as TransformerLens expects to read it."""
+"""The shape of a model, as it is stored."""
 
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
-from transformer_lens.config import TransformerLensConfig
 
 from interp import limits
 from interp.errors import InputError
@@ -40,30 +38,3 @@ class Architecture(Settings):
     def fit(self, suite: Suite) -> Suite:
         """`suite`, with the kind of labels that this encoding reads."""
         return suite.replace(labels="random" if self.encoding == "label" else "index")
-
-
-@dataclass(repr=False)
-class Config(TransformerLensConfig):
-    """`model.cfg`. `n_heads` and `d_head` describe the layer with the most heads."""
-
-    heads: tuple[int, ...] = ()
-    d_vocab_out: int = -1
-    attention_dir: str = "causal"
-    model_name: str = "custom"
-    use_attn_in: bool = False
-    use_hook_mlp_in: bool = False
-
-
-def make_config(suite: Suite, architecture: Architecture) -> Config:
-    fields: dict[str, Any] = {
-        "d_model": architecture.d_model,
-        "d_mlp": architecture.d_mlp,
-        "d_head": architecture.d_model // max(architecture.heads),
-        "n_heads": max(architecture.heads),
-        "n_layers": len(architecture.heads),
-        "n_ctx": 2 * (suite.max_length + 1 + suite.task_tokens),
-        "d_vocab": suite.vocab.size,
-        "device": "cpu",
-        "default_prepend_bos": False,
-    }
-    return Config(heads=architecture.heads, d_vocab_out=suite.vocab.n_units, **fields)

@@ -1,0 +1,90 @@
+"""Decoding, a position at a time, with a key-value cache where the route allows one."""
+
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interp.errors import InputError
+from interp.execution.padding_watch import watching_padding
+from interp.execution.routes import Route, forward_logits
+from interp.network.memory import Memory
+from interp.network.network import Network
+from interp.network.passes import Pass
+from interp.tasks import PAD
+
+# (logits, the position that each row's logits are from) -> each row's next token
+Choose = Callable[[Float[Tensor, "batch d_out"], Int[Tensor, " batch"]], Int[Tensor, " batch"]]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """A row ends at a token in `stops`. Unless `padded`, the model sees only the prefix so far."""
+
+    model: Network
+    route: Route
+    stops: Collection[int]
+    cached: bool = True
+    padded: bool = True
+
+    @torch.no_grad()
+    def fill(
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        ends: Int[Tensor, " batch"],
+        rows: Int[np.ndarray, " batch"],
+        choose: Choose,
+    ) -> Float[Tensor, "batch pos d_out"]:
+        """Fill the padding of `tokens` in place, up to `ends`, and return the logits that chose it.
+
+        They are NaN where nothing was chosen.
+        """
+        shape = (*tokens.shape, self.model.suite.vocab.n_units)
+        history = torch.full(shape, torch.nan, device=tokens.device)
+        stops = torch.tensor(list(self.stops)).to(tokens)
+        at = (tokens != PAD).sum(1) - 1
+        active = at + 1 < ends
+        memory = None
+        if self.cached and not self.route.calls_forward:
+            prompt = torch.arange(int(at.max()) + 1).to(at).expand(len(tokens), -1)
+            memory = Memory(tokens.shape[1], prompt)
+
+        shows_padding = self.route is Route.WHOLE and self.padded
+        with watching_padding(self.model, tokens) if shows_padding else nullcontext():
+            while active.any():
+                logits = self._logits_at(at, Pass(self.model.suite, tokens, rows, memory)).float()
+                history[active, at[active]] = check_logits(self.model, logits[active])
+                chosen = choose(logits, at)
+                at = at + active
+                tokens[active, at[active]] = chosen[active]
+                active &= (at + 1 < ends) & ~torch.isin(chosen, stops)
+                if memory:
+                    memory.positions = at[:, None]
+        return history
+
+    def _logits_at(self, at: Int[Tensor, " batch"], step: Pass) -> Float[Tensor, "batch d_out"]:
+        every = torch.arange(len(at), device=at.device)
+        if not self.route.calls_forward:
+            resid = self.model.run(step)
+            return self.model.unembed(resid[:, 0] if resid.shape[1] == 1 else resid[every, at])
+        width = None if self.route is Route.WHOLE and self.padded else int(at.max()) + 1
+        # A copy, because a hook or a forward of the user's may keep it or edit it.
+        seen = step.known_tokens[:, :width].clone()
+        return forward_logits(self.model, seen, step.rows)[every, at]
+
+
+def check_logits(
+    model: Network, logits: Float[Tensor, "*shape d_out"]
+) -> Float[Tensor, "*shape d_out"]:
+    """An argmax over NaN would pass for an answer. Minus infinity may rule out some values."""
+    if not logits.sum().isfinite():
+        fields = model.suite.vocab.split(logits).values()
+        if not all(field.amax(-1).isfinite().all() for field in fields):
+            raise InputError(
+                "The model's logits hold NaN or infinity. Check its weights, and the hooks on it."
+            )
+    return logits

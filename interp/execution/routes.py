@@ -1,0 +1,105 @@
+"""The one place that decides how a model is run.
+
+`forward` is the truth. A faster route is taken only where it is known to give the same result.
+"""
+
+from enum import Enum, auto
+from typing import Literal
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interp.errors import InputError
+from interp.execution.packed import packed_logits
+from interp.network.loss import is_scored
+from interp.network.network import Network
+from interp.network.passes import Pass, running
+from interp.network.points import attached_edits, has_user_hooks, reaching
+from interp.tasks import Suite
+
+# Teacher-forced logits, for scores or a loss; decoding against a known answer; decoding with none;
+# and activations.
+Job = Literal["score", "rollout", "generate", "record"]
+
+_PACKED_TOLERANCE = 1e-3
+
+
+class Route(Enum):
+    """From the fastest to the plainest."""
+
+    # As CHUNKED, with `packed_logits` for teacher forcing.
+    PACKED = auto()
+    # The model's own layers, on chunks of rows, with the key-value cache.
+    CHUNKED = auto()
+    # `model(tokens)` on the growing prefixes of rows of one size.
+    PREFIXES = auto()
+    # `model(tokens)` on the whole batch, in its order and with its padding.
+    WHOLE = auto()
+
+    @property
+    def calls_forward(self) -> bool:
+        return self in (Route.PREFIXES, Route.WHOLE)
+
+
+def choose_route(model: Network, job: Job) -> Route:
+    """The fastest route that gives `forward`'s result, for this model as it is just now."""
+    if has_user_hooks(model):  # they may index rows or positions
+        return Route.WHOLE
+    changes = model.changes()
+    if any(change.code for change in changes):  # which may read padding, or later positions
+        return Route.PREFIXES if job in ("rollout", "generate") else Route.WHOLE
+    if job in ("generate", "record") or attached_edits(model):
+        return Route.CHUNKED
+    concatenates = all(block.attn.concatenates for block in model.blocks)
+    return Route.PACKED if concatenates and _packed_agrees(model) else Route.CHUNKED
+
+
+def forward_logits(
+    model: Network, tokens: Int[Tensor, "batch pos"], rows: Int[np.ndarray, " batch"] | None = None
+) -> Float[Tensor, "batch pos d_out"]:
+    """`model(tokens)`, for these `rows` of the caller's batch."""
+    with running(Pass(model.suite, tokens, rows)), reaching(model.hook_dict.values()):
+        logits = model(tokens)
+    expected = (*tokens.shape, model.suite.vocab.n_units)
+    if not isinstance(logits, Tensor) or logits.shape != expected:
+        given = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        raise InputError(f"model(tokens) must give logits of shape {expected}, not {given}.")
+    return logits
+
+
+def answer_logits(
+    model: Network,
+    route: Route,
+    tokens: Int[Tensor, "batch pos"],
+    rows: Int[np.ndarray, " batch"] | None = None,
+) -> Float[Tensor, "scored d_out"]:
+    """Teacher-forced logits where `is_scored`. For `Route.PACKED`, sort the rows by size."""
+    if route is Route.PACKED:
+        return packed_logits(model, tokens)
+    scored = is_scored(model.suite.vocab, tokens)
+    if route.calls_forward:
+        return forward_logits(model, tokens, rows)[:, :-1][scored]
+    return model.unembed(model.run(Pass(model.suite, tokens, rows))[:, :-1][scored])
+
+
+def example_row(suite: Suite) -> Int[Tensor, "1 pos"]:
+    """A short row of the right form to try a model on. It needs no task's rule."""
+    vocab = suite.vocab
+    items = torch.linspace(vocab.first_item, vocab.size - 1, 3, dtype=torch.float64).long().tolist()
+    prompt = [1] * suite.task_tokens + [*items, vocab.eos]
+    return torch.tensor([prompt + prompt])
+
+
+@torch.no_grad()
+def _packed_agrees(model: Network) -> bool:
+    """The packed pass is a second copy of the model, so it has to show that it is the same one.
+
+    This catches what no look at the modules can, such as a patched function of torch's.
+    """
+    tokens = example_row(model.suite).to(model.cfg.device)
+    with torch.autocast(tokens.device.type, enabled=False):
+        truth = answer_logits(model, Route.CHUNKED, tokens)
+        error = (packed_logits(model, tokens) - truth).abs().max()
+    return bool(error <= _PACKED_TOLERANCE * truth.abs().max())

@@ -1,0 +1,67 @@
+"""HookedTransformer's names that do not apply to this model. Each says why."""
+
+from typing import Any, NoReturn
+
+from interp.network.network import Network
+
+_NO_FOLDING = (
+    "Under post-norm a norm's output is the stream itself, so no norm can be folded into the "
+    "weights that read it. The cache's stacks carry each component through the norms."
+)
+_NO_PROCESSING = "Weights are used as they were trained. Call load_state_dict, or interp.load."
+_NO_TOKENIZER = "model.suite defines the tokens. See to_tokens and suite.parse."
+_NO_DATASET = "Sequences are drawn, not read. Call model.suite.sample."
+_NO_HUB = "Call interp.load with a shipped model's name or a run folder."
+
+_ATTRIBUTES = {
+    "ln_final": "There is no final norm: the unembedding reads the output of blocks[-1].ln2.",
+    "hook_tokens": "Tokens are not hooked. Change them before the call, or hook hook_embed.",
+    "dataset": _NO_DATASET,
+}
+
+
+class _Refusal:
+    """Stands in for a method, on the class or on a model."""
+
+    def __init__(self, reason: str) -> None:
+        self.__doc__ = reason
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"{self._name} does not apply to this model. {self.__doc__}")
+
+
+class Inapplicable(Network):
+    from_pretrained = _Refusal(_NO_HUB)
+    from_pretrained_no_processing = _Refusal(_NO_HUB)
+    init_weights = _Refusal("Build interp.Transformer(suite, architecture, seed) for new weights.")
+
+    fold_layer_norm = _Refusal(_NO_FOLDING)
+    process_weights_ = _Refusal(_NO_FOLDING)
+    load_and_process_state_dict = _Refusal(_NO_PROCESSING)
+    fill_missing_keys = _Refusal("Call load_state_dict with strict=False.")
+    center_writing_weights = _Refusal("Layer 0 reads the embeddings with no norm to centre them.")
+    center_unembed = _Refusal("Each field has its own softmax. Centre suite.split_logits's parts.")
+    fold_value_biases = _Refusal("Attention has no biases.")
+    refactor_factored_attn_matrices = _Refusal("W_O is fixed. Take model.QK.svd() or OV.svd().")
+    accumulated_bias = _Refusal(
+        "Each norm rescales the biases before it, by an amount that depends on the token. "
+        "cache.get_full_resid_decomposition has a row for each bias."
+    )
+
+    set_tokenizer = _Refusal(_NO_TOKENIZER)
+    load_sample_training_dataset = _Refusal(_NO_DATASET)
+    sample_datapoint = _Refusal(_NO_DATASET)
+    generate_stream = _Refusal("Answers are short. Call generate.")
+    get_pos_offset = _Refusal("A token carries its own label, so positions have no offset.")
+    get_residual = _Refusal("The label's embedding needs the tokens. Call input_to_embed.")
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name not in _ATTRIBUTES:
+                raise
+        raise AttributeError(f"{name} does not apply to this model. {_ATTRIBUTES[name]}")

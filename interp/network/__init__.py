@@ -1,0 +1,1 @@
+"""What the model computes: its layers, its hook points and its forward pass."""

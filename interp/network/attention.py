@@ -1,0 +1,162 @@
+"""Causal attention, with HookedTransformer's names for its weights and hooks."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import einops
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from transformer_lens import FactoredMatrix
+
+from interp.network.config import Config
+from interp.network.embedding import linear_init
+from interp.network.memory import Memory
+from interp.network.passes import current_pass
+from interp.network.points import EditPoint
+from interp.network.stock import stock
+
+Stream = Float[Tensor, "batch pos d_model"]
+HeadInput = Stream | Float[Tensor, "batch pos head d_model"]
+
+_BIASES = ("b_Q", "b_K", "b_V", "b_O")
+
+
+@stock(settings=("attn_scale", "length_scaling"))
+class Attention(nn.Module):
+    """There are no biases, and `W_O` is a fixed identity: each head owns a slice of the stream."""
+
+    W_O: Tensor
+
+    def __init__(
+        self, cfg: Config, n_heads: int, length_scaling: bool, rng: torch.Generator
+    ) -> None:
+        super().__init__()
+        self.cfg, self.length_scaling = cfg, length_scaling
+        d_model, d_head = cfg.d_model, cfg.d_model // n_heads
+        self.attn_scale = math.sqrt(d_head)
+        self.W_Q = linear_init(rng, d_model, n_heads, d_model, d_head)
+        self.W_K = linear_init(rng, d_model, n_heads, d_model, d_head)
+        self.W_V = linear_init(rng, d_model, n_heads, d_model, d_head)
+        self._unpadded_shape = (n_heads, d_head, d_model)
+        self.register_buffer("W_O", self._identity())
+        for name in _BIASES:
+            self.register_parameter(name, None)
+        self.hook_q = EditPoint()
+        self.hook_k = EditPoint()
+        self.hook_v = EditPoint()
+        self.hook_attn_scores = EditPoint()
+        self.hook_pattern = EditPoint(saved=True)
+        self.hook_z = EditPoint()
+        self.hook_result = EditPoint()
+
+    def forward(
+        self,
+        query_input: HeadInput,
+        key_input: HeadInput,
+        value_input: HeadInput,
+        memory: Memory | None = None,
+    ) -> Stream:
+        q = self.hook_q(_project(query_input, self.W_Q)).transpose(1, 2)
+        k = self.hook_k(_project(key_input, self.W_K)).transpose(1, 2)
+        v = self.hook_v(_project(value_input, self.W_V)).transpose(1, 2)
+        if memory is not None:
+            k, v = memory.extend(self, k, v)
+
+        keys = torch.arange(k.shape[2], device=k.device)
+        queries = (keys[None] if memory is None else memory.positions)[:, None, :, None]
+        hidden, attention_mask = keys > queries, current_pass().attention_mask
+        if attention_mask is not None:
+            hidden = hidden | ~attention_mask[:, None, None, :]
+            # Length scaling counts the keys that a query can see.
+            queries = attention_mask.cumsum(1)[:, None, :, None] - 1
+
+        scores = (q @ k.mT).mul_(self.sharpness(queries)).masked_fill_(hidden, -torch.inf)
+        scores = self.hook_attn_scores(scores)
+        pattern = self.hook_pattern(_softmax_or_zeros(scores))
+        z = self.hook_z((pattern @ v).transpose(1, 2))
+        if self.cfg.use_attn_result:
+            return self.hook_result(self.results(z)).sum(2)
+        return z.flatten(2) if self.concatenates else z.flatten(2) @ self.W_O.flatten(0, 1)
+
+    def sharpness(self, positions: Int[Tensor, "*shape"]) -> Tensor | float:
+        """What the dot products of a query at each position are multiplied by."""
+        if not self.length_scaling:
+            return 1 / self.attn_scale
+        return (positions + 2).to(self.W_Q.dtype).log() / (math.log(32) * self.attn_scale)
+
+    def results(
+        self, z: Float[Tensor, "*shape head d_head"]
+    ) -> Float[Tensor, "*shape head d_model"]:
+        """What each head adds to the residual stream."""
+        pattern = "... head d_head, head d_head d_model -> ... head d_model"
+        return einops.einsum(z, self.W_O.to(z), pattern)
+
+    @property
+    def concatenates(self) -> bool:
+        """Whether `W_O` is still the identity and takes no gradient, so it need not be applied."""
+        W_O = self.W_O.flatten(0, 1)
+        if W_O.shape[0] != W_O.shape[1] or self.W_O.requires_grad:
+            return False
+        return int(W_O.count_nonzero()) == len(W_O) == int((W_O.diag() == 1).sum())
+
+    @property
+    def n_heads(self) -> int:
+        return len(self.W_Q)
+
+    @property
+    def QK(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_Q, self.W_K.mT)
+
+    @property
+    def OV(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_V, self.W_O)
+
+    def __getattr__(self, name: str) -> Any:
+        """The biases, which this layer lacks, read as zeros that cannot be added to."""
+        value = super().__getattr__(name)
+        if value is None and name in _BIASES:
+            n_heads, d_model, d_head = self.W_Q.shape
+            return self.W_Q.new_zeros(()).expand((d_model,) if name == "b_O" else (n_heads, d_head))
+        return value
+
+    def _identity(self) -> Float[Tensor, "head d_head d_model"]:
+        """`W_O` as it was built, with any padding that `with_uniform_heads` gave the heads."""
+        n_heads, d_model, d_head = self.W_V.shape
+        identity = torch.eye(d_model).view(self._unpadded_shape)
+        return pad_to(identity, (n_heads, d_head, d_model)).to(self.W_V)
+
+    # A state_dict holds W_O only if it was edited or is trained, so stock weights keep their keys.
+    def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not self.W_O.requires_grad and torch.equal(self.W_O, self._identity()):
+            destination.pop(f"{prefix}W_O", None)
+
+    def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
+        if all(f"{prefix}{name}" in state_dict for name in ("W_Q", "W_K", "W_V")):
+            state_dict.setdefault(f"{prefix}W_O", self._identity())
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def pad_to(weights: Tensor, shape: Sequence[int]) -> Tensor:
+    """`weights`, with zeros after the end of each axis."""
+    missing = [size - has for size, has in zip(shape, weights.shape, strict=True)]
+    return F.pad(weights, [amount for count in reversed(missing) for amount in (0, count)])
+
+
+def _project(
+    x: HeadInput, weights: Float[Tensor, "head d_model d_head"]
+) -> Float[Tensor, "batch pos head d_head"]:
+    axes = "batch pos d_model" if x.ndim == 3 else "batch pos head d_model"
+    return einops.einsum(x, weights, f"{axes}, head d_model d_head -> batch pos head d_head")
+
+
+def _softmax_or_zeros(scores: Float[Tensor, "*shape key"]) -> Float[Tensor, "*shape key"]:
+    """A query with every key masked attends to nothing. Its gradient is zero too, and not NaN."""
+    pattern = scores.softmax(-1)
+    if not pattern[..., 0].isnan().any():
+        return pattern
+    is_blind = scores.isneginf().all(-1, keepdim=True)
+    return scores.masked_fill(is_blind, 0.0).softmax(-1).masked_fill(is_blind, 0.0)

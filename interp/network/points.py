@@ -1,0 +1,133 @@
+"""Hook points. Each runs the library's edits, then forward hooks, then taps the gradient."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
+from torch.utils.hooks import RemovableHandle
+from transformer_lens.hook_points import HookPoint
+
+from interp.errors import InputError
+from interp.network.passes import Pass, current_pass
+from interp.network.stock import stock
+
+Edit = Callable[[Tensor, Pass], Tensor]
+
+_HOOK_KINDS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+@dataclass(frozen=True, eq=False)
+class AttachedEdit:
+    """The edits of one intervention share a `turn`, which counts up, and a way to `describe` it."""
+
+    edit: Edit
+    turn: int
+    describe: Callable[[], str]
+
+
+@stock()
+class EditPoint(HookPoint):
+    """A `HookPoint` with a place for the library's edits, which `reset_hooks` leaves alone.
+
+    `saved` says that autograd keeps the activation, so a hook must not edit it in place.
+    """
+
+    def __init__(self, saved: bool = False) -> None:
+        super().__init__()
+        self._equip(saved)
+
+    @classmethod
+    def adopt(cls, point: HookPoint) -> None:
+        """Make an `EditPoint` of a plain `HookPoint` in a user's module."""
+        point.__class__ = cls
+        point._equip(saved=True)
+
+    def _equip(self, saved: bool) -> None:
+        self.saved = saved
+        self.edits: list[AttachedEdit] = []
+        self.times_edited = 0
+        self.gradient_hooks: OrderedDict[int, Callable] = OrderedDict()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        for attached in self.edits:
+            x = attached.edit(x, current_pass())
+        if self.edits:
+            self.times_edited += 1
+        if (self.saved or self.edits) and x.requires_grad and any(hook_tables(self)):
+            x = x.clone()
+        x = super().__call__(x)
+        if self.gradient_hooks and torch.is_grad_enabled():
+            x = (x if x.requires_grad else x.detach().requires_grad_()).clone()
+            x.register_hook(partial(self._on_gradient, list(self.gradient_hooks.values())))
+        return x
+
+    def register_full_backward_hook(self, hook: Callable, prepend: bool = False) -> RemovableHandle:
+        """Hook the gradient of what this point passes on.
+
+        A hook of torch's would wrap the forward hooks, and what it returned would skip them.
+        """
+        handle = RemovableHandle(self.gradient_hooks)
+        self.gradient_hooks[handle.id] = hook
+        self.gradient_hooks.move_to_end(handle.id, last=not prepend)
+        return handle
+
+    def _on_gradient(self, hooks: list[Callable], gradient: Tensor) -> Tensor:
+        for hook in hooks:
+            # A copy, because a sum gives all of its terms one and the same gradient tensor.
+            given = (gradient.clone(),)
+            (gradient,) = hook(self, given, given) or given
+        return gradient
+
+
+def hook_tables(module: nn.Module | None) -> list[dict[int, Any]]:
+    """Where a module's hooks are kept, or with None the global ones. Only this reads torch's."""
+    if module is None:
+        return [getattr(torch_modules, f"_global{kind}") for kind in _HOOK_KINDS]
+    tables = [getattr(module, kind) for kind in _HOOK_KINDS]
+    return [*tables, module.gradient_hooks] if isinstance(module, EditPoint) else tables
+
+
+def is_idle(point: nn.Module) -> bool:
+    """Whether a pass may skip this point, as nothing would read or change what goes through it."""
+    is_stock = type(point) is EditPoint and "forward" not in vars(point)
+    return is_stock and not (point.edits or any(hook_tables(point)) or any(hook_tables(None)))
+
+
+def has_user_hooks(model: nn.Module) -> bool:
+    return any(any(hook_tables(module)) for module in (None, *model.modules()))
+
+
+def attached_edits(model: nn.Module) -> list[tuple[str, AttachedEdit]]:
+    """Each edit with the name of its hook, in the order in which they were attached."""
+    points = (module for module in model.modules() if isinstance(module, EditPoint))
+    edits = [(point.name, attached) for point in points for attached in point.edits]
+    return sorted(edits, key=lambda pair: pair[1].turn)
+
+
+def is_hooked(model: nn.Module) -> bool:
+    """Whether a model has hooks of the user's, or edits of the library's."""
+    return has_user_hooks(model) or bool(attached_edits(model))
+
+
+@contextmanager
+def reaching(points: Iterable[HookPoint]) -> Iterator[None]:
+    """Refuse a pass that skips an edit at one of `points`: results would still name that edit."""
+    edited = (point for point in points if isinstance(point, EditPoint) and point.edits)
+    before = {point: point.times_edited for point in edited}
+    yield
+    for point, times in before.items():
+        if point.times_edited == times:
+            raise never_reached(point.name)
+
+
+def never_reached(hook: str) -> InputError:
+    return InputError(
+        f"This model's forward pass never reaches {hook}, so nothing can be read or edited there. "
+        "Call that hook point in your own forward, or choose another site."
+    )
