@@ -9,6 +9,7 @@ from interp import Batch, Suite
 from interp.errors import InputError
 from interp.seeds import stream
 from training.config import Config
+from training.recipes import Recipe
 
 Batches = Callable[[int], Batch]
 
@@ -22,12 +23,11 @@ def training_batches(config: Config, suite: Suite) -> Batches:
 
 def _fresh_sequences(config: Config, suite: Suite) -> Batches:
     recipe, rows = config.recipe, np.arange(config.recipe.batch_size)
-    low, high = recipe.lengths
     n_lengths = min(recipe.lengths_per_batch or len(rows), len(rows))
 
     def batch(step: int) -> Batch:
         rng = stream(config.seed, "training", step)
-        lengths = rng.integers(low, high + 1, n_lengths)[rows * n_lengths // len(rows)]
+        lengths = _draw_lengths(recipe, n_lengths, rng)[rows * n_lengths // len(rows)]
         # Tasks take turns, from a random start, so that each length has some of each.
         tasks = (rows + rng.integers(len(suite.tasks))) % len(suite.tasks)
         fraction = recipe.crowded_fraction
@@ -35,6 +35,17 @@ def _fresh_sequences(config: Config, suite: Suite) -> Batches:
         return Batch(suite, suite.draw(rng, lengths, *weights), rows, tasks)
 
     return batch
+
+
+def _draw_lengths(
+    recipe: Recipe, count: int, rng: np.random.Generator
+) -> Int[np.ndarray, " count"]:
+    low, high = recipe.lengths
+    if not recipe.length_power:
+        return rng.integers(low, high + 1, count)
+    lengths = np.arange(low, high + 1)
+    weights = (lengths / high) ** recipe.length_power
+    return rng.choice(lengths, count, p=weights / weights.sum())
 
 
 def _crowding(

@@ -11,6 +11,7 @@ from interp.execution.routes import Route, answer_logits, choose_route, forward_
 from interp.network.loss import is_scored, loss_weights, token_losses
 from interp.network.network import Network
 from interp.network.stock import is_overridden
+from training.optimizers import make_optimizers, under
 from training.recipes import Recipe
 
 _STOCK_LOSS = Network.loss_fn
@@ -28,12 +29,7 @@ class Learner:
                 "reach. Set special_token_weight = 1."
             )
         reuse_freed_memory()
-        matrices = [each for each in model.parameters() if each.ndim > 1]
-        vectors = [each for each in model.parameters() if each.ndim <= 1]
-        groups: list[dict] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
-        self.optimizer = torch.optim.AdamW(
-            groups, recipe.learning_rate, recipe.betas, weight_decay=recipe.weight_decay, fused=True
-        )
+        self.optimizers = make_optimizers(model, recipe)
 
     def backward(self, batch: Batch) -> float:
         """Compute clipped gradients. The loss that is returned is NaN if they are not finite."""
@@ -48,25 +44,20 @@ class Learner:
         return loss.item() if (norm + loss).isfinite() else torch.nan
 
     def update(self, step: int) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.recipe.learning_rate * self.recipe.rate_factor(step)
-        self.optimizer.step()
+        for optimizer in self.optimizers:
+            optimizer.step(self.recipe.learning_rate * self.recipe.rate_factor(step))
 
     def state(self) -> dict[str, Tensor]:
         """Weights as "model/NAME", and optimizer state as "optimizer/NAME/KEY"."""
         state = {f"model/{name}": each for name, each in self.model.state_dict().items()}
-        for name, weight in self.model.named_parameters():
-            kept = self.optimizer.state.get(weight, {})
-            state |= {f"optimizer/{name}/{key}": each for key, each in kept.items()}
+        for optimizer in self.optimizers:
+            state |= {f"optimizer/{key}": value for key, value in optimizer.state().items()}
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
         self.model.load_state_dict(under("model/", state))
-        for name, weight in self.model.named_parameters():
-            kept = under(f"optimizer/{name}/", state).items()
-            self.optimizer.state[weight] = {
-                key: each.to(weight.device, copy=True) for key, each in kept
-            }
+        for optimizer in self.optimizers:
+            optimizer.restore(under("optimizer/", state))
 
 
 def training_loss(
@@ -97,7 +88,3 @@ def choose_precision(precision: str, device: torch.device) -> str:
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return "bfloat16" if native else "float32"
-
-
-def under(prefix: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {key.removeprefix(prefix): each for key, each in state.items() if key.startswith(prefix)}

@@ -1,8 +1,8 @@
 """How a model is trained."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from interp import Suite
 from interp.errors import InputError, check_choice
@@ -10,6 +10,8 @@ from interp.settings import Amount, Count, Fraction, Settings, Whole
 
 Positive = Annotated[Amount, Field(gt=0)]
 Beta = Annotated[Amount, Field(lt=1)]
+
+_STORED_ONLY_IF_USED = ("length_power", "optimizer")
 
 
 class Recipe(Settings):
@@ -22,10 +24,12 @@ class Recipe(Settings):
     lengths: tuple[Count, Count] = (5, 25)
     dataset_size: Count | None = Field(default=None, le=10_000_000)
     lengths_per_batch: Count | None = None
+    length_power: Amount = Field(default=0.0, le=100)
     crowded_fraction: Fraction = 0.0
     length_scaling: bool = False
     special_token_weight: Amount = 1.0
 
+    optimizer: Literal["adamw", "soap"] = "adamw"
     learning_rate: Positive
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     weight_decay: Amount = 0.0
@@ -40,10 +44,19 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for key in ("lengths_per_batch", "crowded_fraction"):
+        for key in ("lengths_per_batch", "crowded_fraction", "length_power"):
             if self.dataset_size and getattr(self, key):
                 raise InputError(f"{key} needs fresh sequences. Drop it, or drop dataset_size.")
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_unused_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A paused run is known by a checksum of its recipe, which a new field must not change."""
+        fields = serialize(self)
+        for key in _STORED_ONLY_IF_USED:
+            if fields.get(key) == type(self).model_fields[key].default:
+                del fields[key]
+        return fields
 
     def rate_factor(self, step: int) -> float:
         """The schedule, for steps from 0: a linear rise, a plateau and a linear fall."""
@@ -83,6 +96,21 @@ def fast(suite: Suite) -> Recipe:
     )
 
 
+def quick(suite: Suite) -> Recipe:
+    """The paper's accuracy in the least time."""
+    return fast(suite).replace(
+        name="quick",
+        steps=1_300,
+        length_power=2.0,
+        crowded_fraction=0.5,
+        length_scaling=True,
+        optimizer="soap",
+        learning_rate=5e-3,
+        betas=(0.9, 0.95),
+        evaluations=10,
+    )
+
+
 def exact(suite: Suite) -> Recipe:
     """For whole answers that are right, well past the training lengths."""
     return fast(suite).replace(
@@ -96,7 +124,7 @@ def exact(suite: Suite) -> Recipe:
     )
 
 
-RECIPES = {"fast": fast, "paper": paper, "exact": exact}
+RECIPES = {"fast": fast, "quick": quick, "paper": paper, "exact": exact}
 
 
 def named_recipe(name: str, suite: Suite) -> Recipe:
