@@ -13,6 +13,8 @@ from interp.tasks import Batch
 TOKENS_PER_PASS = 8_192
 # A decoding step computes one position a row, so it pays to take more rows than a full pass does.
 TOKENS_PER_DECODING = 32_768
+# Drafts settle most rows, so this many leave about enough for one decoding.
+TOKENS_PER_DRAFT = 131_072
 
 
 def chunks(

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from interp.errors import InputError
 from interp.execution.padding_watch import watching_padding
-from interp.execution.routes import Route, forward_logits
-from interp.network.memory import Memory
+from interp.execution.routes import Route
+from interp.execution.steppers import CachedStepper, ForwardStepper
 from interp.network.network import Network
-from interp.network.passes import Pass
 from interp.tasks import PAD
 
 # (logits, the position that each row's logits are from) -> each row's next token
@@ -48,33 +47,22 @@ class Decoder:
         stops = torch.tensor(list(self.stops)).to(tokens)
         at = (tokens != PAD).sum(1) - 1
         active = at + 1 < ends
-        memory = None
-        if self.cached and not self.route.calls_forward:
-            prompt = torch.arange(int(at.max()) + 1).to(at).expand(len(tokens), -1)
-            memory = Memory(tokens.shape[1], prompt)
-
         shows_padding = self.route is Route.WHOLE and self.padded
+        stepper: CachedStepper | ForwardStepper
+        if self.cached and not self.route.calls_forward:
+            stepper = CachedStepper(self.model, tokens, rows, at)
+        else:
+            stepper = ForwardStepper(self.model, tokens, rows, shows_padding)
+
         with watching_padding(self.model, tokens) if shows_padding else nullcontext():
             while active.any():
-                logits = self._logits_at(at, Pass(self.model.suite, tokens, rows, memory)).float()
+                logits = stepper.logits_at(at, active).float()
                 history[active, at[active]] = check_logits(self.model, logits[active])
                 chosen = choose(logits, at)
                 at = at + active
                 tokens[active, at[active]] = chosen[active]
                 active &= (at + 1 < ends) & ~torch.isin(chosen, stops)
-                if memory:
-                    memory.positions = at[:, None]
         return history
-
-    def _logits_at(self, at: Int[Tensor, " batch"], step: Pass) -> Float[Tensor, "batch d_out"]:
-        every = torch.arange(len(at), device=at.device)
-        if not self.route.calls_forward:
-            resid = self.model.run(step)
-            return self.model.unembed(resid[:, 0] if resid.shape[1] == 1 else resid[every, at])
-        width = None if self.route is Route.WHOLE and self.padded else int(at.max()) + 1
-        # A copy, because a hook or a forward of the user's may keep it or edit it.
-        seen = step.known_tokens[:, :width].clone()
-        return forward_logits(self.model, seen, step.rows)[every, at]
 
 
 def check_logits(

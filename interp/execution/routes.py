@@ -16,7 +16,7 @@ from interp.execution.packed import packed_logits
 from interp.network.loss import is_scored
 from interp.network.network import Network
 from interp.network.passes import Pass, running
-from interp.network.points import attached_edits, has_user_hooks, reaching
+from interp.network.points import Undraftable, attached_edits, has_user_hooks, reaching
 from interp.tasks import Suite
 
 # Teacher-forced logits, for scores or a loss; decoding against a known answer; decoding with none;
@@ -31,8 +31,10 @@ class Route(Enum):
 
     # As CHUNKED, with `packed_logits` for teacher forcing.
     PACKED = auto()
-    # The model's own layers, on chunks of rows, with the key-value cache.
+    # The model's own layers on chunks of rows, with the key-value cache and the answer as a draft.
     CHUNKED = auto()
+    # As CHUNKED, with no draft.
+    STEPWISE = auto()
     # `model(tokens)` on the growing prefixes of rows of one size.
     PREFIXES = auto()
     # `model(tokens)` on the whole batch, in its order and with its padding.
@@ -50,7 +52,10 @@ def choose_route(model: Network, job: Job) -> Route:
     changes = model.changes()
     if any(change.code for change in changes):  # which may read padding, or later positions
         return Route.PREFIXES if job in ("rollout", "generate") else Route.WHOLE
-    if job in ("generate", "record") or attached_edits(model):
+    edits = [attached.edit for _, attached in attached_edits(model)]
+    if job == "generate" or any(isinstance(edit, Undraftable) for edit in edits):
+        return Route.STEPWISE
+    if job == "record" or edits:
         return Route.CHUNKED
     concatenates = all(block.attn.concatenates for block in model.blocks)
     return Route.PACKED if concatenates and _packed_agrees(model) else Route.CHUNKED

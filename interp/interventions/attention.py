@@ -5,6 +5,7 @@ would hand it over whole. During decoding, such a mask follows the true answer a
 step, whatever the model has generated so far.
 """
 
+import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -17,7 +18,7 @@ from interp.model import Transformer
 from interp.model.sites import Site, SiteNames, find_heads
 from interp.network.editing import editing
 from interp.network.passes import Pass
-from interp.network.points import Edit
+from interp.network.points import Edit, Undraftable
 from interp.tasks import Relation, Roles
 from interp.tasks.relations import Relations, check_can_hold, find_relations
 
@@ -79,4 +80,11 @@ def _edits(
         return pattern.masked_fill(removed, 0.0)
 
     layers = {site.layer for site in relations}
-    return {f"blocks.{layer}.attn.hook_pattern": partial(edit, layer) for layer in layers}
+    edits: dict[str, Edit] = {
+        f"blocks.{layer}.attn.hook_pattern": partial(edit, layer) for layer in layers
+    }
+    # A user's relation is given every key, so under teacher forcing it could read later ones.
+    tests = {relation.test for chosen in relations.values() for relation in chosen}
+    if all(inspect.getmodule(test) is inspect.getmodule(Relation) for test in tests):
+        return edits
+    return {hook: Undraftable(edit) for hook, edit in edits.items()}

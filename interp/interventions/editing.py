@@ -17,6 +17,7 @@ from interp.model.sites import Site, SiteNames, find_sites
 from interp.network.editing import editing
 from interp.network.hook_names import is_attention_map
 from interp.network.passes import Pass
+from interp.network.points import Edit, Undraftable
 from interp.seeds import torch_stream
 from interp.tasks import Roles
 
@@ -66,17 +67,21 @@ def edit(
     if not callable(function):
         raise InputError(f"Pass a function such as lambda x: x + direction, not {function!r}.")
     examples = _example_activations(model, found)
-    for site, example in examples.items():
-        _check_treats_tokens_alike(function, site, example)
+    is_random = any(_is_random(function, site, example) for site, example in examples.items())
+    if not is_random:
+        for site, example in examples.items():
+            _check_treats_tokens_alike(function, site, example)
 
     def note() -> str:
         called = _name(function, list(examples.values())) if name is None else name
         return f"edit {describe((site.name for site in found), roles)} with {called}"
 
-    edits = {
+    edits: dict[str, Edit] = {
         hook: partial(_edited, function, [site for site in found if site.hook == hook], roles)
         for hook in dict.fromkeys(site.hook for site in found)
     }
+    if is_random:
+        edits = {hook: Undraftable(plain) for hook, plain in edits.items()}
     return editing(model, edits, note)
 
 
@@ -122,15 +127,20 @@ def _example_activations(model: Transformer, sites: Sequence[Site]) -> dict[Site
     return {site: x if site.head is None else x[:, site.head] for site, x in by_token.items()}
 
 
+@torch.no_grad()
+def _is_random(function: Function, site: Site, tokens: Tokens) -> bool:
+    with torch.random.fork_rng():
+        first, second = (_apply(function, site, tokens.clone()) for _ in range(2))
+    return not torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
+
+
+@torch.no_grad()
 def _check_treats_tokens_alike(function: Function, site: Site, tokens: Tokens) -> None:
-    """The inner tokens must come out the same without the outer ones. Noise cannot be checked."""
-    with torch.no_grad(), torch.random.fork_rng():
-        whole, again, inner = (
-            _apply(function, site, part.clone()) for part in (tokens, tokens, tokens[1:-1])
-        )
+    """The inner tokens must come out the same without the outer ones."""
+    whole, inner = (_apply(function, site, part.clone()) for part in (tokens, tokens[1:-1]))
     # In a narrow type, a product's rounding depends on how many rows it has.
     rounding = max(1e-4, 4 * torch.finfo(tokens.dtype).eps) * whole.abs().max()
-    if torch.equal(whole, again) and (whole[1:-1] - inner).abs().max() > rounding:
+    if (whole[1:-1] - inner).abs().max() > rounding:
         raise InputError(
             "The function must treat each token alike, but its result for one depends on the "
             "others or on its place. Choose positions with role=, or write a hook."

@@ -5,13 +5,13 @@ The source is always teacher-forced on its own answer, by a copy of the model th
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import lru_cache
 from typing import Any
 from weakref import WeakSet
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from jaxtyping import Int
 from torch import Tensor
 
 from interp.errors import InputError, check_choices, check_type
@@ -137,24 +137,41 @@ def check_pairs(model: Transformer, pairs: Pairs) -> None:
     check_batch(model, pairs.base)
 
 
+class _Source:
+    """The source's activations for the rows last asked for. Decoding asks for those, or fewer."""
+
+    prompts: Int[Tensor, "line pos"]
+    recorded: Recorded
+
+    def __init__(self, clean: Transformer, pairs: Pairs, hooks: list[str]) -> None:
+        self._clean, self._pairs, self._hooks = clean, pairs, hooks
+        self._rows = np.empty(0, dtype=int)
+
+    def lines_of(self, rows: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " batch"]:
+        """Where these rows are in `recorded`, and in the base's `prompts`."""
+        if not np.isin(rows, self._rows).all():
+            held = np.sort(rows)
+            self.recorded = record(self._clean, self._pairs.source[held].tokens, self._hooks)
+            self._rows, self.prompts = held, self._pairs.base[held].prompts
+        return self._rows.searchsorted(rows)
+
+
 def _from_source(clean: Transformer, pairs: Pairs, sites: Sequence[Site]) -> Values:
     check_pairs(clean, pairs)
 
-    @lru_cache(maxsize=1)  # every step of decoding asks for the same rows
-    def source(rows: tuple[int, ...]) -> tuple[Tensor, Recorded]:
-        tokens = pairs.source[list(rows)].tokens
-        return pairs.base[list(rows)].prompts, record(clean, tokens, [site.hook for site in sites])
+    source = _Source(clean, pairs, [site.hook for site in sites])
 
     def values(hook: str, activation: Tensor, this: Pass) -> Tensor:
         rows = np.arange(len(activation)) if this.rows is None else this.rows
         mistake = InputError("While patching, run the model on pairs.base, with its rows in order.")
         if rows.max() >= len(pairs.base):
             raise mistake
-        prompts, recorded = source(tuple(rows.tolist()))
+        lines = source.lines_of(rows)
+        prompts = source.prompts[lines]
         tokens = _resized(this.known_tokens.cpu(), prompts.shape[1])
         if not torch.equal(tokens.masked_fill(prompts == PAD, PAD), prompts):
             raise mistake
-        taken = take(positions_first(hook, recorded[hook]), np.arange(len(rows)), this.positions)
+        taken = take(positions_first(hook, source.recorded[hook]), lines, this.positions)
         if is_attention_map(hook):
             taken = _resized(taken, activation.shape[-1], -torch.inf if "scores" in hook else 0.0)
         # Where generation runs past the source's end, there is nothing to patch in.

@@ -46,27 +46,29 @@ def _check_stands_alone(twin: Network, original: Network) -> None:
     """A function is not copied, so one that closes over the original would go on running it."""
     # On a copy of the copy, as a pass may change a module's state.
     trial, tokens = copy.deepcopy(twin), example_row(twin.suite).to(twin.cfg.device)
-    with torch.random.fork_rng(), _Forbidding(original):
+    with torch.random.fork_rng(), _WeightWatch(original) as watch:
         trial.eval()(tokens)
+    if watch.used:
+        raise InputError(
+            "This model cannot be copied: a function patched into it would still use the "
+            f"original's {watch.used[0]}. Write the patch as a subclass, or bind it with "
+            "types.MethodType, and reach the weights through its first argument."
+        )
 
 
-class _Forbidding(TorchFunctionMode):
-    """Refuses any operation on a model's weights."""
+class _WeightWatch(TorchFunctionMode):
+    """Lists the weights of a model that any operation uses."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._names = {id(weight): name for name, weight in model.named_parameters()}
+        self.used: list[str] = []
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        for tensor in _tensors_in([args, list((kwargs or {}).values())]):
-            if id(tensor) in self._names:
-                raise InputError(
-                    f"This model cannot be copied: a function patched into it would still use the "
-                    f"original's {self._names[id(tensor)]}. Write the patch as a subclass, or bind "
-                    "it with types.MethodType, and reach the weights through its first argument."
-                )
+        tensors = _tensors_in([args, list((kwargs or {}).values())])
+        self.used += [self._names[id(tensor)] for tensor in tensors if id(tensor) in self._names]
         return func(*args, **(kwargs or {}))
 
 

@@ -1,5 +1,6 @@
 """TransformerLens's hook methods, made strict about names and safe about storage."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ from transformer_lens.utilities import Slice
 
 from interp.errors import InputError, check_choices
 from interp.model.cache import ActivationCache
+from interp.network.config import ADDITIVE_TOOLS
 from interp.network.hook_names import has_head_axis, position_axis
 from interp.network.network import Network
 from interp.network.points import is_hooked
@@ -22,6 +24,7 @@ _SWITCHES = {
     "hook_k_input": "use_split_qkv_input",
     "hook_v_input": "use_split_qkv_input",
 }
+_ONLY_FOR_ADDITIVE_TOOLS = r"attn\.hook_[qkv]_input$|hook_(attn|mlp)_in$"
 
 
 class MissingHeadError(InputError, IndexError):
@@ -211,6 +214,10 @@ class Hookable(Network):
             if not matched:
                 raise InputError("That filter matches no hook. See model.hook_dict for the names.")
             names = [name for name in matched if not self.switch_needed(name)] or matched
+        names = [names] if isinstance(names, str) else list(names)
+        for name in names:
+            if name not in self.hook_dict and re.search(_ONLY_FOR_ADDITIVE_TOOLS, str(name)):
+                raise InputError(f"There is no hook {name}. {ADDITIVE_TOOLS}")
         selected = check_choices("hook", names, self.hook_dict)
         for name in selected:
             if switch := self.switch_needed(name):

@@ -60,10 +60,7 @@ class Attention(nn.Module):
         memory: Memory | None = None,
     ) -> Stream:
         q = self.hook_q(_project(query_input, self.W_Q)).transpose(1, 2)
-        k = self.hook_k(_project(key_input, self.W_K)).transpose(1, 2)
-        v = self.hook_v(_project(value_input, self.W_V)).transpose(1, 2)
-        if memory is not None:
-            k, v = memory.extend(self, k, v)
+        k, v = self.keys_and_values(key_input, value_input, memory)
 
         keys = torch.arange(k.shape[2], device=k.device)
         queries = (keys[None] if memory is None else memory.positions)[:, None, :, None]
@@ -80,6 +77,14 @@ class Attention(nn.Module):
         if self.cfg.use_attn_result:
             return self.hook_result(self.results(z)).sum(2)
         return z.flatten(2) if self.concatenates else z.flatten(2) @ self.W_O.flatten(0, 1)
+
+    def keys_and_values(
+        self, key_input: HeadInput, value_input: HeadInput, memory: Memory | None
+    ) -> tuple[Float[Tensor, "batch head key d_head"], Float[Tensor, "batch head key d_head"]]:
+        """With a `memory`, they follow those that it holds."""
+        k = self.hook_k(_project(key_input, self.W_K)).transpose(1, 2)
+        v = self.hook_v(_project(value_input, self.W_V)).transpose(1, 2)
+        return (k, v) if memory is None else memory.extend(self, k, v)
 
     def sharpness(self, positions: Int[Tensor, "*shape"]) -> Tensor | float:
         """What the dot products of a query at each position are multiplied by."""

@@ -20,13 +20,13 @@ _ABSENT = {
     *("window_size", "attn_types", "rotary_dim", "rotary_base", "tie_word_embeddings"),
 }
 # With these hooks, TransformerLens's edge attribution would run, and be wrong.
-_ADDITIVE = (
+ADDITIVE_TOOLS = (
     "The tools that need this hook take the stream for a plain sum, which under post-norm it is "
     "not. interp.patch_path and interp.patching_effects(to=...) are exact."
 )
 _REMEDIES = {
-    "use_attn_in": f"{_ADDITIVE} For a head's inputs, call set_use_split_qkv_input(True).",
-    "use_hook_mlp_in": f"{_ADDITIVE} For what an MLP reads, hook mlp.hook_pre.",
+    "use_attn_in": f"{ADDITIVE_TOOLS} For a head's inputs, call set_use_split_qkv_input(True).",
+    "use_hook_mlp_in": f"{ADDITIVE_TOOLS} For what an MLP reads, hook mlp.hook_pre.",
     "eps": "Each norm has its own: set model.blocks[layer].ln1.eps and ln2.eps.",
     "default_prepend_bos": "There is no BOS token.",
     "attn_scale": "Each layer has its own: set model.blocks[layer].attn.attn_scale.",

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from interp.network.attention import Attention, Stream
+from interp.network.attention import Attention, HeadInput, Stream
 from interp.network.config import Config
 from interp.network.embedding import linear_init
 from interp.network.memory import Memory
@@ -70,12 +70,21 @@ class Block(nn.Module):
 
     def forward(self, resid: Stream, memory: Memory | None = None) -> Stream:
         resid = self.hook_resid_pre(resid)
-        inputs = [resid] * 3
-        if self.cfg.use_split_qkv_input:
-            # Copies, not views, so that an edit in place reaches one head's one input.
-            hooks = (self.hook_q_input, self.hook_k_input, self.hook_v_input)
-            inputs = [hook(resid[:, :, None].repeat(1, 1, self.attn.n_heads, 1)) for hook in hooks]
+        hooks = (self.hook_q_input, self.hook_k_input, self.hook_v_input)
+        inputs = [self._head_input(resid, hook) for hook in hooks]
         return self.after_attention(resid + self.hook_attn_out(self.attn(*inputs, memory)))
+
+    def remember(self, resid: Stream, memory: Memory) -> None:
+        """Give `memory` the keys and values that `forward` would, and compute nothing else."""
+        resid = self.hook_resid_pre(resid)
+        inputs = [self._head_input(resid, hook) for hook in (self.hook_k_input, self.hook_v_input)]
+        self.attn.keys_and_values(inputs[0], inputs[1], memory)
+
+    def _head_input(self, resid: Stream, hook: EditPoint) -> HeadInput:
+        if not self.cfg.use_split_qkv_input:
+            return resid
+        # Copies, not views, so that an edit in place reaches one head's one input.
+        return hook(resid[:, :, None].repeat(1, 1, self.attn.n_heads, 1))
 
     def after_attention(
         self, resid: Float[Tensor, "*shape d_model"]

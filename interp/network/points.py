@@ -23,6 +23,16 @@ _HOOK_KINDS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_back
 
 
 @dataclass(frozen=True, eq=False)
+class Undraftable:
+    """An edit that may read later tokens, or draws noise, so a draft cannot stand for it."""
+
+    edit: Edit
+
+    def __call__(self, activation: Tensor, forward_pass: Pass) -> Tensor:
+        return self.edit(activation, forward_pass)
+
+
+@dataclass(frozen=True, eq=False)
 class AttachedEdit:
     """The edits of one intervention share a `turn`, which counts up, and a way to `describe` it."""
 

@@ -1,6 +1,5 @@
 import inspect
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -101,9 +100,10 @@ def test_uneven_heads_do_not_stack(model, batch):
         model.run_with_cache(batch)[1].stack_activation("pattern")
 
 
-def test_inherited_accessors(cache):
+def test_inherited_accessors(model, cache):
     close(cache.stack_activation("resid_mid"), torch.stack([cache["resid_mid", i] for i in (0, 1)]))
-    assert dict(zip(cache.keys(), cache.values(), strict=True)).keys() == dict(cache.items()).keys()
+    assert list(cache.keys()) == model.select_hooks(None)
+    assert all(value is cache[name] for name, value in cache.items())
     with torch.enable_grad():
         cache.toggle_autodiff(False)
         assert not torch.is_grad_enabled()
@@ -118,11 +118,82 @@ def test_a_hook_that_was_not_cached_says_why(model, batch):
             cache[key]
 
 
-def test_every_other_public_method_refuses(cache):
-    source = Path(__file__).read_text()
+def test_a_method_that_we_have_not_checked_refuses(cache):
+    checked = {
+        *("keys", "values", "items", "to", "remove_batch_dim", "toggle_autodiff"),
+        *("apply_slice_to_batch_dim", "accumulated_resid", "stack_activation", "logit_attrs"),
+        *("decompose_resid", "decompose_resid_labels", "get_full_resid_decomposition"),
+        *("compute_head_results", "stack_head_results"),
+        *("get_neuron_results", "stack_neuron_results"),
+    }
     methods = inspect.getmembers(transformer_lens.ActivationCache, inspect.isfunction)
-    untested = [name for name, _ in methods if name[0] != "_" and f".{name}(" not in source]
-    assert "apply_ln_to_stack" in untested
-    for name in untested:
+    others = {name for name, _ in methods if name[0] != "_"} - checked
+    assert "apply_ln_to_stack" in others
+    for name in others:
         with pytest.raises(NotImplementedError, match="norm"):
             getattr(cache, name)()
+
+
+@pytest.mark.parametrize(
+    ("tokens_at", "batch_slice", "per_place"),
+    [
+        ((0, 1), None, lambda tokens: tokens.expand(6, 6)),
+        ((slice(1), slice(1, 2)), None, lambda tokens: tokens.expand(6, 6)),
+        ((..., 1), None, lambda tokens: tokens[:, None].expand(6, 6)),  # a token for each row
+        ((..., slice(None)), None, lambda tokens: tokens),
+        ((slice(2), 1), (0, 2), lambda tokens: tokens[:, None].expand(2, 6)),
+        ((0, ...), (0, 2), lambda tokens: tokens.expand(2, 6)),  # a token for each position
+        ((0, ...), 3, lambda tokens: tokens),
+    ],
+)
+def test_logit_attrs_pair_tokens_with_rows_and_positions(model, tokens_at, batch_slice, per_place):
+    square = model.suite.sample(6, 1, task="copy").tokens  # as many rows as positions
+    logits, cache = model.run_with_cache(square)
+    rows = batch_slice if isinstance(batch_slice, int) else slice(*batch_slice or [None])
+    units = model.suite.vocab.multi_hot(per_place(square[tokens_at]))
+    parts = cache.logit_attrs(cache.decompose_resid(), square[tokens_at], batch_slice=batch_slice)
+    close(parts.sum(0), ((logits - model.b_U)[rows] * units).sum(-1))
+
+
+def test_tokens_that_do_not_fit_the_stack_are_refused(batch, cache):
+    stack = cache.decompose_resid(pos_slice=3)
+    for tokens in (batch.tokens[: len(stack), :1], batch.tokens[:5, 1]):
+        with pytest.raises(interp.InputError, match="do not fit"):
+            cache.logit_attrs(stack, tokens)
+
+
+def test_the_accumulated_stream_with_norms_is_the_model_with_nothing_more_written(
+    model, batch, cache
+):
+    lens = cache.accumulated_resid(incl_mid=True, apply_ln=True) @ model.W_U + model.b_U
+    with interp.ablate(model, ["L0MLP", "L1H0", "L1H1", "L1H2", "L1H3", "L1MLP"]):
+        close(lens[1], model(batch))
+    close(lens[-1], model(batch))
+
+
+def test_neuron_results_take_a_layer_from_the_end_and_any_slice(model, cache):
+    expected = cache["post", 1][:, 2, 5, None] * model.W_out[1, 5]
+    close(cache.get_neuron_results(-1, neuron_slice=5, pos_slice=2), expected)
+    close(
+        cache.get_neuron_results(1, [5], [2], model.W_U[:, 0])[:, 0, 0], expected @ model.W_U[:, 0]
+    )
+
+
+def test_a_partial_cache_names_what_a_stack_lacks(model, batch):
+    _, cache = model.run_with_cache(batch, names_filter=lambda name: name.endswith("hook_z"))
+    with pytest.raises(KeyError, match="hook_scale was not cached"):
+        cache.stack_head_results()
+
+
+def test_gradients_and_differences_are_not_carried_through_norms(model, batch):
+    _, cache = model.run_with_cache(batch, return_type="loss", incl_bwd=True)
+    gradients = {name: cache[f"{name}_grad"] for name in model.select_hooks(None)}
+    differences = {name: cache[name] - cache[name].flip(0) for name in gradients}
+    for values in (gradients, differences):
+        with pytest.raises(interp.InputError, match="gradients or differences"):
+            interp.ActivationCache(values, model).stack_head_results()
+
+
+def test_one_row_needs_no_batch_axis(model, batch):
+    _, cache = model.run_with_cache(batch.tokens[0], remove_batch_dim=True)
+    close(cache["pattern", 1], model.run_with_cache(batch)[1]["pattern", 1][0])

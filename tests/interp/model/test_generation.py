@@ -1,3 +1,5 @@
+from functools import partial
+
 import plain
 import pytest
 import torch
@@ -43,3 +45,75 @@ def test_sampling_follows_the_softmax_and_the_seed(model):
     )
     assert torch.equal(again, drawn[:50])
     assert not torch.equal(other, drawn[:50])
+
+
+def wipe_newest(stream, hook):
+    stream[:, -1] = 0
+
+
+def test_without_padding_a_hook_acts_as_in_a_plain_loop(model):
+    looped = prompts = model.suite.sample(2, 3).tokens[:, :5]
+    with model.hooks([("blocks.0.hook_resid_post", wipe_newest)]):
+        for _ in range(4):
+            looped = torch.cat([looped, model.suite.best_tokens(model(looped)[:, -1:])], 1)
+        assert torch.equal(model.generate(prompts, 4, stop_at_eos=False, padded=False), looped)
+        with pytest.raises(interp.InputError, match="same size"):
+            model.generate(model.suite.sample(2, (2, 3), even_lengths=True), padded=False)
+    assert not torch.equal(model.generate(prompts, 4, stop_at_eos=False), looped)
+
+
+@pytest.mark.parametrize(
+    "run", [interp.Transformer.generate, partial(interp.evaluate, mode="free")]
+)
+def test_a_hook_that_edits_only_padding_is_warned_of(model, batch, run):
+    def wipe_newest_query(pattern, hook):
+        pattern[:, :, -1] = 0
+
+    def wipe_a_later_position(stream, hook):
+        stream[:, batch.lengths.min() + 3] = 0
+
+    hooks = [
+        ("blocks.0.hook_resid_post", wipe_newest),
+        ("blocks.1.attn.hook_pattern", wipe_newest_query),
+        ("blocks.1.hook_resid_mid", wipe_a_later_position),
+        ("hook_embed", lambda embed, hook: None),
+    ]
+    expected = "on blocks.0.hook_resid_post, blocks.1.attn.hook_pattern changed only padding"
+    with model.hooks(hooks), pytest.warns(UserWarning, match=expected):
+        run(model, batch)
+    assert model.intervention == "none"
+
+
+@pytest.mark.parametrize("options", [{"top_k": 3}, {"top_p": 0.7}, {"top_k": 4, "top_p": 0.7}])
+def test_top_k_and_top_p_keep_the_likeliest_values(model, options):
+    prompts = model.to_tokens("copy: red circle solid").expand(1500, -1)
+    drawn = model.generate(prompts, 1, do_sample=True, temperature=3.0, seed=1, **options)
+    kinds = model.suite.split_logits(model(prompts[0])[0, -1].detach().double())["kind"]
+    ranked, order = (kinds / 3).softmax(0).topk(options.get("top_k", 8))
+    kept = 1
+    while kept < len(ranked) and ranked[:kept].sum() / ranked.sum() < options.get("top_p", 1):
+        kept += 1
+    counts = torch.bincount(drawn[:, -1].clamp(max=8) - 1, minlength=8)[order[:kept]]
+    assert 1 < kept < 8 and counts.sum() == 1500
+    assert stats.chisquare(counts, ranked[:kept] / ranked[:kept].sum() * 1500).pvalue > 0.001
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"do_sample": True}, "same sample"),
+        ({"temperature": 5}, "greedy"),
+        ({"top_k": 2}, "greedy"),
+    ],
+)
+def test_an_option_that_would_pass_for_sampling_is_warned_of(model, batch, options, message):
+    with pytest.warns(UserWarning, match=message):
+        model.generate(batch, 1, **options)
+
+
+def test_other_stops_and_return_types():
+    model, text = interp.constructed_model(), "reverse: red circle solid 1, blue star empty 5"
+    star = model.to_single_token("blue star empty 5")
+    tokens = model.generate(text, eos_token_id=[star], return_type="tokens")
+    assert plain.real(tokens[0])[4:] == [model.to_single_token("<reverse>"), star]
+    assert model.generate(model.to_tokens(text), return_type="str") == [model.generate(text)]

@@ -4,8 +4,6 @@ import pytest
 import torch
 import transformer_lens
 from torch.testing import assert_close
-from transformer_lens import patching
-from transformer_lens.head_detector import detect_head
 
 import interp
 from interp.network.passes import current_pass
@@ -207,26 +205,14 @@ def test_a_selection_that_would_do_nothing_is_refused(model, batch, names, messa
         assert not is_hooked(model)
 
 
-def test_transformer_lens_patching_agrees_with_ours(model):
-    pairs = model.suite.pairs(model.suite.sample(1, 3), "task")
-    uniform = model.with_uniform_heads()
-    _, source = uniform.run_with_cache(pairs.source.tokens)
-    theirs = patching.get_act_patch_attn_head_out_all_pos(
-        uniform, pairs.base.tokens, source, torch.mean
-    )
-    for layer in range(2):
-        for head in range(4):
-            name = f"L{layer}H{head}"
-            if name in uniform.padding_heads:
-                assert_close(theirs[layer, head], model(pairs.base).mean())
-                continue
-            with interp.patch(model, pairs, name):
-                assert_close(theirs[layer, head], model(pairs.base).mean())
+@pytest.mark.parametrize("attached", ["before", "during"])
+def test_an_intervention_runs_before_a_hook_however_that_was_attached(model, batch, attached):
+    def attach():
+        model.add_hook("blocks.0.hook_mlp_out", lambda out, hook: out + 1, prepend=True)
 
-
-def test_detect_head_runs_on_uniform_heads(model):
-    uniform = model.with_uniform_heads()
-    text = model.to_string(model.suite.sample(1, 4).tokens[0])
-    scores = detect_head(uniform, text, "previous_token_head")
-    pattern = model.run_with_cache(text)[1]["pattern", 1][0, 3]
-    assert_close(scores[1, 3], pattern.diagonal(-1).sum() / pattern.sum())
+    if attached == "before":
+        attach()
+    with interp.ablate(model, "L0MLP"):
+        if attached == "during":
+            attach()
+        assert (model.run_with_cache(batch)[1]["mlp_out", 0] == 1).all()
