@@ -3,7 +3,8 @@
 import itertools
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
@@ -46,20 +47,45 @@ def step() -> Iterator[str]:
     yield f"  our time: {profiles['ours'][1]}"
 
 
+def recipes() -> Iterator[str]:
+    """Whole calls of `train`, with their learning curves and without the final scoring."""
+    work = {
+        name: partial(training.train, "six-task", recipe=recipe, progress=False)
+        for name, recipe in {"ours": "quick", "fast": "fast"}.items()
+    }
+    yield f"training six-task with quick: {_compared(medians(work, 1, warm_up=False), 'fast')}"
+
+
 def rollout() -> Iterator[str]:
-    model, peer = interp.load("six-task"), Peer()
+    models = {name: interp.load(name) for name in ("six-task", "six-task-exact")}
+    model, peer = models["six-task"], Peer()
     batch = model.suite.sample(200, (26, 50), even_lengths=True)
 
-    def ablated() -> None:
-        with interp.ablate(model, "L1H1"):
+    def under(intervention: AbstractContextManager) -> None:
+        with intervention:
             interp.evaluate(model, batch, "rollout")
 
-    work = {"ours": partial(interp.evaluate, model, batch, "rollout"), "ablated": ablated}
+    # Silencing a head in two ways makes the same mistakes, so only the way differs.
+    edited = interp.edit(model, "L1H1", torch.zeros_like)
+    steered = interp.edit(model, "blocks.0.hook_resid_post", torch.relu, role="output")
+    work: dict[str, Callable[[], object]] = {
+        f"{name}, {mode}": partial(interp.evaluate, models[name], batch, mode)
+        for name in models
+        for mode in ("rollout", "free")
+    }
+    work |= {
+        "six-task, generate": partial(model.generate, batch),
+        "untrained, rollout": partial(interp.evaluate, interp.Transformer(), batch, "rollout"),
+        "rollout under ablate": partial(under, interp.ablate(model, "L1H1")),
+        "rollout under the same edit": partial(under, edited),
+        "rollout under an edit of the stream at a role": partial(under, steered),
+    }
     times = medians(work | {"peer": partial(peer.generate, batch)}, 3, warm_up=False)
-    yield f"rollout of 1,200 sequences: {_compared(times, 'peer')}"
-    yield f"  under ablate: {_compared(times, 'ablated')}"
-    flops, shares = profile(work["ours"], 1)
-    yield f"  ours: {flops / 1e9:.0f} GFLOP; {shares}"
+    yield f"decoding 1,200 sequences: the peer takes {times['peer']:.1f} s"
+    for name in work:
+        yield f"  {name}: {times[name]:.2f} s ({times['peer'] / times[name]:.1f}x)"
+    flops, shares = profile(work["six-task, rollout"], 1)
+    yield f"  six-task, rollout: {flops / 1e9:.0f} GFLOP; {shares}"
 
 
 def cache() -> Iterator[str]:
@@ -119,6 +145,12 @@ def startup() -> Iterator[str]:
     command = [str(Path(sys.executable).with_name("sortlens")), "--help"]
     times = medians({"ours": partial(subprocess.check_output, command)}, 9)
     yield f"sortlens --help: {1e3 * times['ours']:.0f} ms"
+    imports = {"ours": "interp", "its base": "torch, transformer_lens, pandas"}
+    work = {
+        name: partial(subprocess.check_output, [sys.executable, "-c", f"import {modules}"])
+        for name, modules in imports.items()
+    }
+    yield f"import interp: {_compared(medians(work, 5), 'its base')}"
 
 
 def _compared(times: dict[str, float], other: str) -> str:
@@ -127,7 +159,8 @@ def _compared(times: dict[str, float], other: str) -> str:
 
 
 if __name__ == "__main__":
-    rows = {row.__name__: row for row in (step, rollout, cache, memory, partition, startup)}
+    every_row = (step, recipes, rollout, cache, memory, partition, startup)
+    rows = {row.__name__: row for row in every_row}
     instructions = torch.backends.cpu.get_cpu_capability()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {instructions}")
     for name in check_choices("row", sys.argv[1:] or rows, rows):

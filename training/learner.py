@@ -33,11 +33,14 @@ class Learner:
 
     def backward(self, batch: Batch) -> float:
         """Compute clipped gradients. The loss that is returned is NaN if they are not finite."""
-        self.model.train().zero_grad()
+        self.model.zero_grad()
+        if self.route.calls_forward:  # the stock layers are the same in both modes
+            self.model.train()
         device = torch.device(self.model.cfg.device).type
         with torch.autocast(device, torch.bfloat16, enabled=self.precision == "bfloat16"):
             loss = training_loss(self.model, batch, self.recipe.special_token_weight, self.route)
-        self.model.eval()  # for whatever scores it between steps
+        if self.model.training:
+            self.model.eval()  # for whatever scores it between steps
         loss.backward()
         limit = self.recipe.clip_norm or torch.inf
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit)

@@ -5,6 +5,7 @@
 
 from enum import Enum, auto
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -24,6 +25,8 @@ from interp.tasks import Suite
 Job = Literal["score", "rollout", "generate", "record"]
 
 _PACKED_TOLERANCE = 1e-3
+# Where each model last passed the comparison, which costs as much as scoring a small batch.
+_AGREED: WeakKeyDictionary[Network, tuple[str, torch.dtype]] = WeakKeyDictionary()
 
 
 class Route(Enum):
@@ -57,8 +60,9 @@ def choose_route(model: Network, job: Job) -> Route:
         return Route.STEPWISE
     if job == "record" or edits:
         return Route.CHUNKED
-    concatenates = all(block.attn.concatenates for block in model.blocks)
-    return Route.PACKED if concatenates and _packed_agrees(model) else Route.CHUNKED
+    if changes or not all(block.attn.concatenates for block in model.blocks):
+        return Route.CHUNKED
+    return Route.PACKED if _packed_agrees(model) else Route.CHUNKED
 
 
 def forward_logits(
@@ -103,8 +107,14 @@ def _packed_agrees(model: Network) -> bool:
 
     This catches what no look at the modules can, such as a patched function of torch's.
     """
+    conditions = (model.cfg.device, model.cfg.dtype)
+    if _AGREED.get(model) == conditions:
+        return True
     tokens = example_row(model.suite).to(model.cfg.device)
     with torch.autocast(tokens.device.type, enabled=False):
         truth = answer_logits(model, Route.CHUNKED, tokens)
         error = (packed_logits(model, tokens) - truth).abs().max()
-    return bool(error <= _PACKED_TOLERANCE * truth.abs().max())
+    agrees = bool(error <= _PACKED_TOLERANCE * truth.abs().max())
+    if agrees:
+        _AGREED[model] = conditions
+    return agrees

@@ -152,7 +152,7 @@ def _name(function: Function, examples: Sequence[Tokens]) -> str:
     rng, results = torch_stream(0, "edit names"), []
     sizes = torch.logspace(-1, 1.5, _NAMING_TOKENS)
     with torch.no_grad(), torch.random.fork_rng():
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         for example in examples:
             tokens = torch.randn(*example.shape[1:], _NAMING_TOKENS, generator=rng) * sizes
             results.append(function(tokens.movedim(-1, 0).contiguous().to(example)))

@@ -202,6 +202,11 @@ class Network(HookedRootModule):
         return rule_checksums(self.suite)
 
     @property
+    def current_pass(self) -> Pass:
+        """What the running pass is working on. Its `tokens` are None between passes."""
+        return current_pass()
+
+    @property
     def notes(self) -> list[str]:
         """The interventions that are on, in words, in the order in which they began."""
         by_turn = {attached.turn: attached for _, attached in attached_edits(self)}

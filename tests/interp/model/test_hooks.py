@@ -6,7 +6,6 @@ import transformer_lens
 from torch.testing import assert_close
 
 import interp
-from interp.network.passes import current_pass
 from interp.network.points import is_hooked
 
 
@@ -136,7 +135,7 @@ def test_a_hook_that_raises_leaves_nothing_attached(model, batch, run):
         run(model, batch)
     assert not is_hooked(model)
     assert model.intervention == "none"
-    assert current_pass().tokens is None
+    assert model.current_pass.tokens is None
 
 
 @pytest.mark.parametrize("how", ["run_with_cache", "add_caching_hooks"])
