@@ -51,7 +51,7 @@ def logit_attribution(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.
             name = f"L{name.split('_')[0]}MLP" if name.endswith("_mlp_out") else name
             parts[name] = parts.pop(name, 0) + logits
         check_logits(model, stack.sum(0) + b_U)
-        parts["edits"] = recorded[hooks[-1]] @ W_U - stack.sum(0)
+        parts["edits"] = parts.pop("edits", 0) + recorded[hooks[-1]] @ W_U - stack.sum(0)
         for name in parts.keys() - model.padding_heads:
             order = list(parts).index(name)
             for field, logits, truth in _fields(part, parts[name]):

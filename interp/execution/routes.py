@@ -50,6 +50,7 @@ class Route(Enum):
 
 def choose_route(model: Network, job: Job) -> Route:
     """The fastest route that gives `forward`'s result, for this model as it is just now."""
+    model.check_config()
     if has_user_hooks(model):  # they may index rows or positions
         return Route.WHOLE
     changes = model.changes()

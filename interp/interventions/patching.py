@@ -22,6 +22,7 @@ from interp.interventions.replacing import (
     describe,
     replacing,
     take,
+    unhooked,
 )
 from interp.interventions.subspaces import Subspace
 from interp.model import Transformer
@@ -50,10 +51,11 @@ def patch(
     """Patch heads, MLPs, head inputs ("L1H0.q") or whole hooks, everywhere or at `role`.
 
     With `subspace`, a direction or a [units, rank] matrix of orthonormal columns, only that part
-    is patched. Gradients reach a subspace that requires them. The source is a constant.
+    is patched. Gradients reach a subspace that requires them. The source is a constant, from a
+    copy of the model without hooks or interventions.
     """
     found, roles = find_sites(model, sites), chosen_roles(model.suite, role)
-    values = _from_source(model.copy(), pairs, found)
+    values = _from_source(unhooked(model), pairs, found)
     note = f"patch {describe((site.name for site in found), roles)} {_origin(pairs)}"
     if subspace is None:
         return editing(model, replacing(found, roles, values), note)
@@ -79,7 +81,7 @@ def patch_path(
     clean, roles = model.copy().requires_grad_(False), chosen_roles(model.suite, role)
     sending, receiving = find_senders(model, senders, receivers), _find_receivers(model, receivers)
     names = [site.name for site in sending]
-    sent = replacing(sending, roles, _from_source(model.copy(), pairs, sending))
+    sent = replacing(sending, roles, _from_source(unhooked(model), pairs, sending))
     everything = find_components(model, components(model))
     read = [site.hook for site in receiving]
     latest: tuple[Pass | None, Recorded] = (None, {})

@@ -1,5 +1,6 @@
 """What ablation and patching share: put other values at some sites and roles."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -9,11 +10,12 @@ from jaxtyping import Int
 from torch import Tensor
 
 from interp.errors import InputError
+from interp.model import Transformer
 from interp.model.sites import Site
 from interp.model.storage import checksum
 from interp.network.hook_names import positions_first
 from interp.network.passes import Pass
-from interp.network.points import Edit
+from interp.network.points import Edit, has_user_hooks
 from interp.tasks import Roles, Suite
 from interp.tasks.roles import check_roles
 
@@ -53,6 +55,17 @@ def chosen_roles(suite: Suite, role: Roles) -> list[str] | None:
     if roles == ["task"] and not suite.task_tokens:
         raise InputError("This suite has no task tokens. Choose another role.")
     return roles
+
+
+def unhooked(model: Transformer) -> Transformer:
+    """A copy from which to take other activations. A hook may fit only the batch that it is for."""
+    if has_user_hooks(model):
+        warnings.warn(
+            "The activations that are put in come from the model without your hooks. If those are "
+            "part of the model, write them into its weights or modules.",
+            stacklevel=3,
+        )
+    return model.copy()
 
 
 def digest(*values: Tensor) -> str:

@@ -1,64 +1,42 @@
-"""An ActivationCache whose stacks sum to the residual stream under post-norm.
-
-With its scale as it was cached, a layer norm is affine. So each component is carried through the
-linear part of every later norm, and each norm's bias becomes a component of its own.
-"""
+"""TransformerLens's ActivationCache, with each method made exact under post-norm or refused."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection
 from typing import Any, NoReturn, Self
 
 import torch
-import torch.nn.functional as F
 import transformer_lens
 from jaxtyping import Float
 from torch import Tensor
-from transformer_lens.utilities import Slice
 
-from interp.errors import InputError, check_choice, unknown
-from interp.network.hook_names import position_axis
-from interp.network.network import require_stock
+from interp.errors import InputError, check_choice
+from interp.model.decomposition import DecomposingCache, Stack, as_slice
 
-Stack = Float[Tensor, "component *shape"]
 Labelled = Stack | tuple[Stack, list[str]]
-# Sublayers count in the order that they run: 2 * layer is attention, and 2 * layer + 1 the MLP.
-_NORMS = ("ln1", "ln2")
 
 
-class ActivationCache(transformer_lens.ActivationCache):
+class ActivationCache(DecomposingCache):
     """Each method is exact or refuses. The exact ones are of two kinds.
 
     *Carried* stacks give each component as it arrives at `layer`, through every norm on the way, so
     they sum to the stream there and `apply_ln` changes nothing. They are `decompose_resid`,
-    `stack_head_results`, `stack_neuron_results` and `get_full_resid_decomposition`.
+    `stack_head_results`, `stack_neuron_results` and `get_full_resid_decomposition`. If hooks
+    changed the stream itself, the first and last of these end with a row named "edits".
 
     *Raw* values are as the hooks saw them, so only they pair with gradients taken at the hooks.
     They are the entries, `stack_activation`, `accumulated_resid`, `compute_head_results` and
     `get_neuron_results`.
     """
 
-    def __getitem__(self, key: Any) -> Tensor:
-        try:
-            return super().__getitem__(key)
-        except KeyError as error:
-            name = error.args[0]
-        if name not in self.model.hook_dict:
-            raise KeyError(str(unknown("cached hook", name, self.cache_dict)))
-        switch = self.model.switch_needed(name)
-        remedy = f"Call model.set_{switch}(True)" if switch else "Include it in names_filter"
-        raise KeyError(f"{name} was not cached. {remedy}, and run again.")
-
-    def __contains__(self, key: Any) -> bool:
-        return key in self.cache_dict
-
     def apply_slice_to_batch_dim(self, batch_slice: Any) -> Self:
-        rows = _as_slice(batch_slice)
+        rows = as_slice(batch_slice)
         if not self.has_batch_dim and rows.mode != "identity":
             raise InputError("This cache has no batch dimension to slice.")
         sliced = {name: rows.apply(tensor, dim=0) for name, tensor in self.items()}
-        return type(self)(sliced, self.model, self.has_batch_dim and rows.mode != "int")
+        cache = type(self)(sliced, self.model, self.has_batch_dim and rows.mode != "int")
+        cache._weights = self._weights
+        return cache
 
     def accumulated_resid(
         self,
@@ -111,7 +89,9 @@ class ActivationCache(transformer_lens.ActivationCache):
         mode: str = "all",
         incl_embeds: bool = True,
     ) -> list[str]:
-        return list(self.decompose_resid(layer, mlp_input, mode, False, 0, incl_embeds, True)[1])
+        """The labels of `decompose_resid`."""
+        _, labels = self.decompose_resid(layer, mlp_input, mode, False, None, incl_embeds, True)
+        return list(labels)
 
     def compute_head_results(self) -> None:
         """Add `hook_result`, as the heads wrote it, for each layer that lacks it."""
@@ -138,12 +118,7 @@ class ActivationCache(transformer_lens.ActivationCache):
         project_output_onto: Tensor | None = None,
     ) -> Tensor:
         """What each neuron adds to its own layer's `hook_mlp_out`, before any norm."""
-        require_stock(self.model, "A neuron's result", ["mlp"])
-        layer, neurons = self._layer(layer), _as_slice(neuron_slice)
-        post = neurons.apply(self._at(f"blocks.{layer}.mlp.hook_post", pos_slice), dim=-1)
-        results = post[..., None] * neurons.apply(
-            self.model.blocks[layer].mlp.W_out.to(post), dim=0
-        )
+        results = self._neuron_results(layer, neuron_slice, pos_slice)
         return _project(results, project_output_onto)
 
     def stack_neuron_results(
@@ -194,19 +169,19 @@ class ActivationCache(transformer_lens.ActivationCache):
         token, or one for each row, position, or row and position. As in TransformerLens, a list
         that fits both is one for each row. `b_U` is not included.
         """
-        directions = self.model.tokens_to_residual_directions(tokens)
+        directions = self._directions(tokens, residual_stack)
         if incorrect_tokens is not None:
-            incorrect = self.model.tokens_to_residual_directions(incorrect_tokens)
+            incorrect = self._directions(incorrect_tokens, residual_stack)
             if incorrect.shape != directions.shape:
                 raise InputError("tokens and incorrect_tokens need the same shape.")
             directions = directions - incorrect
-        rows, has_rows = _as_slice(batch_slice), has_batch_dim and self.has_batch_dim
+        rows, has_rows = as_slice(batch_slice), has_batch_dim and self.has_batch_dim
         if has_rows:
             residual_stack = rows.apply(residual_stack, dim=1)
         elif rows.mode != "identity":
             raise InputError("This stack has no batch dimension to slice.")
         directions = _aligned(directions, residual_stack, has_rows and rows.mode != "int")
-        return (residual_stack * directions.to(residual_stack)).sum(-1)
+        return (residual_stack * directions).sum(-1)
 
     def stack_activation(
         self, activation_name: str, layer: int | None = -1, sublayer_type: str | None = None
@@ -229,115 +204,8 @@ class ActivationCache(transformer_lens.ActivationCache):
             "logit lens, call accumulated_resid(apply_ln=True) or interp.logit_lens."
         )
 
-    def _depth(self, layer: int | None, mlp_input: bool = False) -> int:
-        """How many sublayers have run before the input of `layer`."""
-        n_layers = self.model.cfg.n_layers
-        layer = n_layers if layer is None or layer == -1 else layer
-        check_choice("layer", layer, range(n_layers + (not mlp_input)))
-        return 2 * layer + mlp_input
 
-    def _layer(self, layer: int) -> int:
-        n_layers = self.model.cfg.n_layers
-        check_choice("layer", layer, range(-n_layers, n_layers))
-        return layer % n_layers
-
-    def _norm(self, sublayer: int) -> Any:
-        return getattr(self.model.blocks[sublayer // 2], _NORMS[sublayer % 2])
-
-    def _normed(self, stream: Tensor, start: int, end: int) -> Tensor:
-        require_stock(self.model, "The logit lens", ["wiring", "ln1", "ln2"])
-        for norm in map(self._norm, range(start, end)):
-            gain, bias = norm.w.detach().to(stream), norm.b.detach().to(stream)
-            stream = F.layer_norm(stream, gain.shape, gain, bias, norm.eps)
-        return stream
-
-    def _scale(self, sublayer: int, pos_slice: Any) -> Tensor:
-        name = f"blocks.{sublayer // 2}.{_NORMS[sublayer % 2]}.hook_scale"
-        if (self[name] <= 0).any():
-            raise InputError(
-                f"{name} is not positive, so this cache holds gradients or differences, which "
-                "cannot be carried through a norm. Pair gradients with the raw activations, such "
-                "as cache['z', layer]."
-            )
-        return self._at(name, pos_slice)
-
-    def _at(self, name: str, pos_slice: Any) -> Tensor:
-        return _as_slice(pos_slice).apply(self[name], dim=position_axis(name))
-
-    def _stream(self, depth: int, pos_slice: Any) -> Tensor:
-        if depth == self._depth(None):
-            return self._at(f"blocks.{depth // 2 - 1}.hook_resid_post", pos_slice)
-        return self._at(f"blocks.{depth // 2}.hook_resid_{('pre', 'mid')[depth % 2]}", pos_slice)
-
-    def _head_results(self, layer: int, pos_slice: Any) -> Tensor:
-        prefix = f"blocks.{layer}.attn"
-        if f"{prefix}.hook_result" in self:
-            return self._at(f"{prefix}.hook_result", pos_slice)
-        require_stock(self.model, "A head's result", ["attn"])
-        return self.model.blocks[layer].attn.results(self._at(f"{prefix}.hook_z", pos_slice))
-
-    def _decompose(
-        self,
-        depth: int,
-        kinds: Collection[str],
-        pos_slice: Any,
-        remainder: bool = False,
-        neuron_slice: Any = None,
-    ) -> tuple[Stack, list[str]]:
-        require_stock(self.model, "A decomposition of the stream", ["wiring", "ln1", "ln2"])
-        # Any hook that is [batch, pos, something] gives a stack its shape.
-        names = (name for name in self if name.endswith(_WHOLE_STREAM))
-        like = self._at(next(names, "blocks.0.ln1.hook_scale"), pos_slice)
-        shape = (*like.shape[:-1], self.model.cfg.d_model)
-        stack, labels = like.new_zeros(0, *shape), list[str]()
-
-        def add(parts: dict[str, Tensor]) -> None:
-            nonlocal stack
-            stack = torch.cat(
-                [stack, *(part.to(like).expand(1, *shape) for part in parts.values())]
-            )
-            labels.extend(parts)
-
-        if "embed" in kinds:
-            add({name: self._at(f"hook_{name}", pos_slice) for name in ("embed", "pos_embed")})
-        for sublayer in range(depth):
-            layer, norm_name = sublayer // 2, _NORMS[sublayer % 2]
-            add(self._written(sublayer, kinds, pos_slice, neuron_slice))
-            norm, scale = self._norm(sublayer), self._scale(sublayer, pos_slice)
-            stack = (stack - stack.mean(-1, keepdim=True)) / scale * norm.w.to(like)
-            if "norm" in kinds:
-                add({f"{layer}_{norm_name}_bias": norm.b})
-        if remainder:
-            add({"remainder": self._stream(depth, pos_slice) - stack.sum(0)})
-        return stack.detach(), labels
-
-    def _written(
-        self, sublayer: int, kinds: Collection[str], pos_slice: Any, neuron_slice: Any
-    ) -> dict[str, Tensor]:
-        """What one sublayer adds to the stream, in the parts that `kinds` asks for."""
-        layer, kind = sublayer // 2, ("attn", "mlp")[sublayer % 2]
-        parts = {}
-        if kind in kinds:
-            parts[f"{layer}_{kind}_out"] = self._at(f"blocks.{layer}.hook_{kind}_out", pos_slice)
-        if kind == "attn" and "head" in kinds:
-            heads = self._head_results(layer, pos_slice).unbind(-2)
-            parts |= {f"L{layer}H{head}": result for head, result in enumerate(heads)}
-        if kind == "mlp" and "neuron" in kinds:
-            chosen = Slice.unwrap(neuron_slice)
-            numbers = chosen.apply(torch.arange(self.model.cfg.d_mlp), dim=0).tolist()
-            results = self.get_neuron_results(layer, chosen, pos_slice).unbind(-2)
-            parts |= {f"L{layer}N{n}": result for n, result in zip(numbers, results, strict=True)}
-        if kind == "mlp" and "mlp_bias" in kinds:
-            parts[f"{layer}_mlp_bias"] = self.model.blocks[layer].mlp.b_out
-        return parts
-
-
-_WHOLE_STREAM = ("embed", "_out", "_pre", "_mid", "_post", "_scale", "_normalized")
 _RIGHT_AS_INHERITED = {*("keys", "values", "items", "to", "remove_batch_dim", "toggle_autodiff")}
-
-
-def _as_slice(selection: Any) -> Slice:
-    return selection if isinstance(selection, Slice) else Slice(selection)
 
 
 def _aligned(directions: Tensor, stack: Stack, has_rows: bool) -> Tensor:

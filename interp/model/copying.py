@@ -1,6 +1,7 @@
 """Copy a model with everything that its user has changed, and without its hooks."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -19,26 +20,35 @@ Model = TypeVar("Model", bound=Network)
 
 def copy_without_hooks(model: Model) -> Model:
     # deepcopy takes what its memo holds for an object's id as that object's copy.
-    memo: dict[int, Any] = {id(holder): type(holder)() for holder in _hook_holders(model)}
+    memo = {id(part): copied for module in model.modules() for part, copied in _unhooked(module)}
     memo |= {id(frozen): frozen for frozen in (model.suite, model.suite.vocab, model.architecture)}
     try:
         twin = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:
-        cause = str(error).splitlines()[0][:200]
-        raise InputError(f"This model holds something that cannot be copied: {cause}") from error
+        raise InputError(f"This model holds something that cannot be copied: {error}") from error
     twin.is_caching, twin.context_level, twin.rules = False, 0, model.rules
     if any(change.code for change in twin.changes()):
         _check_stands_alone(twin, model)
     return twin
 
 
-def _hook_holders(model: nn.Module) -> Iterator[dict | list]:
-    for module in model.modules():
-        yield from hook_tables(module)
-        if isinstance(module, HookPoint):
-            yield from (module.fwd_hooks, module.bwd_hooks, module.ctx)
-        if isinstance(module, EditPoint):
-            yield module.edits
+def _unhooked(module: nn.Module) -> Iterator[tuple[object, Any]]:
+    """Each part of a module that has to do with hooks, and what the copy gets in its place."""
+    for table in hook_tables(module):
+        # torch's pruning and weight norms are hooks that compute a weight, so they stay.
+        kept = {key: hook for key, hook in table.items() if _is_from_torch_utils(hook)}
+        yield table, OrderedDict(kept)
+    for value in vars(module).values():
+        if isinstance(value, Tensor) and not value.is_leaf:
+            yield value, value.detach().clone()
+    if isinstance(module, HookPoint):
+        yield from ((module.fwd_hooks, []), (module.bwd_hooks, []), (module.ctx, {}))
+    if isinstance(module, EditPoint):
+        yield module.edits, []
+
+
+def _is_from_torch_utils(hook: object) -> bool:
+    return type(hook).__module__.startswith("torch.nn.utils.")
 
 
 @torch.no_grad()

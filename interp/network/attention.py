@@ -1,6 +1,7 @@
 """Causal attention, with HookedTransformer's names for its weights and hooks."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -126,6 +127,13 @@ class Attention(nn.Module):
             n_heads, d_model, d_head = self.W_Q.shape
             return self.W_Q.new_zeros(()).expand((d_model,) if name == "b_O" else (n_heads, d_head))
         return value
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        is_stock = type(self) is Attention and "forward" not in vars(self)
+        if is_stock and name in _BIASES and param is not None:
+            message = f"The stock attention never adds {name}. Add it in a forward of your own."
+            warnings.warn(message, stacklevel=3)
+        super().register_parameter(name, param)
 
     def _identity(self) -> Float[Tensor, "head d_head d_model"]:
         """`W_O` as it was built, with any padding that `with_uniform_heads` gave the heads."""

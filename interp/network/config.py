@@ -58,6 +58,8 @@ class Config(TransformerLensConfig):
             return False
         if name in {field.name for field in fields(self)}:
             return value != vars(self).get(name, value)
+        if name == "use_attn_scale":
+            return not value
         return (name in _ABSENT or name.startswith("use_")) and value not in (None, False)
 
 

@@ -54,8 +54,8 @@ def check_padding(
     visible_padding = ~is_real if attention_mask is None else ~is_real & attention_mask
     if (is_real & (visible_padding.cumsum(1) > 0)).any():
         raise InputError(
-            "A real token follows padding (id 0). Pad on the right, or hide the padding with "
-            "attention_mask."
+            "A real token follows padding (id 0). Pad on the right. Only a plain call of the model "
+            "takes other padding, with an attention_mask that hides it."
         )
 
 

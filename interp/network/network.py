@@ -99,6 +99,7 @@ class Network(HookedRootModule):
         Raises:
             InputError: For an argument that is wrong, or that does not apply to this model.
         """
+        self.check_config()
         check_choice("return_type", return_type, ["logits", "loss", "both", None])
         for layer in (start_at_layer, stop_at_layer):
             check_choice("layer", layer, [None, *range(-len(self.blocks), len(self.blocks) + 1)])
@@ -220,6 +221,14 @@ class Network(HookedRootModule):
     def changes(self) -> list[Change]:
         """How this model differs from the one that was built, other than in weights and hooks."""
         return self.blueprint.changes(self)
+
+    def check_config(self) -> None:
+        """Refuse a `cfg.n_layers` that was set in the hope of changing the model."""
+        if self.cfg.n_layers not in (len(self.blocks), len(self.architecture.heads)):
+            raise InputError(
+                f"cfg.n_layers is {self.cfg.n_layers}, but there are {len(self.blocks)} blocks. "
+                "To drop one, delete it from model.blocks."
+            )
 
     def setup(self) -> None:
         """Name the modules and list the hook points, those in a user's own modules too."""

@@ -43,6 +43,8 @@ class Pass:
 
     @cached_property
     def layout(self) -> Layout:
+        if self.attention_mask is not None and not self.attention_mask[:, 0].all():
+            raise InputError("Roles, relations and patches need rows that are padded on the right.")
         return Layout(self.suite, self.known_tokens)
 
     @property

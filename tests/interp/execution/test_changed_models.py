@@ -9,6 +9,7 @@ import pytest
 import torch
 from small_runs import tiny, train
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from transformer_lens.hook_points import HookPoint
 
@@ -225,3 +226,23 @@ def test_a_loss_of_the_users_is_what_is_trained():
     with pytest.raises(InputError, match="special_token_weight"):
         train(tiny(), model=model)
     assert train(config, model=model)(batch).abs().mean() < before / 3
+
+
+def test_a_pruned_model_is_still_pruned_in_its_copy(model, batch):
+    prune.l1_unstructured(model.blocks[0].mlp, "W_in", 0.7)
+    twin = model.copy()
+    for each in (model, twin):
+        each(batch, "loss").backward()
+    assert torch.equal(twin.blocks[0].mlp.W_in_orig.grad, model.blocks[0].mlp.W_in_orig.grad)
+
+
+def test_what_would_be_ignored_is_warned_of_or_refused(model, batch):
+    pairs = model.suite.pairs(batch, "task")
+    with model.hooks([("hook_embed", lambda x, hook: 2 * x)]), pytest.warns(match="without your"):
+        interp.patch(model, pairs, "L0H0")
+    with pytest.warns(match="never adds b_O"):
+        model.blocks[0].attn.b_O = nn.Parameter(torch.ones(24))
+    model.cfg.n_layers = 1
+    for run in (model, model.generate):
+        with pytest.raises(InputError, match="delete it"):
+            run(batch)

@@ -197,3 +197,25 @@ def test_gradients_and_differences_are_not_carried_through_norms(model, batch):
 def test_one_row_needs_no_batch_axis(model, batch):
     _, cache = model.run_with_cache(batch.tokens[0], remove_batch_dim=True)
     close(cache["pattern", 1], model.run_with_cache(batch)[1]["pattern", 1][0])
+
+
+def test_what_an_edit_adds_to_the_stream_has_a_row_of_its_own(model, batch, cache):
+    vector = torch.linspace(-1, 1, 24)
+    with interp.edit(model, "blocks.1.hook_resid_post", lambda x: x + vector, role="output"):
+        edited = model.run_with_cache(batch)[1]
+    for method in ("decompose_resid", "get_full_resid_decomposition"):
+        stack, labels = getattr(edited, method)(return_labels=True)
+        assert labels[-1] == edited.decompose_resid_labels()[-1] == "edits"
+        close(stack[-1], batch.mask("output")[..., None] * vector)
+        close(stack[:-1], getattr(cache, method)())
+
+
+def test_a_cache_outlives_a_change_of_the_weights(model, cache):
+    def results():
+        stack = cache.apply_slice_to_batch_dim((0, 2)).get_full_resid_decomposition()
+        return stack, cache.logit_attrs(stack, "<eos>"), cache.accumulated_resid(apply_ln=True)
+
+    before = results()
+    for weight in (*model.parameters(), *model.buffers()):
+        weight.data.mul_(1.5)
+    close(results(), before)

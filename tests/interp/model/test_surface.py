@@ -44,7 +44,8 @@ def test_no_switch_is_accepted_and_ignored(model):
     honoured = {"use_attn_result", "use_split_qkv_input"}
     switches = {name: not value for name, value in vars(model.cfg).items() if type(value) is bool}
     switches |= {"act_fn": "gelu", "attention_dir": "bidirectional", "normalization_type": None}
-    switches |= {"eps": 0.1, "attn_scale": 2.0, "use_hook_tokens": True, "use_atn_result": True}
+    switches |= {"eps": 0.1, "attn_scale": 2.0, "use_hook_tokens": True, "use_attn_scale": False}
+    switches |= {"use_atn_result": True}
     for name in switches.keys() - honoured:
         with pytest.raises(InputError, match=f"no cfg.{name}"):
             setattr(model.cfg, name, switches[name])
