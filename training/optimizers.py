@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 
-import einops
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from training.recipes import Recipe
+from training.soap import State, soap_step
 
-State = dict[str, Tensor]
 Weights = Mapping[str, nn.Parameter]
 
 
@@ -42,65 +41,27 @@ class AdamW:
 
 
 class Soap:
-    """SOAP (Vyas et al., 2024): Adam, in the eigenbasis of each matrix's gradients.
-
-    A layer's heads count as one matrix, side by side, so SOAP updates a copy of that shape.
-    """
-
-    # pytorch-optimizer keeps a matrix for each side under these keys, and two numbers.
-    _PER_SIDE = ("GG", "Q")
-    _NEW_BASES_EVERY = 10
+    """For matrices only."""
 
     def __init__(self, weights: Weights, recipe: Recipe) -> None:
-        from pytorch_optimizer import SOAP  # which takes seconds to import
+        self._weights, self._recipe = weights, recipe
+        self._states: dict[str, State] = {name: {} for name in weights}
 
-        self._weights = weights
-        self._matrices = {name: _as_matrix(weight).clone() for name, weight in weights.items()}
-        self._numbers = {
-            "precondition_frequency": self._NEW_BASES_EVERY,
-            "shampoo_beta": recipe.betas[1],
-        }
-        self._soap = SOAP(
-            self._matrices.values(),
-            recipe.learning_rate,
-            recipe.betas,
-            weight_decay=recipe.weight_decay,
-            **self._numbers,
-        )
-        (self._group,) = self._soap.param_groups
-
-    @torch.no_grad()
     def step(self, learning_rate: float) -> None:
         for name, weight in self._weights.items():
-            self._matrices[name].copy_(_as_matrix(weight))
-            self._matrices[name].grad = None if weight.grad is None else _as_matrix(weight.grad)
-        self._group["lr"] = learning_rate
-        self._soap.step()
-        for name, weight in self._weights.items():
-            weight.copy_(_like_weight(self._matrices[name], weight))
-        # A product's rounding depends on the layout, and a checkpoint's tensors are contiguous.
-        for kept in self._soap.state.values():
-            kept["Q"] = [basis.contiguous() for basis in kept["Q"]]
+            if weight.grad is not None:
+                soap_step(weight, self._states[name], self._recipe, learning_rate)
 
     def state(self) -> State:
-        state = {"steps": torch.tensor(self._group.get("step", 0))}
-        for name, matrix in self._matrices.items():
-            for key, value in self._soap.state.get(matrix, {}).items():
-                if key in self._PER_SIDE:
-                    state |= {f"{name}/{key}/{side}": value[side] for side in (0, 1)}
-                elif key not in self._numbers:
-                    state[f"{name}/{key}"] = value
-        return state
+        return {
+            f"{name}/{key}": value
+            for name, state in self._states.items()
+            for key, value in state.items()
+        }
 
     def restore(self, state: State) -> None:
-        self._group["step"] = int(state["steps"])
-        self._soap.state.clear()
-        for name, matrix in self._matrices.items():
-            if kept := _copied_to(matrix.device, under(f"{name}/", state)):
-                sides = {
-                    key: [kept.pop(f"{key}/{side}") for side in (0, 1)] for key in self._PER_SIDE
-                }
-                self._soap.state[matrix] = {**kept, **sides, **self._numbers}
+        for name, weight in self._weights.items():
+            self._states[name] = _copied_to(weight.device, under(f"{name}/", state))
 
 
 def make_optimizers(model: nn.Module, recipe: Recipe) -> list[AdamW | Soap]:
@@ -120,12 +81,3 @@ def under(prefix: str, state: State) -> State:
 
 def _copied_to(device: torch.device, state: State) -> State:
     return {key: value.to(device, copy=True) for key, value in state.items()}
-
-
-def _as_matrix(weight: Tensor) -> Tensor:
-    """[head, d_model, d_head] as [d_model, head x d_head]. A matrix stays as it is."""
-    return einops.rearrange(weight.detach(), "... rows columns -> rows (... columns)").contiguous()
-
-
-def _like_weight(matrix: Tensor, weight: Tensor) -> Tensor:
-    return matrix.unflatten(1, (*weight.shape[:-2], weight.shape[-1])).movedim(0, -2)

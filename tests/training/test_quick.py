@@ -15,14 +15,14 @@ from training.data import training_batches
 from training.optimizers import Soap
 
 
-def test_soap_updates_a_layers_heads_as_one_matrix():
+def test_soap_takes_the_steps_of_another_library_with_heads_side_by_side():
     rng = torch.Generator().manual_seed(0)
-    heads = torch.nn.Parameter(torch.randn(3, 8, 2, generator=rng))
+    heads = torch.nn.Parameter(torch.randn(3, 6, 2, generator=rng))
     matrix = torch.nn.Parameter(torch.cat(list(heads.detach()), dim=1))
     recipe = training.Recipe(steps=1, learning_rate=0.01, betas=(0.9, 0.95), weight_decay=0.1)
     ours, theirs = Soap({"W": heads}, recipe), SOAP([matrix], 0.01, (0.9, 0.95), weight_decay=0.1)
     start = heads.detach().clone()
-    for _ in range(8):
+    for _ in range(25):
         heads.grad = torch.randn(heads.shape, generator=rng)
         matrix.grad = torch.cat(list(heads.grad), dim=1)
         ours.step(0.01)
