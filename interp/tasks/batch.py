@@ -20,11 +20,16 @@ from interp.tasks.layout import Layout
 from interp.tasks.roles import Roles
 from interp.tasks.sequences import Sequences
 from interp.tasks.vocabulary import PAD
+from interp.tasks.watched_meta import WatchedMeta
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Batch:
-    """Row `i` is `sequences[sequence[i]]` under `suite.tasks[task[i]]`."""
+    """Row `i` is `sequences[sequence[i]]` under `suite.tasks[task[i]]`.
+
+    Columns that you add to `meta` reach slices and analyses. After any other edit in place to
+    `meta` or `tokens`, those refuse the batch.
+    """
 
     suite: SuiteDefinition
     sequences: Sequences
@@ -55,7 +60,16 @@ class Batch:
         sequence = self.sequence[rows] if isinstance(rows, slice) or rows.size else np.empty(0)
         if len(sequence) == 0:
             raise InputError("That selection leaves an empty batch. Keep at least one row.")
-        return replace(self, sequence=sequence, task=self.task[rows])
+        part = replace(self, sequence=sequence, task=self.task[rows])
+        # Only these rows are checked, because a large batch is sliced once for each chunk.
+        numbers = np.arange(len(self))[rows].copy()
+        if "tokens" in vars(self):
+            self._check_tokens(numbers, part.tokens)
+        if self._watched:
+            added = self._watched.added_columns(numbers)
+            for name, column in added.items():
+                part.meta[name] = column
+        return part
 
     @property
     def lengths(self) -> Int[np.ndarray, " batch"]:
@@ -79,14 +93,25 @@ class Batch:
         """`tokens`, with everything after the first EOS padded."""
         return self.tokens.masked_fill(torch.from_numpy(self.layout["segment"] != 0), PAD)
 
-    @cached_property
+    @property
     def layout(self) -> Layout:
-        return Layout(self.suite, self.tokens)
+        """What each position of `tokens` is, as they are just now."""
+        layout = vars(self).get("_layout")
+        if layout is None or not layout.describes(self.tokens):
+            layout = vars(self)["_layout"] = Layout(self.suite, self.tokens.clone())
+        return layout
 
-    @cached_property
+    @property
     def meta(self) -> pd.DataFrame:
         """One line per real token, in (row, pos) order."""
-        return self.layout.table(self.sequence)
+        layout, watched = self.layout, self._watched
+        if watched is None or watched.layout is not layout:
+            watched = vars(self)["_watched_meta"] = WatchedMeta(layout, self.sequence)
+        return watched.meta
+
+    @property
+    def _watched(self) -> WatchedMeta | None:
+        return vars(self).get("_watched_meta")
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Batch, Batch]:
         """The rows of a random `fraction` of the sequences, and the rest."""
@@ -114,11 +139,21 @@ class Batch:
                 f"This batch comes from a suite with other {' and '.join(differing)} than the "
                 "model's. Sample it with model.suite.sample."
             )
-        if "tokens" in vars(self) and not torch.equal(self.tokens, self._build_tokens()):
-            raise InputError(
-                "batch.tokens was edited in place, so it no longer matches batch.meta. "
-                "Edit a clone and pass it to the model, or use suite.parse or suite.pairs."
-            )
+        if "tokens" in vars(self):
+            self._check_tokens(np.arange(len(self)), self._build_tokens())
+        if self._watched:
+            self._watched.check()
+
+    def _check_tokens(self, rows: Int[np.ndarray, " row"], built: Int[Tensor, "row pos"]) -> None:
+        """Refuse `tokens` unless these rows of it are the ones that were built, with padding."""
+        if self.tokens.ndim == 2 and len(self.tokens) == len(self):
+            held, width = self.tokens[torch.from_numpy(rows)], built.shape[1]
+            if torch.equal(held[:, :width], built) and (held[:, width:] == PAD).all():
+                return
+        raise InputError(
+            "batch.tokens was edited in place, so it no longer matches the batch's sequences. "
+            "Edit a clone and pass it to the model, or use suite.parse or suite.pairs."
+        )
 
     def _build_tokens(self) -> Int[Tensor, "batch pos"]:
         vocab, lengths = self.suite.vocab, self.lengths

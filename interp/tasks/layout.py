@@ -49,6 +49,10 @@ class Layout:
         check_choice("column", name, [*self._contents, *self._structure, *self._from_answer])
         return self._from_answer[name]
 
+    def describes(self, tokens: Int[Tensor, "..."]) -> bool:
+        """Whether this is the layout of these very tokens."""
+        return self._tokens.equal(tokens)
+
     def needs_answer(self, name: str) -> bool:
         """Whether a column is computed from the true answer, which the model has not seen."""
         return name not in self._structure and name not in self._contents

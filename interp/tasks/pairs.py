@@ -20,7 +20,8 @@ class Pairs:
     change: str
 
     def __post_init__(self) -> None:
-        self.source.check_for(self.base.suite)
+        for batch in (self.base, self.source):
+            batch.check_for(self.base.suite)
         if not np.array_equal(self.base.lengths, self.source.lengths):
             raise InputError("The batches of a pair need equal lengths, row by row.")
 
@@ -74,7 +75,9 @@ def _change_one_value(batch: Batch, own: Sequences, name: str, rng: np.random.Ge
     values[name] = np.arange(suite.vocab.field_sizes[name])
     variants = np.ravel_multi_index(list(values.values()), sizes)  # [sequence, item, value]
 
-    is_new = ~_held(own.items, own, suite.vocab.n_items)[rows[:, None, None], variants]
+    # Each sequence gets numbers of its own, so that no table of the whole pool is needed.
+    offsets = rows[:, None] * suite.vocab.n_items
+    is_new = ~np.isin(variants + offsets[..., None], (own.items + offsets)[_real(own)])
     allowed = is_new & _real(own)[..., None]
     choice = _pick(allowed.reshape(len(own), -1), rng, f"has no item whose {name} can change")
     item, value = np.divmod(choice, variants.shape[-1])

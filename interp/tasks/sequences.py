@@ -1,12 +1,15 @@
 """Sequences of labelled items, before any task is applied, and how they are drawn."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float, Int, Integer
 
-# Random keys drawn at once. It bounds the memory that a large sample needs.
-_KEYS_AT_ONCE = 1 << 20
+# Random keys drawn at once: few enough to stay in the processor's cache.
+_KEYS_AT_ONCE = 1 << 17
+# Up to here, sorting the whole pool is as quick as picking from it.
+_SMALL_POOL = 2_048
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +36,29 @@ def draw_distinct(
     for start in range(0, len(drawn), block):
         rows = slice(start, start + block)
         # The first arrivals of an exponential race are a weighted draw without replacement.
+        # What a seed samples rests on one draw for every value of the pool.
         arrivals = rng.standard_exponential((len(drawn[rows]), pool))
         if log_weights is not None:
             arrivals = np.log(arrivals) - log_weights[rows]
-        drawn[rows] = arrivals.argsort(axis=1)[:, : drawn.shape[1]]
+        drawn[rows] = _earliest(arrivals, drawn.shape[1])
     return drawn
+
+
+def _earliest(
+    arrivals: Float[np.ndarray, "sequence pool"], count: int
+) -> Int[np.ndarray, "sequence item"]:
+    """The first `count` columns of an argsort."""
+    pool = arrivals.shape[1]
+    if pool <= _SMALL_POOL:
+        return arrivals.argsort(axis=1)[:, :count]
+    # Whatever is later than `count` arrivals in a part of the pool cannot be among the first.
+    part = arrivals[:, : math.isqrt(count * pool)]
+    deadlines = np.partition(part, count - 1, axis=1)[:, count - 1]
+    earliest = np.empty((len(arrivals), count), dtype=int)
+    for row, deadline in enumerate(deadlines):
+        in_time = np.flatnonzero(arrivals[row] <= deadline)
+        earliest[row] = in_time[arrivals[row, in_time].argsort()[:count]]
+    return earliest
 
 
 def ascending(

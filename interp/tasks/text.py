@@ -31,7 +31,7 @@ def token_names(suite: SuiteDefinition, tokens: Int[Tensor, " pos"]) -> list[str
 def parse_tokens(suite: SuiteDefinition, text: str) -> Int[Tensor, " pos"]:
     """The prompt for "task: item, item", or exactly the tokens that `token_names` wrote."""
     specials = [fold(name) for name in _special_names(suite)]
-    pieces = _split(text)
+    pieces = _split(suite, text)
     if any(piece in specials for piece in pieces):
         return torch.tensor([parse_token(suite, piece) for piece in pieces])
     batch = parse_prompt(suite, text)
@@ -66,7 +66,7 @@ def parse_token(suite: SuiteDefinition, text: str) -> int:
 
 
 def _parse_sequences(suite: SuiteDefinition, texts: Sequence[str]) -> Sequences:
-    parsed = [[_parse_item(suite, piece) for piece in _split(text)] for text in texts]
+    parsed = [[_parse_item(suite, piece) for piece in _split(suite, text)] for text in texts]
     if not parsed or not all(parsed):
         example = " ".join(feature.values[0] for feature in suite.features)
         raise InputError(f"A sequence is empty. Type items such as '{example}', between commas.")
@@ -78,7 +78,8 @@ def _parse_sequences(suite: SuiteDefinition, texts: Sequence[str]) -> Sequences:
         ids = [item for item, _ in sequence]
         for place, item in enumerate(ids):
             if item in ids[:place]:
-                raise InputError(f"{_split(text)[place]!r} appears twice. Items must be distinct.")
+                piece = _split(suite, text)[place]
+                raise InputError(f"{piece!r} appears twice. Items must be distinct.")
         items[row, : len(ids)] = ids
         labels[row, : len(ids)] = _labels(suite, [label for _, label in sequence])
     return Sequences(items, labels, lengths)
@@ -88,7 +89,13 @@ def _special_names(suite: SuiteDefinition) -> list[str]:
     return [f"<{name}>" for name in ("pad", *suite.vocab.task_names, "eos")]
 
 
-def _split(text: str) -> list[str]:
+def _split(suite: SuiteDefinition, text: str) -> list[str]:
+    """The items. A full stop at the end is dropped, unless it belongs to a value such as "Jr."."""
+    text = text.rstrip()
+    values = [fold(value) for feature in suite.features for value in feature.values]
+    dotted = [re.escape(value) for value in values if value.endswith(".")]
+    if not any(re.search(rf"(^|[ ,;=]){value}$", fold(text)) for value in dotted):
+        text = text.removesuffix(".")
     return [fold(piece) for piece in re.split(r"[,;\n]", text) if piece.strip()]
 
 
