@@ -5,11 +5,14 @@ from functools import cache
 
 import numpy as np
 import torch
-from jaxtyping import UInt64
+from jaxtyping import Int, UInt64
 from torch import Tensor
 
+from interp import limits
 from interp.errors import InputError, check_choice
-from interp.execution.recording import Recorded, record, record_chunks
+from interp.execution.chunks import split_batch
+from interp.execution.recording import Recorded, record_chunks
+from interp.execution.routes import Route
 from interp.interventions.replacing import Values, chosen_roles, describe, replacing, take
 from interp.model import Transformer
 from interp.model.sites import SiteNames, find_components
@@ -21,6 +24,7 @@ from interp.tasks import Batch, Layout, Roles
 
 _MEAN_SEQUENCES, _MEAN_LENGTHS = 100, (5, 25)
 _DONORS_PER_LENGTH = 16
+_DRAWS_AT_ONCE = 1 << 20
 
 
 def ablate(
@@ -78,7 +82,7 @@ def _donated(clean: Transformer, reference: Batch | None, hooks: list[str], seed
     """A row's donor follows from its prompt and the seed, whatever the chunk or row order."""
 
     @cache
-    def donors(length: int) -> tuple[Batch, Recorded]:
+    def donors(length: int) -> "_Donors":
         if reference is None:
             batch = clean.suite.sample(
                 _DONORS_PER_LENGTH, length, seed=seed, purpose=f"donors {length}"
@@ -87,24 +91,69 @@ def _donated(clean: Transformer, reference: Batch | None, hooks: list[str], seed
             batch = reference[reference.lengths == length]
         else:
             raise InputError(f"The reference has no sequence of length {length}. Add one.")
-        return batch, record(clean, batch.tokens, hooks)
+        return _Donors(clean, batch, hooks, seed)
 
     def values(hook: str, activation: Tensor, this: Pass) -> Tensor:
-        donated, own = torch.empty_like(activation), _fingerprints(this.layout, seed)
-        for length in np.unique(this.layout.lengths):
-            (rows,) = np.nonzero(this.layout.lengths == length)
-            batch, recorded = donors(int(length))
-            theirs = _fingerprints(batch.layout, seed)
-            is_other = own[rows, None] != theirs
-            if not is_other.any(axis=1).all():
-                raise InputError(f"The reference needs a second sequence of length {length}.")
-            mine = _mix(own[rows] + this.layout.tasks[rows].astype(np.uint64))
-            draws = _mix(mine[:, None] + np.arange(len(batch), dtype=np.uint64))
-            donor = np.where(is_other, draws, 0).argmax(axis=1)
-            donated[rows] = take(recorded[hook], donor, this.positions[rows]).to(donated)
+        donated, layout = torch.empty_like(activation), this.layout
+        fingerprints = _fingerprints(layout, seed)
+        for length in np.unique(layout.lengths):
+            (rows,) = np.nonzero(layout.lengths == length)
+            pool = donors(int(length))
+            chosen = pool.choose(fingerprints[rows], layout.tasks[rows])
+            pool.record(chosen)
+            donated[rows] = take(pool.recorded[hook], chosen, this.positions[rows]).to(donated)
         return donated
 
     return values
+
+
+class _Donors:
+    """Rows of one length. Each is run only once it is chosen, so a large reference costs little."""
+
+    def __init__(self, clean: Transformer, batch: Batch, hooks: list[str], seed: int) -> None:
+        self.clean, self.batch, self.hooks = clean, batch, hooks
+        self.recorded: Recorded = {}
+        self.is_recorded = np.zeros(len(batch), dtype=bool)
+        self.fingerprints = np.empty(len(batch), dtype=np.uint64)
+        for rows, part in split_batch(Route.CHUNKED, batch):
+            self.fingerprints[rows] = _fingerprints(part.layout, seed)
+
+    def choose(
+        self, fingerprints: UInt64[np.ndarray, " row"], tasks: Int[np.ndarray, " row"]
+    ) -> Int[np.ndarray, " row"]:
+        """For each row, a donor with another sequence."""
+        keys = _mix(fingerprints + tasks.astype(np.uint64))
+        candidates = np.arange(len(self.batch), dtype=np.uint64)
+        chosen, block = np.empty(len(keys), dtype=int), max(1, _DRAWS_AT_ONCE // len(candidates))
+        for start in range(0, len(keys), block):
+            rows = slice(start, start + block)
+            is_other = fingerprints[rows, None] != self.fingerprints
+            if not is_other.any(axis=1).all():
+                length = self.batch.lengths[0]
+                raise InputError(f"The reference needs a second sequence of length {length}.")
+            chosen[rows] = np.where(is_other, _mix(keys[rows, None] + candidates), 0).argmax(axis=1)
+        return chosen
+
+    def record(self, chosen: Int[np.ndarray, " row"]) -> None:
+        missing = np.unique(chosen[~self.is_recorded[chosen]])
+        if len(missing) == 0:
+            return
+        for rows, _, recorded in record_chunks(self.clean, self.batch[missing], self.hooks):
+            self.recorded = self.recorded or self._room_for(recorded)
+            for hook, activation in recorded.items():
+                self.recorded[hook][missing[rows]] = activation
+        self.is_recorded[missing] = True
+
+    def _room_for(self, example: Recorded) -> Recorded:
+        """Empty tensors, of which only the rows that are written take up memory."""
+        size = len(self.batch) * sum(activation[0].numel() for activation in example.values())
+        remedy = "Use a smaller reference."
+        limits.check_size("The reference's activations", size, limits.STORED_VALUES, remedy)
+        with torch.inference_mode(False):  # a later pass may be outside it
+            return {
+                hook: torch.empty(len(self.batch), *activation.shape[1:], dtype=activation.dtype)
+                for hook, activation in example.items()
+            }
 
 
 def _fingerprints(layout: Layout, seed: int) -> UInt64[np.ndarray, " batch"]:

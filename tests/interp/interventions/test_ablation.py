@@ -5,6 +5,7 @@ import torch
 
 import interp
 from interp import InputError
+from interp.execution import recording
 from interp.network.points import is_hooked
 
 Z, MLP = "blocks.1.attn.hook_z", "blocks.0.hook_mlp_out"
@@ -117,3 +118,21 @@ def test_an_error_leaves_nothing_attached(model):
 def test_mistakes_are_named(model, arguments, message):
     with pytest.raises(InputError, match=message):
         interp.ablate(model, **arguments)
+
+
+def test_resampling_runs_only_the_donors_that_it_needs(model, monkeypatch):
+    batch, reference = model.suite.sample(1, 6), model.suite.sample(200, 6, seed=1)
+    candidates, rows_run, record = cached(model, reference, MLP), [], recording.record
+
+    def counting(model, tokens, *arguments):
+        rows_run.append(len(tokens))
+        return record(model, tokens, *arguments)
+
+    monkeypatch.setattr(recording, "record", counting)
+    with interp.ablate(model, "L0MLP", "resample", reference=reference):
+        with torch.inference_mode():
+            model(batch[:2])
+        edited = cached(model, batch, MLP)
+    assert 0 < sum(rows_run) <= len(batch)
+    distances = torch.cdist(edited.flatten(1).double(), candidates.flatten(1).double())
+    assert distances.min(1).values.max() < 1e-4
