@@ -1,10 +1,14 @@
 """The base of everything that is stored as JSON or read from a configuration file."""
 
+import re
 from typing import Annotated, Any, Never, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from interp.errors import InputError, unknown
+
+# Such as 8.000, which is eight in English and eight thousand in German.
+AMBIGUOUS_NUMBER = re.compile(r"\s*\+?[1-9][0-9]{0,2}\.[0-9]{3}\s*")
 
 
 def _not_a_flag(value: object) -> object:
@@ -13,7 +17,16 @@ def _not_a_flag(value: object) -> object:
     return value
 
 
-Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
+def _not_ambiguous(value: object) -> object:
+    if isinstance(value, str) and AMBIGUOUS_NUMBER.fullmatch(value):
+        raise InputError(
+            f"{value} is ambiguous: the point may separate thousands. "
+            f"Write {value.replace('.', '')} or {value.partition('.')[0]}."
+        )
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_flag), BeforeValidator(_not_ambiguous), Field(ge=0)]
 Count = Annotated[Whole, Field(ge=1)]
 Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[Amount, Field(le=1)]

@@ -1,5 +1,6 @@
 """Everything that decides a run's weights: from a preset, a TOML file or a run folder."""
 
+import json
 import re
 import tomllib
 from pathlib import Path
@@ -11,7 +12,7 @@ from interp import Architecture, Suite, limits
 from interp.errors import InputError, check_choice
 from interp.files import PathLike, as_path, read_bytes
 from interp.model.storage import RECORD, Record
-from interp.settings import Count, Settings, Whole
+from interp.settings import AMBIGUOUS_NUMBER, Count, Settings, Whole
 from training.presets import PRESETS
 from training.recipes import Recipe, named_recipe
 
@@ -54,10 +55,7 @@ class Config(Settings):
             except InputError as error:
                 place = {"training": "recipe.lengths", "longer": "longer_lengths"}[key]
                 raise InputError(f"{place}: {error}") from None
-            rows = max(self.test_rows, self.decoded_rows) + len(self.suite.tasks)
-            size = rows * self.suite.row_size(lengths[1])
-            remedy = "Lower test_rows and decoded_rows."
-            limits.check_size("The test sample's tokens", size, limits.BATCH_TOKENS, remedy)
+        self._check_sizes()
         if self.longer_lengths and self.longer_lengths[0] <= self.recipe.lengths[1]:
             raise InputError(
                 f"longer_lengths must start above the training lengths, {self.recipe.lengths}."
@@ -65,6 +63,25 @@ class Config(Settings):
         if self.suite.labels == "index" and self.architecture.encoding == "label":
             raise InputError("Labels by index need the 'learnable' or 'sinusoidal' encoding.")
         return self
+
+    def _check_sizes(self) -> None:
+        """Refuse now what would run out of memory after the run has begun."""
+        suite, recipe = self.suite, self.recipe
+        self.architecture.check_size(suite)
+        longest = max(high for _, high in self.splits.values())
+        for key, rows, size in [
+            ("test_rows", self.test_rows, suite.row_size(longest)),
+            ("decoded_rows", self.decoded_rows, suite.row_size(longest)),
+            ("validation_rows", recipe.validation_rows, suite.row_size(longest)),
+            ("batch_size", recipe.batch_size, suite.row_size(recipe.lengths[1])),
+        ]:
+            tokens = (rows + len(suite.tasks)) * size  # rounded up to every task
+            limits.check_size(f"The tokens of {key}", tokens, limits.BATCH_TOKENS, "Lower it.")
+        items, remedy = (recipe.dataset_size or 0) * longest, "Lower dataset_size."
+        limits.check_size("The dataset's items", items, limits.STORED_VALUES, remedy)
+        if recipe.crowded_fraction:
+            weights, remedy = recipe.batch_size * suite.vocab.n_items, "Lower batch_size."
+            limits.check_size("A crowded batch's weights", weights, limits.STORED_VALUES, remedy)
 
     @property
     def built(self) -> tuple[Suite, Architecture]:
@@ -122,8 +139,8 @@ def read_config(path: PathLike) -> Config:
     path = as_path(path)
     content = read_bytes(path)
     try:
-        is_utf16 = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-        fields = tomllib.loads(content.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        text = content.decode(json.detect_encoding(content))
+        fields = tomllib.loads(text, parse_float=_float_unless_ambiguous)
         if not fields:
             raise InputError('It sets nothing. Start with a line such as: preset = "six-task"')
         if "preset" in fields:
@@ -137,6 +154,11 @@ def read_config(path: PathLike) -> Config:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, InputError) as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _float_unless_ambiguous(text: str) -> float | str:
+    """8.000 stays text, which a field for fractions reads and one for whole numbers refuses."""
+    return text if AMBIGUOUS_NUMBER.fullmatch(text) else float(text)
 
 
 def stored_config(record: Record) -> Config:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 from transformer_lens.HookedRootModule import HookedRootModule
 
-from interp import limits
 from interp.errors import InputError, check_choice, check_type
 from interp.network import inputs
 from interp.network.architecture import Architecture
@@ -52,8 +51,7 @@ class Network(HookedRootModule):
         self.made_under = ""
 
         vocab, rng = self.suite.vocab, torch_stream(seed, "weights")
-        size = 2 * vocab.n_units * cfg.d_model
-        limits.check_size("The embeddings", size, limits.PARAMETERS, "Use a narrower model.")
+        architecture.check_size(self.suite)
         self.embed = Embed(vocab, cfg.d_model, rng)
         self.hook_embed = EditPoint()
         self.pos_embed = PosEmbed(vocab, cfg.d_model, rng, architecture.encoding == "sinusoidal")

@@ -57,6 +57,7 @@ def test_the_paper_recipe_is_table_s1(name, steps, rate):
         TOML.encode(),
         codecs.BOM_UTF8 + TOML.replace("\n", "\r\n").encode(),
         TOML.encode("utf-16"),
+        codecs.BOM_UTF16_BE + TOML.encode("utf-16-be"),
     ],
 )
 def test_a_file_changes_a_preset_however_it_was_saved(tmp_path, content):
@@ -74,6 +75,9 @@ def test_a_file_changes_a_preset_however_it_was_saved(tmp_path, content):
         ("", "sets nothing"),
         ("seed = ", "line 1|end of document"),
         ("seed = true", "seed: Expected a number"),
+        ("[recipe]\nsteps = 8.000", "steps: 8.000 is ambiguous.*Write 8000 or 8"),
+        ('test_rows = "12.500"', "Write 12500 or 12"),
+        ("[recipe]\nlengths = [5.000, 9]", "5.000 is ambiguous"),
         ("sead = 1", "Did you mean 'seed'"),
         ("steps = 20", "'steps' belongs under 'recipe'"),
         ("[recipe]\ntest_rows = 24", "'test_rows' belongs at the top"),
@@ -109,3 +113,9 @@ def test_another_recipe_never_discards_a_files_settings(tmp_path):
         resolve_config(path, "fast")
     path.write_text('preset = "sort"')
     assert resolve_config(path, "paper").recipe.steps == 32_000
+
+
+def test_a_point_that_cannot_separate_thousands_is_a_decimal_point(tmp_path):
+    (path := tmp_path / "mine.toml").write_text("[recipe]\nsteps = 8000.0\nclip_norm = 1.250")
+    recipe = training.read_config(path).recipe
+    assert (recipe.steps, recipe.clip_norm) == (8000, 1.25)
