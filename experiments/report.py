@@ -10,6 +10,7 @@ from rich.console import Console
 import interp
 from experiments import beyond, one_model, paper
 from interp.errors import InputError, check_choices
+from interp.model.storage import training_changes
 from training import PRESETS, Config, preset
 from training.config import stored_config
 
@@ -73,6 +74,11 @@ def _checked_runs(folder: Path) -> interp.Runs:
     runs = interp.Runs(folder)
     for key, record in runs.records.items():
         if key[0] in PRESETS:
+            if changes := training_changes(record):
+                raise InputError(
+                    f"{runs.folders[key]} is named {key[0]!r}, but was trained with {changes}. "
+                    "Move it to another folder."
+                )
             stored = stored_config(record)
             named = preset(key[0])
             same_model = stored.built == named.replace(recipe=stored.recipe).built

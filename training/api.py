@@ -1,11 +1,9 @@
 """`train`: settle what was asked for, then run it."""
 
 import math
-import platform
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from rich import progress as bars
@@ -14,22 +12,17 @@ from rich.console import Console
 import interp
 from interp.errors import InputError
 from interp.files import PathLike, as_path, claim
-from interp.limits import THREADS, check_size, check_whole
 from interp.model.storage import (
     RECORD,
     Record,
     check_device,
     check_storable,
-    checksum,
     hooks_so_far,
     read_record,
-    weight_bytes,
-    write_run,
 )
-from interp.network.points import is_hooked
+from training.conditions import check_same_interventions, current_conditions, resumed_conditions
 from training.config import Config, Source, is_file_name, preset, read_config, stored_config
-from training.folder import existing_run
-from training.learner import choose_precision
+from training.folder import awaits_scoring, existing_run, is_finished
 from training.loop import Run
 from training.recipes import RECIPES, Recipe, named_recipe
 
@@ -53,7 +46,8 @@ def train(
     """Train a preset, a `Config` or a TOML file, and return the model in eval mode.
 
     `recipe`, `seed` and `steps` replace the configuration's own. With `out` the run is written to
-    that folder, and `resume` continues what is there, on the threads that it began with.
+    that folder, and `resume` continues what is there, with the threads, frozen weights and
+    interventions that it began with.
     After `pause_after` seconds it writes a checkpoint and raises `Paused`.
     `model` is trained in place of a new one, with any hooks and changes that it has.
     `command` is recorded.
@@ -62,11 +56,11 @@ def train(
     if folder is None and (resume or snapshot_every or pause_after is not None):
         raise InputError("Resuming, pausing and snapshots need a run folder. Pass out=.")
     config = resolve_config(config, recipe, seed, steps, folder if resume else None)
-    model = _model_for(config, model)
+    model_was_given, model = model is not None, _model_for(config, model)
     if folder:
         check_storable(model)
-    conditions = _conditions(config, model, device or "cpu", threads, snapshot_every)
-    if folder and not resume:
+    conditions = current_conditions(config, model, device or "cpu", threads, snapshot_every)
+    if folder and not (resume and (folder / RECORD).exists()):
         existing_run(folder, config, resume)  # before the lock adds a file to someone's folder
 
     with ExitStack() as stack:
@@ -74,23 +68,28 @@ def train(
         if folder:
             stack.enter_context(claim(folder))
             record = existing_run(folder, config, resume)
-        if folder and record and record["weights_sha256"]:
+        if folder and record and is_finished(record):
+            if model_was_given:
+                check_same_interventions(record["conditions"], conditions)
             return interp.load(folder, device or "cpu")
         stored = config.model_dump(mode="json", exclude={"suite", "architecture"})
+        if folder and record:
+            conditions = resumed_conditions(folder, record, conditions, model, device is not None)
+            stored, command = stored | {"name": record["training"]["name"]}, record["command"]
         details: Record = {"training": stored, "conditions": conditions, "command": command}
-        if record:
-            details = _resumed(record, details, device is not None)
-        elif folder:
-            write_run(folder, model, details, weights=False)
 
-        conditions = details["conditions"]
         stack.enter_context(_threads(conditions["threads"]))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        for name in conditions["frozen"]:
+            model.get_parameter(name).requires_grad_(False)
         run = Run(config, model.to(check_device(conditions["device"])), details, folder)
-        with _progress_bar(config, progress) as report:
-            run.train(report, math.inf if pause_after is None else pause_after)
-            run.finish()
+        if record and awaits_scoring(record):
+            run.restore_trained(record)
+        else:
+            with _progress_bar(config, progress) as report:
+                run.train(report, math.inf if pause_after is None else pause_after)
+        run.score()
     model.made_under = hooks_so_far(model)
     return model.eval()
 
@@ -131,46 +130,17 @@ def _check_nothing_is_lost(config: Config, replacement: str) -> None:
 
 
 def _model_for(config: Config, given: interp.Transformer | None) -> interp.Transformer:
-    with torch.inference_mode(False):
-        fresh = interp.Transformer(*config.built, config.seed)
     if given is None:
-        return fresh
-    if (given.suite, given.architecture) != (fresh.suite, fresh.architecture):
+        with torch.inference_mode(False):
+            return interp.Transformer(*config.built, config.seed)
+    if (given.suite, given.architecture) != config.built:
         raise InputError("The model's suite or architecture differs from the configuration's.")
+    if not any(weight.requires_grad for weight in given.parameters()):
+        raise InputError(
+            "Every weight of this model is frozen, so there is nothing to train. "
+            "Call requires_grad_(True) on the parts that should learn."
+        )
     return given
-
-
-def _conditions(
-    config: Config,
-    model: interp.Transformer,
-    device: str | torch.device,
-    threads: int | None,
-    snapshot_every: int | None,
-) -> dict[str, Any]:
-    """What else a run's exact weights, or its time, depend on."""
-    for name, value in {"threads": threads, "snapshot_every": snapshot_every}.items():
-        check_whole(name, 1 if value is None else value)
-    check_size("The threads", threads or 1, THREADS, "Use no more than there are cores.")
-    return {
-        "device": str(check_device(device)),
-        "precision": choose_precision(config.recipe.precision, check_device(device)),
-        "threads": threads or torch.get_num_threads(),
-        "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
-        "initial_weights_sha256": checksum(weight_bytes(model)),
-        "hooked": is_hooked(model),
-        "snapshot_every": snapshot_every,
-    }
-
-
-def _resumed(record: Record, asked: Record, device_was_given: bool) -> Record:
-    """The details that a run began with. Only its snapshots and device may change."""
-    before, now = record["conditions"], asked["conditions"]
-    if any(before[key] != now[key] for key in ("initial_weights_sha256", "hooked")):
-        raise InputError("This run began from other weights or hooks. Pass the model= that it had.")
-    conditions = before | {"snapshot_every": now["snapshot_every"] or before["snapshot_every"]}
-    if device_was_given:
-        conditions["device"] = now["device"]
-    return {key: record[key] for key in asked} | {"conditions": conditions}
 
 
 @contextmanager

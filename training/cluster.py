@@ -6,15 +6,17 @@ only that stretch, and the run folder here can always be resumed.
 
 import json
 import random
+import sys
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from interp.errors import InputError
 from interp.files import claim, is_leftover, read_bytes, write_atomically
-from interp.model.storage import RECORD
+from interp.model.storage import RECORD, record_text
 from training.api import train
 from training.config import Config
 from training.folder import CHECKPOINT
@@ -23,6 +25,7 @@ from training.loop import Paused
 STRETCH_SECONDS = 60.0
 # Each holds an open lock file and a checkpoint in memory while it waits for a worker.
 RUNS_AT_ONCE = 128
+_WORKER_CHECK_SECONDS = 2.0
 
 Files = dict[str, bytes]
 
@@ -42,6 +45,34 @@ def connect(scheduler: str) -> Iterator[Any]:
                 f"No Dask scheduler answers at {scheduler!r} ({error}). Check the address."
             ) from None
         yield client
+
+
+@contextmanager
+def announcing_waits(client: Any, scheduler: str) -> Iterator[None]:
+    """Say when the scheduler has no workers, at the start or later. It would look like a hang."""
+    stop = threading.Event()
+
+    def watch() -> None:
+        had_workers = True
+        with suppress(Exception):  # the runs themselves report a scheduler that is gone
+            while not stop.is_set():
+                has_workers = bool(client.nthreads())
+                if had_workers and not has_workers:
+                    print(
+                        f"The scheduler has no workers, so the sweep is waiting for them. "
+                        f"Start one with: dask worker {scheduler} --nthreads 1",
+                        file=sys.stderr,
+                    )
+                had_workers = has_workers
+                stop.wait(_WORKER_CHECK_SECONDS)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        watcher.join(_WORKER_CHECK_SECONDS)
 
 
 def train_on(client: Any, options: dict[str, Any], config: Config, folder: Path) -> None:
@@ -66,10 +97,10 @@ def _stretch(
         _unpack(files, Path(name))
         try:
             train(config, out=name, resume=True, pause_after=seconds, **options)
-        except Paused as paused:
-            return _pack(Path(name)), paused
         except InputError as error:
             return _pack(Path(name)), InputError(str(error).replace(name, config.run_name))
+        except Exception as error:  # Paused too
+            return _pack(Path(name)), error
         return _pack(Path(name)), None
 
 
@@ -81,7 +112,9 @@ def _pack(folder: Path) -> Files:
 def _unpack(files: Files, folder: Path) -> None:
     """An unfinished record marks the folder as a run's first, and a finished one goes last."""
     if RECORD in files and not (folder / RECORD).exists():
-        unfinished = json.loads(files[RECORD]) | {"weights_sha256": None}
-        write_atomically(folder / RECORD, json.dumps(unfinished))
+        record = json.loads(files[RECORD])
+        for key in ("step", "seconds", "tables_sha256", "metrics"):
+            record.pop(key, None)
+        write_atomically(folder / RECORD, record_text(record | {"weights_sha256": None}))
     for name in sorted(files, key=lambda name: name == RECORD):
         write_atomically(folder / name, files[name])

@@ -7,16 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
+import safetensors.torch
 from torch import Tensor
 
 from interp import Transformer
 from interp.errors import InputError
-from interp.files import write_csv
-from interp.model.storage import CURVES, SCORES, Record, checksum, write_run
+from interp.files import read_bytes, write_csv
+from interp.model.storage import (
+    CURVES,
+    SCORES,
+    Record,
+    checksum,
+    read_weights,
+    table_checksum,
+    write_run,
+)
 from training import folder as files
 from training import measures
 from training.config import Config
-from training.data import training_batches
+from training.data import Batches, training_batches
 from training.learner import Learner, under
 
 CHECKPOINT_SECONDS = 15.0
@@ -45,14 +54,20 @@ class Run:
         self.validation = measures.validation_batches(self.config, self.model.suite)
         self.progress = files.Progress()
         self.best: dict[str, Tensor] = {}
+        # What the record gains when the last step is done.
+        self.outcome: Record = {}
         described = self.config.model_dump_json(exclude={"name", "suite", "architecture"})
         described += self.model.suite.model_dump_json() + self.conditions["initial_weights_sha256"]
         self.id = checksum(described.encode())
 
     def train(self, report: Callable[[int, float], None], pause_after: float = math.inf) -> None:
-        """Continue from the checkpoint, if there is one, to the last step."""
-        self._restore()
+        """Continue from any checkpoint to the last step, and write the weights."""
+        was_restored = self._restore()
         batches, progress = training_batches(self.config, self.model.suite), self.progress
+        if was_restored and self.conditions["hooked"]:
+            self._check_same_loss(batches)
+        if self.folder:
+            write_run(self.folder, self.model, self.details, weights=False)
         saved_at, first = -CHECKPOINT_SECONDS, progress.step
         started, pause_at = time.perf_counter() - progress.seconds, progress.seconds + pause_after
 
@@ -62,7 +77,7 @@ class Run:
                 raise self._diverged()
             self._measure()
             # Saved only now, when these weights are known to give a finite loss.
-            progress.seconds = time.perf_counter() - started
+            progress.seconds, progress.loss = time.perf_counter() - started, loss
             pauses = progress.seconds >= pause_at and progress.step > first
             if self.folder and (pauses or progress.seconds - saved_at >= CHECKPOINT_SECONDS):
                 best = {f"best/{name}": each for name, each in self.best.items()}
@@ -81,21 +96,60 @@ class Run:
         self.model.zero_grad()
         if self.config.recipe.keep == "best":
             self.model.load_state_dict(self.best)
+        self._write_trained()
 
-    def finish(self) -> None:
-        """Score the model on the test sample, and write it."""
+    def restore_trained(self, record: Record) -> None:
+        """Take up a run whose weights are written, and whose scoring did not end."""
+        assert self.folder is not None
+        self.model.load_state_dict(safetensors.torch.load(read_weights(self.folder, record)))
+        self.model.eval()
+        self.outcome = {key: record[key] for key in ("step", "seconds", "tables_sha256")}
+
+    def score(self) -> None:
+        """Score the model on the test sample, which finishes the run."""
+        if self.folder is None:
+            return
+        try:
+            metrics, scores = measures.final_scores(self.model, self.config)
+        except Exception as error:
+            error.add_note(
+                f"The trained model is in {self.folder}. Resume the run to score it, with lower "
+                "test_rows and decoded_rows if memory ran out."
+            )
+            raise
+        self.outcome["tables_sha256"][SCORES] = _write_table(self.folder / SCORES, scores)
+        record = self.details | self.outcome | {"metrics": metrics}
+        write_run(self.folder, self.model, record)
+        (self.folder / files.CHECKPOINT).unlink(missing_ok=True)
+
+    def _write_trained(self) -> None:
         if self.folder is None:
             return
         progress, keeps_best = self.progress, self.config.recipe.keep == "best"
-        metrics, scores = measures.final_scores(self.model, self.config)
-        write_csv(self.folder / SCORES, scores)
-        outcome = {
+        curves = _write_table(self.folder / CURVES, pd.DataFrame(progress.curves))
+        self.outcome = {
             "step": progress.best_step if keeps_best else progress.step,
             "seconds": round(progress.seconds, 1),
-            "metrics": metrics,
+            "tables_sha256": {CURVES: curves},
         }
-        write_run(self.folder, self.model, self.details | outcome)
-        (self.folder / files.CHECKPOINT).unlink(missing_ok=True)
+        write_run(self.folder, self.model, self.details | self.outcome)
+
+    def _check_same_loss(self, batches: Batches) -> None:
+        """A record cannot say what a user's hook computes, but the checkpoint's loss shows it."""
+        stored, batch = self.progress.loss, batches(self.progress.step)
+        if stored is None:
+            return
+        # Room for another processor's rounding.
+        tolerance = 5e-3 if self.conditions["precision"] == "bfloat16" else 1e-5
+        loss = self.learner.backward(batch)
+        if math.isclose(loss, stored, rel_tol=tolerance):
+            return
+        if self.learner.backward(batch) == loss:  # hooks that add noise cannot be compared
+            raise InputError(
+                f"The hooks are not those that this run had: they give a loss of {loss:.6g} at "
+                f"step {self.progress.step}, where it was {stored:.6g}. Attach the same ones, or "
+                "choose another folder."
+            )
 
     def _measure(self) -> None:
         """Take the snapshot and the curve points that are due at this step."""
@@ -140,3 +194,8 @@ class Run:
             newest = max(self._snapshot(self.progress.step).parent.glob("step-*"))
             message += f" The last good weights that were kept are in {newest}."
         return DivergedError(message)
+
+
+def _write_table(path: Path, table: pd.DataFrame) -> str:
+    """Write a table, and return its checksum."""
+    return table_checksum(read_bytes(write_csv(path, table)))

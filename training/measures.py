@@ -7,6 +7,8 @@ import pandas as pd
 from interp import Batch, Suite, Transformer, evaluate
 from interp.evaluation.decoding import MODES, decode_answers
 from interp.evaluation.scores import row_table, token_table
+from interp.execution import chunks
+from interp.execution.routes import Route
 from training.config import Config
 
 _CURVES = ["item_accuracy", "label_accuracy"]
@@ -45,22 +47,49 @@ def final_scores(model: Transformer, config: Config) -> tuple[dict[str, Any], pd
         for mode in MODES:
             rows = config.test_rows if mode == "teacher" else config.decoded_rows
             batch = _sample(model.suite, rows, lengths, "test")
-            decoded = list(decode_answers(model, batch, mode))
-            scores = row_table(model, batch, mode, decoded)
-            measured = [name for name in _SCORES if name in scores]
-            means = scores.groupby("task", sort=False)[measured].mean().round(6)
+            by_length, by_step = _totals(model, batch, mode)
+            by_task = by_length.groupby("task", sort=False).sum()
+            means = _means(by_task).round(6)
             metrics[split][mode] = {"all": means.mean().round(6).to_dict()} | means.to_dict("index")
             if mode != "free":
-                tokens = token_table(model, batch, mode, decoded)
-                for table, by, names in ((scores, "length", measured), (tokens, "step", _CURVES)):
-                    tables.append(_means_by(table, by, names).assign(lengths=split, mode=mode))
-    return metrics, pd.concat(tables)[["lengths", "mode", "task", "by", "at", *measured]]
+                for by, totals in {"length": by_length, "step": by_step}.items():
+                    table = _means(totals).round(4).reset_index()
+                    tables.append(table.assign(by=by, lengths=split, mode=mode))
+    return metrics, pd.concat(tables)[["lengths", "mode", "task", "by", "at", *means.columns]]
+
+
+def _totals(model: Transformer, batch: Batch, mode: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Sums of scores by task and length, and by task and step. Only one part's logits are held.
+
+    Hooks that took part in training cope with any rows, so a hooked model gets parts too.
+    """
+    by_length = by_step = None
+    for rows, part in chunks.split_batch(Route.CHUNKED, batch, chunks.TOKENS_PER_DECODING):
+        decoded = list(decode_answers(model, part, mode))
+        scores = row_table(model, part, mode, decoded).assign(row=rows)
+        by_length = _add_to_totals(by_length, scores, "length", _SCORES)
+        tokens = token_table(model, part, mode, decoded)
+        by_step = _add_to_totals(by_step, tokens.assign(row=rows[tokens["row"]]), "step", _CURVES)
+    return by_length, by_step
+
+
+def _add_to_totals(
+    totals: pd.DataFrame | None, table: pd.DataFrame, by: str, names: list[str]
+) -> pd.DataFrame:
+    """Totals by `task` and `at`, in the order in which they first occur in the batch."""
+    measured = [name for name in names if name in table]
+    lines = table[measured].astype(float)
+    lines = lines.assign(count=1, row=table["row"], task=table["task"], at=table[by])
+    if totals is not None:
+        lines = pd.concat([totals.reset_index(), lines])
+    groups = lines.groupby(["task", "at"])
+    sums = groups[[*measured, "count"]].sum()
+    return sums.assign(row=groups["row"].min()).sort_values(["row", "at"])
+
+
+def _means(totals: pd.DataFrame) -> pd.DataFrame:
+    return totals.drop(columns=["count", "row"]).div(totals["count"], axis=0)
 
 
 def _sample(suite: Suite, rows: int, lengths: tuple[int, int], purpose: str) -> Batch:
     return suite.sample(-(-rows // len(suite.tasks)), lengths, even_lengths=True, purpose=purpose)
-
-
-def _means_by(table: pd.DataFrame, by: str, names: list[str]) -> pd.DataFrame:
-    means = table.groupby(["task", table[by].rename("at")], sort=False)[names].mean()
-    return means.round(4).reset_index().assign(by=by)

@@ -17,10 +17,19 @@ from rich.console import Console
 from interp.errors import InputError, check_choice, check_type
 from interp.files import PathLike, as_path, make_folder
 from interp.limits import check_whole
-from interp.model.storage import RECORD, WEIGHTS, check_device, load
+from interp.model.storage import (
+    CURVES,
+    RECORD,
+    SCORES,
+    WEIGHTS,
+    check_device,
+    load,
+    read_table,
+    training_changes,
+)
 from training.api import resolve_config, train
 from training.config import Config, Source, is_file_name
-from training.folder import existing_run
+from training.folder import existing_run, is_finished
 from training.presets import PRESETS, TABLE_S2, TABLE_S3
 from training.recipes import Recipe
 
@@ -59,7 +68,11 @@ def sweep(
         line |= {"folder": str(folder), "status": "skipped", "error": ""}
         try:
             record = existing_run(folder, config, resume=(folder / RECORD).exists())
-            if record and record["weights_sha256"]:
+            if record and (changes := training_changes(record)):
+                raise InputError(f"{folder} holds a run with {changes}. Move it elsewhere.")
+            if record and is_finished(record):
+                for table in (CURVES, SCORES):
+                    read_table(folder, table, record)  # fails if it is damaged
                 if (folder / WEIGHTS).exists():
                     load(folder)  # fails if they are damaged
                 elif keep_weights:
@@ -119,7 +132,7 @@ def _trainers(
     if scheduler is not None:
         from training import cluster
 
-        with cluster.connect(scheduler) as client:
+        with cluster.connect(scheduler) as client, cluster.announcing_waits(client, scheduler):
             yield partial(cluster.train_on, client, options), processes or cluster.RUNS_AT_ONCE
         return
     check_device(options["device"])

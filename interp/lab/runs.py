@@ -9,18 +9,29 @@ from typing import Self
 import pandas as pd
 
 from interp.errors import InputError
-from interp.files import PathLike, as_path, from_csv, read_bytes
+from interp.files import PathLike, as_path, from_csv
 from interp.model import Transformer, load
-from interp.model.storage import CURVES, RECORD, SCORES, SHIPPED_RUNS, WEIGHTS, Record, read_record
+from interp.model.storage import (
+    CURVES,
+    RECORD,
+    SCORES,
+    SHIPPED_RUNS,
+    WEIGHTS,
+    Record,
+    read_record,
+    read_table,
+    training_changes,
+)
 
 RUN_KEYS = ["name", "recipe", "seed"]
+_TABLE_KEYS = {CURVES: ["step", "lengths", "task"], SCORES: ["lengths", "mode", "task", "by", "at"]}
 
 
 class Runs:
     """A sweep's folder, or by default the runs that ship with sortlens.
 
     Every table starts with `name`, `recipe` and `seed`. Runs with one name and recipe may be
-    pooled, so they must differ in their seeds alone.
+    pooled, so they must differ in their seeds alone: not in their hooks or frozen weights either.
     """
 
     def __init__(self, folder: PathLike | None = None) -> None:
@@ -98,6 +109,13 @@ class Runs:
         training = record["training"]
         key = (training["name"], training["recipe"]["name"], training["seed"])
         for other in (other for other in self.records if other[:2] == key[:2]):
+            changes = [training_changes(self.records[other]), training_changes(record)]
+            if changes[0] != changes[1]:
+                raise InputError(
+                    f"{self.folders[other]} was trained with {changes[0] or 'no changes'}, and "
+                    f"{path} with {changes[1] or 'no changes'}. They share a name and a recipe, "
+                    "but cannot be pooled. Move one to another folder."
+                )
             if other == key or _setting(self.records[other]) != _setting(record):
                 raise InputError(
                     f"{self.folders[other]} and {path} share a name and a recipe, but are not "
@@ -106,15 +124,27 @@ class Runs:
         self.records[key], self.folders[key] = record, path
 
     def _read(self, file: str) -> pd.DataFrame:
-        options = {"dtype": {"task": str}, "keep_default_na": False, "na_values": [""]}
-        tables = {}
-        for key, folder in self.folders.items():
-            content = read_bytes(folder / file)
-            if not content.endswith(b"\n"):
-                raise InputError(f"{folder / file} is cut short. Copy the folder again.")
-            tables[key] = pd.read_csv(io.BytesIO(content), **options)
+        tables = {
+            key: _parse_table(folder / file, read_table(folder, file, self.records[key]))
+            for key, folder in self.folders.items()
+        }
         table = pd.concat(tables, names=RUN_KEYS).reset_index(RUN_KEYS).reset_index(drop=True)
         return table.assign(task=table["task"].map(from_csv))
+
+
+def _parse_table(path: Path, content: bytes) -> pd.DataFrame:
+    """Format 1 has no checksums of its tables, so one may have been through a spreadsheet."""
+    numbers = dict.fromkeys(["item_accuracy", "label_accuracy"], float)
+    remedy = "Copy the folder again, and edit only a copy of the table."
+    options = {"dtype": numbers | {"task": str}, "keep_default_na": False, "na_values": [""]}
+    try:
+        table = pd.read_csv(io.BytesIO(content), **options)
+    except ValueError as error:
+        raise InputError(f"{path} is damaged ({str(error).strip()}). {remedy}") from None
+    for column in [*_TABLE_KEYS[path.name], *numbers]:
+        if column not in table:
+            raise InputError(f"{path} has no column {column!r} between commas. {remedy}")
+    return table
 
 
 def _setting(record: Record) -> list[object]:

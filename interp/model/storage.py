@@ -20,11 +20,12 @@ from interp.network.architecture import Architecture
 from interp.network.network import USER_HOOKS
 from interp.tasks import Suite
 
-FORMAT = 1
+FORMAT = 2
 RECORD = "run.json"
 WEIGHTS = "model.safetensors"
 CURVES = "curves.csv"
 SCORES = "scores.csv"
+_SEAL = "record_sha256"
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the artifacts inside the package, and a checkout beside it.
@@ -43,21 +44,7 @@ def load(model: PathLike, device: str | torch.device = "cpu") -> Transformer:
     """
     folder = find_run(model)
     record = read_record(folder)
-    if record["weights_sha256"] is None:
-        raise InputError(
-            f"The run in {folder} has not finished. Continue it with: "
-            f'sortlens train --resume --out "{folder}"'
-        )
-    if not (folder / WEIGHTS).exists():
-        raise InputError(
-            f"{folder} has a run's results but no {WEIGHTS}. Train it into another folder."
-        )
-    content = read_bytes(folder / WEIGHTS)
-    if checksum(content) != record["weights_sha256"]:
-        raise InputError(
-            f"{folder / WEIGHTS} is not the file that {RECORD} describes: it is cut short, "
-            "damaged or from another run. Copy the folder again."
-        )
+    content = read_weights(folder, record)
     try:
         loaded = Transformer(Suite(**record["suite"]), Architecture(**record["architecture"]))
         loaded.load_state_dict(safetensors.torch.load(content))
@@ -116,6 +103,17 @@ def made_under(record: Record) -> str:
     return record.get("made_under", USER_HOOKS if was_hooked else "")
 
 
+def training_changes(record: Record) -> str:
+    """What a run's training had beyond its configuration, in words, or "" for a plain run."""
+    conditions = record.get("conditions", {})
+    changes = [made_under(record)]
+    if conditions.get("hook_sites"):
+        changes.append(f"hooks at {', '.join(conditions['hook_sites'])}")
+    if conditions.get("frozen"):
+        changes.append(f"frozen {', '.join(conditions['frozen'])}")
+    return "; ".join(filter(None, changes))
+
+
 def list_models() -> pd.DataFrame:
     """The shipped models. Accuracies are teacher-forced, on lengths longer than in training."""
     rows: dict[str, dict[str, Any]] = {}
@@ -157,15 +155,70 @@ def read_record(folder: Path) -> Record:
     try:
         record = json.loads(read_bytes(path))
         version = record["format"]
-        if version == FORMAT:
-            return {
-                key: record[key] for key in ("suite", "architecture", "weights_sha256")
-            } | record
+        if version not in range(1, FORMAT + 1):
+            raise InputError(
+                f"{path} has format {version!r}, and this release reads 1 to {FORMAT}. "
+                "Upgrade sortlens."
+            )
+        required = {key: record[key] for key in ("suite", "architecture", "weights_sha256")}
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error!r}). Copy the folder again.") from None
-    raise InputError(
-        f"{path} has format {version!r}, and this release reads {FORMAT}. Upgrade sortlens."
-    )
+    is_sealed = version > 1 or _SEAL in record
+    if is_sealed and record.get(_SEAL) != _record_checksum(record):
+        raise InputError(
+            f"{path} was edited or damaged: its checksum differs. "
+            "Undo the edit, or copy the folder again."
+        )
+    return required | record
+
+
+def record_text(record: Record) -> str:
+    """A record as it is stored: in today's format, with its checksum."""
+    record = json.loads(json.dumps(record | {"format": FORMAT}, allow_nan=False))
+    return json.dumps(record | {_SEAL: _record_checksum(record)}, indent=1) + "\n"
+
+
+def _record_checksum(record: Record) -> str:
+    """Of the values, so that other spacing or line ends do no harm."""
+    values = {key: value for key, value in record.items() if key != _SEAL}
+    return checksum(json.dumps(values, sort_keys=True).encode())
+
+
+def read_weights(folder: Path, record: Record) -> bytes:
+    if record["weights_sha256"] is None:
+        raise InputError(
+            f"The run in {folder} has not finished. Continue it with: "
+            f'sortlens train --resume --out "{folder}"'
+        )
+    if not (folder / WEIGHTS).exists():
+        raise InputError(
+            f"{folder} has a run's results but no {WEIGHTS}. Train it into another folder."
+        )
+    content = read_bytes(folder / WEIGHTS)
+    if checksum(content) != record["weights_sha256"]:
+        raise InputError(
+            f"{folder / WEIGHTS} is not the file that {RECORD} describes: it is cut short, "
+            "damaged or from another run. Copy the folder again."
+        )
+    return content
+
+
+def read_table(folder: Path, name: str, record: Record) -> bytes:
+    """The content of a finished run's CSV file, checked as far as its record allows."""
+    content, expected = read_bytes(folder / name), record.get("tables_sha256", {}).get(name)
+    if not content.endswith(b"\n"):
+        raise InputError(f"{folder / name} is cut short. Copy the folder again.")
+    if expected not in (None, table_checksum(content)):
+        raise InputError(
+            f"{folder / name} is not the table that {RECORD} describes: it is cut short, edited "
+            "or from another run. Copy the folder again, and edit only a copy of the table."
+        )
+    return content
+
+
+def table_checksum(content: bytes) -> str:
+    """Git and Windows change line ends, so they do not count."""
+    return checksum(content.replace(b"\r\n", b"\n"))
 
 
 def write_run(
@@ -187,7 +240,7 @@ def write_run(
         **({"made_under": hooks} if hooks else {}),
         **(details or {}),
     }
-    write_atomically(folder / RECORD, json.dumps(record, indent=1, allow_nan=False) + "\n")
+    write_atomically(folder / RECORD, record_text(record))
 
 
 def weight_bytes(model: Transformer) -> bytes:

@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -165,3 +166,20 @@ def test_runs_can_leave_out_a_recipe():
     runs = interp.Runs()
     assert set(runs.without("exact").metrics["recipe"]) == set(runs.metrics["recipe"]) - {"exact"}
     assert "exact" in set(runs.table["recipe"])
+
+
+def test_a_sweep_says_that_it_waits_for_workers(tmp_path, capsys):
+    distributed = pytest.importorskip("distributed")
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())  # Dask draws from the global generator
+        background = stack.enter_context(ThreadPoolExecutor())
+        local = stack.enter_context(
+            distributed.LocalCluster(n_workers=0, threads_per_worker=1, processes=False, **options)
+        )
+        sweep = background.submit(
+            training.sweep, tiny(steps=1), [0], tmp_path, scheduler=local.scheduler_address
+        )
+        wait_for(lambda: "waiting for them" in capsys.readouterr().err, seconds=20)
+        local.scale(1)
+        assert sweep.result(timeout=120)["status"].tolist() == ["trained"]

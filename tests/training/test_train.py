@@ -29,7 +29,7 @@ def test_a_small_model_learns_and_its_folder_tells_the_story(tmp_path):
     assert not model.training
 
     record = json.loads((tmp_path / "run.json").read_text())
-    assert (record["format"], record["training"]["seed"], record["step"]) == (1, 0, 500)
+    assert (record["format"], record["training"]["seed"], record["step"]) == (2, 0, 500)
     assert record["versions"]["torch"].startswith(torch.__version__.split("+")[0])
     recorded = record["metrics"]["training"]["free"]["all"]["item_accuracy"]
     assert recorded == pytest.approx(accuracy, abs=0.05)
@@ -65,7 +65,7 @@ def test_a_run_interrupted_at_any_write_resumes_to_the_same_files(tmp_path, monk
     monkeypatch.setattr(os, "fsync", interrupt)
     train(config, out=tmp_path / "whole")
     writes = -countdown - 1
-    assert writes == 1 + 4 + 3 + 3  # the record, checkpoints, curves, and the final files
+    assert writes == 1 + 4 + 3 + 6  # the record, checkpoints, curves, and the final files
     for write in range(1, writes + 1):
         countdown, folder = write, tmp_path / str(write)
         with pytest.raises(KeyboardInterrupt):

@@ -9,6 +9,7 @@ import torch
 
 import interp
 from interp import InputError
+from interp.model.storage import read_record, record_text
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -27,9 +28,10 @@ def test_a_saved_model_loads_whole(make_model, other_suite, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "run.json"]
 
 
-def test_format_1_always_loads_and_gives_the_same_logits():
-    expected = safetensors.torch.load_file(FIXTURES / "format-1-logits.safetensors")
-    model = interp.load(FIXTURES / "format-1")
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_every_format_always_loads_and_gives_the_same_logits(name):
+    expected = safetensors.torch.load_file(FIXTURES / f"{name}-logits.safetensors")
+    model = interp.load(FIXTURES / name)
     torch.testing.assert_close(model(expected["tokens"]), expected["logits"], atol=1e-5, rtol=1e-4)
 
 
@@ -68,6 +70,10 @@ def edit_record(folder, **changes):
     (folder / "run.json").write_text(json.dumps(record | changes))
 
 
+def rewrite_record(folder, **changes):
+    (folder / "run.json").write_text(record_text(read_record(folder) | changes))
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -76,9 +82,12 @@ def edit_record(folder, **changes):
         (lambda f: (f / "run.json").write_text('{"format": 1, "su'), "is damaged"),
         (lambda f: (f / "run.json").write_text("[]"), "is damaged"),
         (lambda f: (f / "run.json").unlink(), "not a run folder"),
-        (lambda f: edit_record(f, format=2), "Upgrade sortlens"),
-        (lambda f: edit_record(f, architecture={"d_model": 48}), "does not describe"),
-        (lambda f: edit_record(f, weights_sha256=None), "--resume"),
+        (lambda f: edit_record(f, format=3), "Upgrade sortlens"),
+        (lambda f: edit_record(f, format=1), "was edited"),
+        (lambda f: edit_record(f, record_sha256=None), "was edited"),
+        (lambda f: edit_record(f, made_under="nothing"), "was edited"),
+        (lambda f: rewrite_record(f, architecture={"d_model": 48}), "does not describe"),
+        (lambda f: rewrite_record(f, weights_sha256=None), "--resume"),
     ],
 )
 def test_a_damaged_folder_is_refused(folder, damage, message):

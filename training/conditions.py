@@ -1,0 +1,137 @@
+"""What a run depends on beyond its configuration, and what resuming it must keep."""
+
+import platform
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from interp import Transformer
+from interp.errors import InputError
+from interp.limits import THREADS, check_size, check_whole
+from interp.model.storage import Record, check_device, checksum, library_versions, weight_bytes
+from interp.network.network import USER_HOOKS
+from interp.network.points import hook_tables, is_hooked
+from interp.seeds import stream
+from training.config import Config
+from training.folder import CHECKPOINT, frozen_in_checkpoint
+from training.learner import choose_precision
+
+Conditions = dict[str, Any]
+
+# Torch's kernels draw weights that differ by about 1e-7 of their size.
+_SKETCH_TOLERANCE = 1e-5
+
+
+def current_conditions(
+    config: Config,
+    model: Transformer,
+    device: str | torch.device,
+    threads: int | None,
+    snapshot_every: int | None,
+) -> Conditions:
+    """What else a run's exact weights, or its time, depend on."""
+    for name, value in {"threads": threads, "snapshot_every": snapshot_every}.items():
+        check_whole(name, 1 if value is None else value)
+    check_size("The threads", threads or 1, THREADS, "Use no more than there are cores.")
+    modules = [("every module", None), *model.named_modules()]
+    return {
+        "device": str(check_device(device)),
+        "precision": choose_precision(config.recipe.precision, check_device(device)),
+        "dtype": str(model.cfg.dtype),
+        "threads": threads or torch.get_num_threads(),
+        "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "initial_weights_sha256": checksum(weight_bytes(model)),
+        "initial_weights_sketch": _sketch(model),
+        "frozen": [name for name, weight in model.named_parameters() if not weight.requires_grad],
+        "hooked": is_hooked(model),
+        "intervention": model.intervention,
+        "hook_sites": [name or "the model" for name, module in modules if any(hook_tables(module))],
+        "snapshot_every": snapshot_every,
+    }
+
+
+def resumed_conditions(
+    folder: Path, record: Record, now: Conditions, model: Transformer, device_was_given: bool
+) -> Conditions:
+    """The conditions that a run began with. Only its snapshots and its hardware may change."""
+    before = record["conditions"]
+    check_same_interventions(before, now)
+    _check_same_start(folder, record, now)
+    conditions = now | before  # format 1 lacks some keys
+    if "frozen" not in before:
+        conditions["frozen"] = frozen_in_checkpoint(folder, model, unknown=now["frozen"])
+    for name in now["frozen"]:
+        if name not in conditions["frozen"]:
+            raise InputError(f"This run trains {name}, which is now frozen. Unfreeze it to resume.")
+
+    conditions["snapshot_every"] = now["snapshot_every"] or before["snapshot_every"]
+    if device_was_given:
+        conditions["device"] = now["device"]
+    if now["processor"] != before["processor"]:
+        conditions["resumed_on"] = sorted({*before.get("resumed_on", []), now["processor"]})
+    return conditions
+
+
+def check_same_interventions(before: Conditions, now: Conditions) -> None:
+    if "intervention" not in before and before["hooked"] and now["hooked"]:
+        warnings.warn(
+            "This run's record does not say which hooks it began with, so they cannot be compared "
+            f"with today's: {_interventions(now)}.",
+            stacklevel=2,
+        )
+    elif _interventions(before) != _interventions(now):
+        raise InputError(
+            f"This run began under {_interventions(before)}, and would go on under "
+            f"{_interventions(now)}. Pass model= with the hooks that it had, or choose another "
+            "folder."
+        )
+
+
+def _interventions(conditions: Conditions) -> str:
+    if not conditions["hooked"]:
+        return "no hooks"
+    words, sites = conditions.get("intervention", USER_HOOKS), conditions.get("hook_sites")
+    return f"{words} at {', '.join(sites)}" if sites else words
+
+
+def _check_same_start(folder: Path, record: Record, now: Conditions) -> None:
+    before = record["conditions"]
+    if before.get("dtype", now["dtype"]) != now["dtype"]:
+        raise InputError(
+            f"This run's weights are {before['dtype']}, not {now['dtype']}. "
+            "Pass the model= that it had."
+        )
+    if before["initial_weights_sha256"] == now["initial_weights_sha256"]:
+        return
+    if "initial_weights_sketch" in before:
+        distance = np.subtract(before["initial_weights_sketch"], now["initial_weights_sketch"])
+        if np.abs(distance).max() < _SKETCH_TOLERANCE:
+            return
+    elif _has_other_kernels(record, now):
+        # Format 1 cannot tell other kernels from another model. Its checkpoint holds every weight.
+        if (folder / CHECKPOINT).exists():
+            return
+        raise InputError(
+            f"The run in {folder} began on another processor or release of torch, and has no "
+            "checkpoint. Nothing is lost if you train it again into another folder."
+        )
+    raise InputError("This run began from other weights. Pass the model= that it had.")
+
+
+def _has_other_kernels(record: Record, now: Conditions) -> bool:
+    before = record["conditions"]["processor"], record["versions"]["torch"]
+    return before != (now["processor"], library_versions()["torch"])
+
+
+def _sketch(model: Transformer) -> list[float]:
+    """A few random projections of the weights. Unlike a checksum, they survive rounding."""
+    rng, totals = stream(0, "sketch"), np.zeros(4)
+    for _, weight in sorted(model.state_dict().items()):
+        values = weight.float().cpu().numpy().ravel()
+        for index in range(len(totals)):
+            projection = (values * (rng.random(len(values), np.float32) - 0.5)).sum(dtype=float)
+            totals[index] += projection / np.sqrt(len(values))
+    return np.nan_to_num(totals).tolist()
