@@ -91,12 +91,16 @@ def cannot_write(path: Path, error: OSError) -> InputError:
 
 
 def write_csv(path: PathLike, table: pd.DataFrame) -> Path:
-    """Write a table. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    return write_atomically(path, csv_bytes(table))
+
+
+def csv_bytes(table: pd.DataFrame) -> bytes:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     table = with_index_as_columns(table)
     for name in table.select_dtypes(exclude=["number", "bool"]):
         table[name] = table[name].astype(object).map(_as_text)
     text = table.rename(columns=_as_text).to_csv(index=False, float_format="%.6g")
-    return write_atomically(path, text)
+    return text.encode()
 
 
 def with_index_as_columns(table: pd.DataFrame | pd.Series) -> pd.DataFrame:

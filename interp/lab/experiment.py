@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import pkgutil
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -38,10 +39,21 @@ class Experiment:
         return [name for name in _INPUTS if name in inspect.signature(self.function).parameters]
 
     def run(self, model: Transformer | None, runs: Runs | None, seed: int) -> dict[str, Any]:
-        """Its results, by name. It gets its own copy of the model, without hooks."""
+        """Its results, by name. It gets its own copy of the model, which must have no hooks."""
+        if model is not None and "model" in self.needs:
+            check_unhooked(model)
         inputs = {"model": model and model.copy(), "runs": runs, "seed": seed}
         results = self.function(**{name: inputs[name] for name in self.needs})
         return dict(results) if isinstance(results, Mapping) else {self.name: results}
+
+
+def check_unhooked(model: Transformer) -> None:
+    """A copy has no hooks, so its results would pass for those of the hooked model."""
+    if model.intervention != "none":
+        raise InputError(
+            f"Experiments get a copy of the model, which would lose {model.intervention}. "
+            "Intervene inside the experiment, or pass model.copy() to measure it without."
+        )
 
 
 def experiment(function: Callable[..., Any]) -> Experiment:
@@ -78,6 +90,10 @@ def import_file(path: PathLike) -> ModuleType:
     # Like a script, it may import the files beside it, now or when an experiment runs.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
+    # The command line has imported these two already, before that folder was on the path.
+    for package in filter(None, map(sys.modules.get, ["experiments", "training"])):
+        if isinstance(getattr(package, "__path__", None), list):
+            package.__path__ = pkgutil.extend_path(package.__path__, package.__name__)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -1,39 +1,28 @@
 """Run experiments, and write their tables, their figures and one page that needs no network."""
 
 import base64
-import json
-import re
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import joblib
 import matplotlib.figure
 import pandas as pd
 
 from interp.errors import InputError
-from interp.files import (
-    PathLike,
-    as_path,
-    claim,
-    holds_files,
-    read_bytes,
-    with_index_as_columns,
-    write_atomically,
-    write_csv,
-)
+from interp.files import PathLike, as_path, claim, csv_bytes, with_index_as_columns
 from interp.lab.claims import Verdict
-from interp.lab.experiment import Experiment
+from interp.lab.experiment import Experiment, check_unhooked
+from interp.lab.report_folder import PAGE, ReportFolder, earlier_files
 from interp.lab.runs import Runs
+from interp.lab.workers import run_in_order
 from interp.limits import check_whole
 from interp.model import Transformer
 from interp.model.storage import checksum, library_versions, weight_bytes
 from interp.views import AttentionView, html, style
 from interp.views.attention import circuitsvis_bundle
 
-MANIFEST = "report.json"
 _LINES_SHOWN = 200
 
 
@@ -52,6 +41,7 @@ def write_report(
     `runs` defaults to the shipped ones. A report that is already in `out` is replaced. If an
     experiment fails, those that are done are still written, and the page says where it stopped.
     With more `processes`, that many experiments run at once, each in a process of its own.
+    A model under hooks or interventions is refused: intervene inside the experiment.
     """
     chosen = [experiments] if isinstance(experiments, Experiment) else list(experiments)
     if not chosen or len({each.name for each in chosen}) < len(chosen):
@@ -60,10 +50,12 @@ def write_report(
     if model is None and "model" in needs:
         raise InputError("An experiment takes a model. Pass one.")
     model = model if "model" in needs else None
+    if model is not None:
+        check_unhooked(model)
     runs = (runs or Runs()) if "runs" in needs else None
     folder, processes = as_path(out), min(check_whole("processes", processes), len(chosen))
-    _earlier_files(folder)  # before the lock adds a file to someone's folder
-    with claim(folder), closing(_results(chosen, (model, runs, seed), processes)) as results:
+    earlier_files(folder)  # before the lock adds a file to someone's folder
+    with claim(folder), closing(run_in_order(chosen, (model, runs, seed), processes)) as results:
         report = _Report(folder, model, runs, seed)
         try:
             for each in chosen:
@@ -73,30 +65,17 @@ def write_report(
         finally:
             if report.sections:
                 report.finish(left_out=[each.name for each in chosen[len(report.sections) :]])
-    return folder / "index.html"
-
-
-def _results(
-    experiments: list[Experiment], inputs: tuple, processes: int
-) -> Generator[dict[str, Any], None, None]:
-    """In order. Nothing starts until the first is asked for."""
-    if processes == 1:
-        yield from (each.run(*inputs) for each in experiments)
-    else:
-        pool = joblib.Parallel(processes, return_as="generator", batch_size=1, max_nbytes=None)
-        yield from pool(joblib.delayed(each.run)(*inputs) for each in experiments)
+    return folder / PAGE
 
 
 class _Report:
     def __init__(
         self, folder: Path, model: Transformer | None, runs: Runs | None, seed: int
     ) -> None:
-        self.folder, self.earlier = folder, _earlier_files(folder)
         self.sections: list[dict[str, Any]] = []
-        self.files: list[str] = []
         self.verdicts: list[tuple[Verdict, str]] = []
         self.about = {
-            "model": model and model.cfg.model_name,
+            "model": model and _name(model),
             "weights_sha256": model and checksum(weight_bytes(model)),
             "runs": runs and len(runs.records),
             "recipes": _recipes(runs) if runs else [],
@@ -104,8 +83,7 @@ class _Report:
             "seed": seed,
             "versions": library_versions(),
         }
-        if not self.earlier:  # a folder that cannot be written fails now, before the work
-            self._write_manifest()
+        self.folder = ReportFolder(folder, self.about)
 
     def add(self, experiment: Experiment, results: dict[str, Any]) -> None:
         title, *paragraphs = experiment.paragraphs
@@ -117,7 +95,7 @@ class _Report:
         has_heads = any(part["kind"] == "heads" for each in self.sections for part in each["parts"])
         self.verdicts.sort(key=lambda each: each[0].claim.number)
         if self.verdicts:
-            write_csv(self.folder / self._new_file("verdicts", "all", "csv"), self._verdict_table())
+            self.folder.add("verdicts", "all", "csv", csv_bytes(self._verdict_table()))
         page = html.render(
             "report.html",
             about=self.about,
@@ -126,14 +104,7 @@ class _Report:
             verdicts=self.verdicts,
             bundle=has_heads and circuitsvis_bundle(),
         )
-        write_atomically(self.folder / "index.html", page)
-        if left_out:
-            return
-        # An earlier report's leftovers would pass for this one's results.
-        for name in set(self.earlier) - set(self.files):
-            (self.folder / name).unlink(missing_ok=True)
-        self.earlier = []
-        self._write_manifest()
+        self.folder.publish(page, is_complete=not left_out)
 
     def _verdict_table(self) -> pd.DataFrame:
         return pd.DataFrame(
@@ -152,12 +123,11 @@ class _Report:
             table = self._write(experiment, f"claim {result.claim.number} by seed", result.table)
             return table | {"kind": "verdict", "verdict": result}
         if isinstance(result, pd.DataFrame | pd.Series):
-            file = self._new_file(experiment.name, name, "csv")
-            write_csv(self.folder / file, result)
+            file = self.folder.add(experiment.name, name, "csv", csv_bytes(result))
             return {"kind": "table", "name": name, "file": file, "content": _cells(result)}
         if isinstance(result, matplotlib.figure.Figure):
-            file, image = self._new_file(experiment.name, name, "png"), style.render(result, "png")
-            write_atomically(self.folder / file, image)
+            image = style.render(result, "png")
+            file = self.folder.add(experiment.name, name, "png", image)
             return {
                 "kind": "figure",
                 "name": name,
@@ -165,47 +135,23 @@ class _Report:
                 "content": base64.b64encode(image).decode(),
             }
         if isinstance(result, AttentionView):
-            write_csv(self.folder / self._new_file(experiment.name, name, "csv"), result.maps.table)
+            self.folder.add(experiment.name, name, "csv", csv_bytes(result.maps.table))
             return {"kind": "heads", "content": result}
         raise InputError(
             f"{experiment.name} returned a {type(result).__name__} as {name!r}. "
             "Return tables, numbers, matplotlib figures, attention views, verdicts or text."
         )
 
-    def _new_file(self, section: str, name: str, suffix: str) -> str:
-        stem = f"{_slug(section)}/{_slug(name)}"
-        while f"{stem}.{suffix}" in self.files:
-            stem += "_"
-        self.files.append(f"{stem}.{suffix}")
-        self._write_manifest()
-        return self.files[-1]
 
-    def _write_manifest(self) -> None:
-        files = sorted({*self.files, *self.earlier})
-        write_atomically(
-            self.folder / MANIFEST, json.dumps(self.about | {"files": files}, indent=1)
-        )
+def _name(model: Transformer) -> str:
+    """The weights' checksum does not show a change to the code, so the name does."""
+    changes = "; ".join(map(str, model.changes()))
+    return f"{model.cfg.model_name} ({changes})" if changes else model.cfg.model_name
 
 
 def _recipes(runs: Runs) -> list[str]:
     budgets = runs.table[["recipe", "steps"]].drop_duplicates().sort_values("steps")
     return [f"{recipe} for {steps:,} steps" for recipe, steps in budgets.to_numpy()]
-
-
-def _earlier_files(folder: Path) -> list[str]:
-    if not holds_files(folder):
-        return []
-    try:
-        names = json.loads(read_bytes(folder / MANIFEST))["files"]
-        return [name for name in names if re.fullmatch(r"[\w-]+/[\w-]+\.(csv|png)", name)]
-    except (ValueError, KeyError, TypeError):
-        raise InputError(
-            f"{folder} holds files that are not a report. Choose a new or empty folder."
-        ) from None
-
-
-def _slug(name: str) -> str:
-    return re.sub(r"[^\w-]+", "-", name.casefold()).strip("-")[:80] or "result"
 
 
 def _cells(table: pd.DataFrame | pd.Series) -> dict[str, Any]:

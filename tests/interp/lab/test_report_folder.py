@@ -1,0 +1,100 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+import interp
+from interp import InputError
+
+RELEASED = Path(__file__).parents[2] / "fixtures/released-report"
+
+
+@interp.experiment
+def first(seed):
+    return seed
+
+
+@interp.experiment
+def second(seed):
+    return seed
+
+
+def contents(folder):
+    paths = (path for path in folder.rglob("?*.*") if path.name != ".lock")
+    return {path.relative_to(folder).as_posix(): path.read_text() for path in paths}
+
+
+@pytest.mark.parametrize("manifest", ['{"files": ["data/raw.csv"]}', '["files"]', "3", "{"])
+def test_a_folder_with_another_programs_manifest_is_left_alone(tmp_path, manifest):
+    (tmp_path / "data").mkdir()
+    mine = {"report.json": manifest, "data/raw.csv": "1", "index.html": "mine"}
+    for name, text in mine.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match="not a report"):
+        interp.write_report(first, None, tmp_path)
+    assert contents(tmp_path) == mine
+
+
+def test_a_released_report_is_replaced_and_a_users_file_in_it_is_not(tmp_path):
+    folder = shutil.copytree(RELEASED, tmp_path / "report")
+    (folder / "first").mkdir()
+    (folder / "first/first.csv").write_text("mine")
+    page = interp.write_report(first, None, folder, seed=5)
+    tables = {name: text.split() for name, text in contents(folder).items() if ".csv" in name}
+    assert tables == {"first/first.csv": ["mine"], "first/first_.csv": ["first", "5"]}
+    assert "first/first_.csv" in page.read_text()
+
+
+def test_at_no_moment_does_a_page_link_to_another_reports_tables(tmp_path, monkeypatch):
+    interp.write_report([first, second], None, tmp_path, seed=1)
+    before, moments = contents(tmp_path), []
+
+    def check_still_whole(experiment):
+        assert contents(tmp_path) == before
+
+    monkeypatch.setattr(os, "fsync", lambda _: moments.append(contents(tmp_path)))
+    interp.write_report([first, second], None, tmp_path, seed=2, on_start=check_still_whole)
+    assert len(moments) > 3
+    for files in [*moments, contents(tmp_path)]:
+        seeds = {files[f"{name}/{name}.csv"].split()[1] for name in ("first", "second")}
+        if "index.html" in files:
+            assert all(f"Samples have seed {seed}." in files["index.html"] for seed in seeds)
+
+
+def test_a_report_inside_an_intervention_is_refused(model, tmp_path):
+    @interp.experiment
+    def width(model):
+        return model.cfg.d_model
+
+    with interp.ablate(model, "L0H0"):
+        with pytest.raises(InputError, match="would lose zero ablation of L0H0"):
+            interp.write_report(width, model, tmp_path)
+        with pytest.raises(InputError, match="would lose"):
+            width.run(model, None, 0)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_killed_report_leaves_no_process(tmp_path):
+    script = f"""
+import time, interp
+def slow():
+    print("started", flush=True)
+    time.sleep(600)
+def quick():
+    return 1
+interp.write_report(map(interp.experiment, [slow, quick]), None, {str(tmp_path)!r}, processes=2)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as report:
+        assert report.stdout.readline().strip() == b"started"
+        children = psutil.Process(report.pid).children(recursive=True)
+        report.kill()
+    _, listed = psutil.wait_procs(children, timeout=30)
+    running = [child for child in listed if child.status() != psutil.STATUS_ZOMBIE]
+    for child in running:
+        child.kill()
+    assert len(children) >= 2
+    assert running == []
