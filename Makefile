@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check
 
-.PHONY: report test lint test-tl39 test-wheel benchmarks runs
+.PHONY: report test lint test-tl39 test-lowest test-wheel benchmarks runs
 
 report: .venv/installed
 	$(BIN)/sortlens report --out reports/main
@@ -22,6 +22,9 @@ test-tl39: .venv/installed-dev
 	PYTHONPATH=.tl39 $(BIN)/python -c "from transformer_lens import HookedTransformer"
 	PYTHONPATH=.tl39 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 \
 		tests/interp/model tests/interp/interventions tests/interp/analyses/test_attribution.py
+
+test-lowest:
+	PYTHON=$(PYTHON) bash .ci/lowest
 
 test-wheel:
 	PYTHON=$(PYTHON) bash .ci/wheel
