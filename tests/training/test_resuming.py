@@ -139,7 +139,7 @@ def test_a_run_whose_scoring_fails_loads_and_can_be_scored_on_fewer_rows(tmp_pat
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [(b'step\\": 1', b'step\\": 5'), (b"0.attn.W_Q/exp_avg_sq", b"0.attn.W_Q/exp_avg_sr")],
+    [(b'step\\": 1', b'step\\": 5'), (b"W_U/exp_avg_sq", b"W_U/exp_avg_sr")],
 )
 def test_an_edited_checkpoint_is_refused(tmp_path, old, new):
     path = pause(tmp_path) / "checkpoint.safetensors"

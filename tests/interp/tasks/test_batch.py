@@ -15,6 +15,7 @@ EDITS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The inplace keyword")
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_in_place_is_refused_whole_sliced_and_paired(model, batch, edit):
     source = model.suite.pairs(batch, "label").source
@@ -40,9 +41,8 @@ def test_a_source_that_is_edited_after_pairing_is_refused(model, batch):
 def test_an_added_column_reaches_slices_and_activations(model, batch):
     batch.meta["mine"] = pd.Categorical(100 * batch.meta["row"] + batch.meta["pos"])
     meta = interp.collect(model, batch[[20, 2, 20]], "hook_embed", "input").meta
-    assert (
-        meta["mine"].tolist() == (np.array([2000, 200, 2000])[meta["row"]] + meta["pos"]).tolist()
-    )
+    expected = np.array([2000, 200, 2000])[meta["row"]] + meta["pos"]
+    assert meta["mine"].tolist() == expected.tolist()
 
 
 def test_meta_follows_the_tokens_through_an_edit_and_back(batch):
