@@ -68,8 +68,10 @@ def _totals(model: Transformer, batch: Batch, mode: str) -> tuple[pd.DataFrame, 
         decoded = list(decode_answers(model, part, mode))
         scores = row_table(model, part, mode, decoded).assign(row=rows)
         by_length = _add_to_totals(by_length, scores, "length", _SCORES)
-        tokens = token_table(model, part, mode, decoded)
-        by_step = _add_to_totals(by_step, tokens.assign(row=rows[tokens["row"]]), "step", _CURVES)
+        if mode != "free":  # which has no table by step
+            tokens = token_table(model, part, mode, decoded)
+            tokens["row"] = rows[tokens["row"]]
+            by_step = _add_to_totals(by_step, tokens, "step", _CURVES)
     return by_length, by_step
 
 

@@ -20,6 +20,7 @@ Length = int | tuple[int, int]
 class Suite(SuiteDefinition):
     """The defaults are the paper's. Among `tasks`, a name stands for one of the paper's six.
 
+    >>> from interp import Task
     >>> suite = Suite(tasks=["copy", Task(name="by_texture", keys=["texture"])])
     >>> suite.sample(3, length=5, seed=0).tokens.shape
     torch.Size([6, 14])
