@@ -1,3 +1,5 @@
+from sklearn.linear_model import LogisticRegression
+
 import interp
 from experiments.samples import of_length_30
 
@@ -10,6 +12,7 @@ def cross_decoding(model: interp.Transformer, seed: int) -> dict:
     read the grouping feature from the output items of 150 sequences under one task. On 50 other
     sequences it is then scored on each grouping feature under each task that groups. Beside it are
     the same probe on the input embedding and on an untrained model, a control task, and chance.
+    As in the paper, the activations are not standardised.
     """
     grouping = {task.name: task.group_by for task in model.suite.tasks if task.group_by}
     if not grouping:
@@ -18,7 +21,9 @@ def cross_decoding(model: interp.Transformer, seed: int) -> dict:
     acts = interp.collect(model, batch, "blocks.0.hook_resid_post", role="output")
     task, feature = next(iter(grouping.items()))
     tests = [(name, target) for target in dict.fromkeys(grouping.values()) for name in grouping]
-    scores = interp.cross_decode(acts, train=(task, feature), test=tests, seed=seed)
+    # The authors' estimator, on the activations as they are. Our default would standardise them.
+    unscaled = LogisticRegression(C=1.0, max_iter=2_000)
+    scores = interp.cross_decode(acts, (task, feature), tests, estimator=unscaled, seed=seed)
     return {
         f"a probe for {feature}, trained under {task}": interp.plot_probes(scores),
         "scores": scores,

@@ -1,41 +1,122 @@
-"""Activations as a matrix, with a line of `batch.meta` for each of its rows."""
+"""Activations as data: a matrix, a table with a line for each of its rows, and their baselines."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Float, Int
 
-from interp import limits
+from interp.analyses import activation_files
+from interp.analyses.alignment import aligned, differing_columns
+from interp.analyses.baselines import (
+    Baselines,
+    Source,
+    changed_sources,
+    checked_sources,
+    transformed,
+)
+from interp.analyses.matrices import as_matrix
 from interp.errors import InputError, check_choice, check_choices, check_type
-from interp.execution.recording import record, record_chunks
+from interp.files import PathLike
 from interp.model import Transformer
-from interp.model.sites import Site, SiteNames, find_sites
-from interp.network.hook_names import is_attention_map
-from interp.network.network import check_batch, require_stock
-from interp.tasks import Batch, Roles, Suite
+from interp.tasks import Batch, Suite
+
+# A baseline's name becomes a column of a probe's scores, beside these.
+_SCORE_COLUMNS = frozenset(
+    {"task", "target", "accuracy", "r2", "low", "high", "chance", "control", "probe", "left_out"}
+    | {"train_task", "train_target", "train_tokens", "test_tokens", "site", "role", "intervention"}
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Activations:
-    """`model` is a copy without hooks, from which probes take their baselines."""
+    """Made by `collect`, `collect_text`, `from_arrays` or `load`, and changed with `map`.
+
+    Attributes:
+        values: A row for each line of `meta`.
+        meta: What is known about each row.
+        site: Where the values were read.
+        model: A copy, without hooks, of the sortlens model that they came from, if there is one.
+        batch: What that model was run on.
+        intervention: What was being done to the model.
+        group: The column whose rows a split keeps together.
+        item: The column that says what a row is, for a control task, or None.
+        suite: The suite whose features `meta` holds, or None.
+    """
 
     values: Float[np.ndarray, "token unit"]
     meta: pd.DataFrame
     site: str
-    model: Transformer = field(kw_only=True)
-    batch: Batch | None = field(kw_only=True)
+    model: Transformer | None = field(default=None, kw_only=True)
+    batch: Batch | None = field(default=None, kw_only=True)
     intervention: str = field(default="none", kw_only=True)
+    group: str = field(default="sequence", kw_only=True)
+    item: str | None = field(default="item", kw_only=True)
+    suite: Suite | None = field(default=None, kw_only=True)
+    # The groups before any selection, so that every selection gets the same split.
+    _groups: pd.Index | None = field(default=None, kw_only=True)
+    _baselines: Baselines | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if len(self.values) != len(self.meta):
             raise InputError(
                 f"There are {len(self.values)} activations and {len(self.meta)} lines of meta."
             )
+        if self.model is not None:
+            object.__setattr__(self, "suite", self.model.suite)
+        if self._groups is None and self.batch is not None and self.group == "sequence":
+            object.__setattr__(self, "_groups", pd.Index(np.unique(self.batch.sequence)))
+
+    @classmethod
+    def from_arrays(
+        cls,
+        values: Any,
+        meta: pd.DataFrame,
+        group: str | None = None,
+        *,
+        site: str = "activations",
+        item: str | None = None,
+        baselines: Mapping[str, Any] | None = None,
+    ) -> Activations:
+        """Activations from any model. The arrays and the table are copied.
+
+        Args:
+            values: [tokens, units], as an array or a tensor in the order of `meta`, or as a
+                DataFrame with its index.
+            meta: A line for each row. A `task` column, if any, is what `task=` chooses from.
+            group: The column whose rows must not be on both sides of a split, such as the prompt.
+                By default "sequence". Probes need one.
+            site: What results call these activations.
+            item: The column that says what a row is, such as its word. By default "item". The
+                control task needs one.
+            baselines: Other activations of the same tokens, by name, of any width.
+
+        Returns:
+            The activations. `meta` keeps its index, unless that has repeats.
+
+        Raises:
+            InputError: For NaN, a shape that does not fit `meta`, or an unknown column.
+        """
+        matrix = _matrix_for(values, meta, "The activations").copy()
+        sources: dict[str, Source] = {}
+        for name, baseline in (baselines or {}).items():
+            if not isinstance(name, str) or name in _SCORE_COLUMNS:
+                raise InputError(f"A probe's scores cannot have a baseline {name!r}. Rename it.")
+            sources[name] = _matrix_for(baseline, meta, f"The values of baseline {name!r}").copy()
+        for column in (group, item):
+            if column is not None:
+                check_choice("column", column, meta.columns)
+
+        meta = meta.copy() if meta.index.is_unique else meta.reset_index(drop=True)
+        group, item = "sequence" if group is None else group, "item" if item is None else item
+        acts = cls(matrix, meta, site, group=group, item=item)
+        return replace(acts, _groups=acts.groups, _baselines=Baselines.of(matrix, sources))
 
     def __len__(self) -> int:
         return len(self.values)
@@ -45,12 +126,15 @@ class Activations:
 
     def __getitem__(self, mask: Any) -> Activations:
         """The rows where a condition on `meta` holds. NA is false, and a Series goes by index."""
-        chosen = pd.Series(mask).sort_index().fillna(False).to_numpy()
+        if isinstance(mask, pd.Series) and len(mask) == len(self):
+            # Without its name, as a condition on a column is not that column.
+            mask = aligned(mask.sort_index().rename(None), self.meta, "The condition")
+        chosen = np.array(pd.Series(mask).fillna(False).infer_objects())
         if chosen.shape != (len(self),) or chosen.dtype != bool or not chosen.any():
             raise InputError("Select with one boolean per row of meta, at least one of them true.")
-        return replace(
-            self, values=self.values[chosen], meta=self.meta[chosen].reset_index(drop=True)
-        )
+        values, meta = self.values[chosen], self.meta[chosen].reset_index(drop=True)
+        baselines = Baselines.of(values, self.checked_baselines().select(chosen))
+        return replace(self, values=values, meta=meta, _baselines=baselines)
 
     def where(self, **columns: Any) -> Activations:
         """The rows with these values, as in `acts.where(task="copy", shape=[0, 1])`."""
@@ -63,97 +147,174 @@ class Activations:
             mask &= self.meta[name].isin(values).to_numpy(dtype=bool)
         return self[mask]
 
+    def map(
+        self,
+        function: Callable[[np.ndarray, pd.DataFrame], tuple[Any, pd.DataFrame]],
+        *,
+        group: str | None = None,
+        item: str | None = None,
+        seed: int = 0,
+    ) -> Activations:
+        """New activations made from these, such as pairs' differences or an autoencoder's latents.
+
+        The baselines go through the function too. One is left out if the function fails on it, or
+        gives it other lines, as an unseeded random draw would.
+
+        Args:
+            function: Takes copies of `values` and of `meta`, numbered from 0, and returns new
+                ones. A new row must be made from one group's rows only, or a split would leak.
+            group: The new table's grouping column, if it has another name.
+            item: The column that says what a new row is. By default the control task is kept only
+                if the rows are the same items as before.
+            seed: The seed of the untrained model, whose baseline is made now.
+
+        Returns:
+            The new activations, with "mapped" in their site's name.
+
+        Raises:
+            InputError: If the result is not a finite matrix with a table of its length, or has
+                lost the grouping column.
+        """
+        if not callable(function):
+            raise InputError(f"Pass map a function of (values, meta), not {function!r}.")
+        transform = partial(_apply, function)
+        values, meta = transform(self.values, self.meta)
+        if group is None and self.group in self.meta and self.group not in meta:
+            raise InputError(
+                f"The new table has no {self.group!r}, by which probes split. Keep that column, or "
+                "name another with group=."
+            )
+        for column in (group, item):
+            if column is not None:
+                check_choice("column", column, meta.columns)
+        if item is None and self.item in self.meta and self.item in meta:
+            is_same = len(meta) == len(self) and not differing_columns(meta[[self.item]], self.meta)
+            item = self.item if is_same else None
+
+        baselines, before = self.checked_baselines(), (self.values, self.meta)
+        sources = {
+            name: transformed(baselines.get(name, seed), transform, before, (values, meta))
+            for name in baselines.sources
+        }
+        name = getattr(function, "__name__", type(function).__name__).strip("<>")
+        site, baselines = f"{self.site}, mapped by {name}", Baselines.of(values, sources)
+        mapped = replace(self, values=values, meta=meta, site=site, item=item, _baselines=baselines)
+        if group not in (None, self.group):
+            mapped = replace(mapped, group=group, _groups=None)
+        return replace(mapped, _groups=mapped.groups)
+
+    def save(self, path: PathLike) -> Path:
+        """Write the values, the table and the baselines to one safetensors file, without pickle.
+
+        Args:
+            path: The file, which is replaced if it exists.
+
+        Returns:
+            The path.
+
+        Raises:
+            InputError: If a column holds objects other than text, numbers and categories.
+        """
+        baselines = self.checked_baselines()
+        contents = activation_files.Contents(
+            values=as_matrix(self.values),
+            meta=self.meta,
+            groups=self.groups,
+            baselines={name: baselines.get(name) for name in baselines.sources},
+            suite=self.suite,
+            names={name: getattr(self, name) for name in activation_files.NAMES},
+        )
+        return activation_files.write(path, contents)
+
+    @classmethod
+    def load(cls, path: PathLike) -> Activations:
+        """Read what `save` wrote.
+
+        Args:
+            path: The file.
+
+        Returns:
+            The activations, without a `model` or a `batch`. Their untrained baseline is seed 0's.
+
+        Raises:
+            InputError: If the file is missing, damaged, edited, or from a later release.
+        """
+        saved = activation_files.read(path)
+        baselines = Baselines.of(saved.values, saved.baselines)
+        kept: dict[str, Any] = {"suite": saved.suite, "_groups": saved.groups, **saved.names}
+        return cls(saved.values, saved.meta, _baselines=baselines, **kept)
+
     @property
-    def suite(self) -> Suite:
-        return self.model.suite
+    def baselines(self) -> dict[str, Float[np.ndarray, "token _"]]:
+        """The baselines that these activations have, by name. An untrained model has seed 0."""
+        baselines = self.checked_baselines()
+        made = {name: baselines.get(name) for name in baselines.sources}
+        return {name: values for name, values in made.items() if not isinstance(values, str)}
+
+    @property
+    def groups(self) -> pd.Index | None:
+        """The groups that a split deals out, in order, with those that a selection has dropped."""
+        if self.group not in self.meta:
+            return None
+        column = self.meta[self.group]
+        if column.isna().any():
+            raise InputError(f"{self.group!r} is NA in some lines. Give every row a group.")
+        if self._groups is not None and column.isin(self._groups).all():
+            return self._groups
+        return pd.Index(pd.factorize(column.to_numpy(), sort=True)[1])
 
     @property
     def units(self) -> Int[np.ndarray, " token"]:
-        """A number for each (sequence, item). Its rows in all roles and tasks go together."""
-        if "sequence" not in self.meta:
+        """A number for each (group, item). Its rows in all roles and tasks go together."""
+        if self.group not in self.meta:
             return np.arange(len(self))
-        return self.meta.groupby(["sequence", "item"], dropna=False).ngroup().to_numpy()
+        keys = [self.group, self.item] if self.item in self.meta else [self.group]
+        return self.meta.groupby(keys, dropna=False, observed=True).ngroup().to_numpy()
 
-
-def collect(model: Transformer, batch: Batch, site: str, role: Roles = None) -> Activations:
-    """A hook's or a component's activations at each real token with `role`, teacher-forced.
-
-    A hook with a head axis gives its heads side by side. "L1H2" gives that head's `hook_z`.
-    """
-    if not isinstance(site, str):
-        raise InputError(
-            f"collect takes one site's name, not {site!r}. For several, use collect_many."
-        )
-    return collect_many(model, batch, site, role)[site]
-
-
-def collect_many(
-    model: Transformer, batch: Batch, sites: SiteNames, role: Roles = None
-) -> dict[str, Activations]:
-    """`collect` for several sites, from one pass."""
-    check_batch(model, batch)
-    found, clean = find_sites(model, sites), model.copy()
-    for site in found:
-        if is_attention_map(site.hook):
-            raise InputError(f"{site.name} has no fixed width. Use score_heads or attention_maps.")
-    mask = batch.mask(role).numpy()
-    if not mask.any():
-        raise InputError(f"No token in this batch has role {role!r}. Choose another role.")
-
-    example = record(clean, batch.tokens[:1], [site.hook for site in found])
-    widths = {site: _flat(site, example[site.hook][0]).shape[1] for site in found}
-    size = int(mask.sum()) * sum(widths.values())
-    limits.check_size("The values collected", size, limits.STORED_VALUES, "Use a smaller batch.")
-    values = {site: np.empty((mask.sum(), width), np.float32) for site, width in widths.items()}
-
-    line = mask.cumsum().reshape(mask.shape) - 1
-    for rows, part, recorded in record_chunks(model, batch, [site.hook for site in found]):
-        chosen = mask[rows, : part.tokens.shape[1]]
-        for site in found:
-            taken = _flat(site, recorded[site.hook][torch.from_numpy(chosen)])
-            values[site][line[rows][mask[rows]]] = taken.float().numpy()
-
-    meta = batch.meta[mask[batch.mask().numpy()]].reset_index(drop=True)
-    origin: dict[str, Any] = {"model": clean, "batch": batch, "intervention": model.intervention}
-    return {
-        site.name: Activations(values[site], meta.copy(), site.name, **origin) for site in found
-    }
-
-
-def input_embeddings(model: Transformer) -> Activations:
-    """The embedding of every (item, label) pair, from the weights: 6,250 in the paper's suite."""
-    require_stock(model, "input_embeddings", ["embed", "pos_embed"])
-    vocab, clean = model.suite.vocab, model.copy().cpu()
-    size = vocab.size * (model.cfg.d_model + vocab.n_units)
-    limits.check_size("The embeddings", size, limits.STORED_VALUES, "Collect a sample instead.")
-    tokens = torch.arange(vocab.first_item, vocab.size)
-    values = vocab.multi_hot(tokens) @ clean.unit_embeddings.detach().float()
-    meta = pd.DataFrame(vocab.decode(tokens).numpy(), columns=list(vocab.fields)).drop(
-        columns="kind"
-    )
-    meta["item"] = np.arange(len(tokens)) // vocab.n_labels
-    return Activations(values.numpy(), meta, "input embeddings", model=clean, batch=None)
+    def checked_baselines(self) -> Baselines:
+        """For the library: the baselines, less any that a change to `values` has made wrong."""
+        if self._baselines is not None and self._baselines.belong_to(self.values):
+            return self._baselines
+        if self.model is not None and self.batch is not None:
+            sources = checked_sources(self.values, self.meta, self.site, self.model, self.batch)
+        else:
+            sources = changed_sources(tuple(self._baselines.sources) if self._baselines else ())
+        return Baselines.of(self.values, sources)
 
 
 def check_collected(acts: Activations) -> None:
-    check_type(acts, Activations, "the whole result of interp.collect")
+    check_type(acts, Activations, "the whole result of interp.collect or Activations.from_arrays")
 
 
-def check_values(values: np.ndarray) -> None:
-    """Refuse activations that no analysis can say anything about."""
-    if values.ndim != 2 or len(values) < 2 or values.shape[1] < 1:
-        raise InputError(f"Expected activations of shape [tokens, units], not {values.shape}.")
-    highest, lowest = values.max(axis=0), values.min(axis=0)
-    if not (np.isfinite(highest).all() and np.isfinite(lowest).all()):
-        raise InputError("The activations hold NaN or infinity. Check the model and its hooks.")
-    # Rounding makes a constant differ in its last bits from one chunk to the next.
-    if (highest - lowest <= 1e-6 * np.maximum(abs(highest), abs(lowest)).max()).all():
-        raise InputError("The activations are constant. Choose a site or role where they vary.")
-
-
-def columns_of(meta: pd.DataFrame, names: SiteNames) -> pd.DataFrame:
+def columns_of(meta: pd.DataFrame, names: str | Iterable[str]) -> pd.DataFrame:
     return meta[check_choices("column", names, meta.columns)]
 
 
-def _flat(site: Site, by_token: torch.Tensor) -> Float[torch.Tensor, "token unit"]:
-    return (by_token if site.head is None else by_token[:, site.head]).flatten(1)
+def feature_names(acts: Activations, argument: str) -> list[str]:
+    """The default for an argument that names columns, which only a suite can give."""
+    if acts.suite is None:
+        raise InputError(
+            f"These activations have no suite to take features from. Name columns with {argument}=."
+        )
+    return acts.suite.feature_names
+
+
+def _matrix_for(values: Any, meta: pd.DataFrame, what: str) -> np.ndarray:
+    check_type(meta, pd.DataFrame, "meta as a DataFrame, with a line for each activation")
+    if meta.columns.has_duplicates or not all(isinstance(name, str) for name in meta.columns):
+        raise InputError("Give each column of meta its own name, as text.")
+    is_table = isinstance(values, pd.DataFrame)
+    matrix = as_matrix(aligned(values, meta, what) if is_table else values, what)
+    if len(matrix) != len(meta):
+        raise InputError(f"{what} have {len(matrix)} rows, and meta has {len(meta)} lines.")
+    return matrix
+
+
+def _apply(
+    function: Callable, values: np.ndarray, meta: pd.DataFrame
+) -> tuple[np.ndarray, pd.DataFrame]:
+    result = function(values.copy(), meta.reset_index(drop=True).copy())
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise InputError("map's function must return both: end it with `return values, meta`.")
+    matrix = _matrix_for(result[0], result[1], "The mapped values")
+    return matrix, result[1].reset_index(drop=True)

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp import limits
 from interp.errors import InputError, check_choice
 from interp.evaluation import summarize
 from interp.evaluation.scores import with_conditions
@@ -34,6 +35,7 @@ def score_heads(
 
     `uniform` is what a head would score by attending evenly to all that it can see. A query counts
     only if some key stands in the relation to it, so tasks without groups have no group lines.
+    Queries are averaged within a row, and then the rows, so that every length counts alike.
     """
     found, heads = find_relations(relations), find_heads(model, all_heads(model))
     tables = []
@@ -64,12 +66,16 @@ def attention_to(
 ) -> pd.DataFrame:
     """The lines of `batch.meta` with `role`, and a column per head: its attention on `relation`.
 
-    That is NaN where no key stands in the relation, so means agree with `score_heads`.
+    That is NaN where no key stands in the relation. A mean over these lines weights each token
+    alike, so long rows count for more. `score_heads` weights each row alike: to get its figure,
+    average within `row` first.
     """
     if isinstance(relation, list | tuple):
         raise InputError("attention_to takes one relation. For several, use score_heads.")
     (found,), heads = find_relations(relation), find_heads(model, all_heads(model))
     check_batch(model, batch)
+    size = len(batch) * int(batch.suite.row_size(batch.lengths).max()) * len(heads)
+    limits.check_size("The attention scores", size, limits.STORED_VALUES, "Use a smaller batch.")
     sums = torch.zeros(*batch.tokens.shape, len(heads))
     for rows, part, recorded in record_chunks(model, batch, map(_pattern_hook, heads)):
         mask = torch.from_numpy(found.mask(part.layout))

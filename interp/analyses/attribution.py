@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.evaluation import summarize
+from interp.evaluation.intervals import UNBOUNDED
 from interp.evaluation.scores import with_conditions
 from interp.execution.decoding import check_logits
 from interp.execution.recording import Recorded, record_chunks, widened
@@ -67,9 +68,8 @@ def logit_attribution(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.
     rounding = max(1e-3, 4 * torch.finfo(model.cfg.dtype).eps) * size.max()
     is_edited = is_hooked(model) and size[is_edit].max() > rounding
     table = table if is_edited else table[~is_edit]
-    return summarize(
-        with_conditions(table, model), ["task", "component", "field"], "logit", seed=seed
-    )
+    table, keys = with_conditions(table, model), ["task", "component", "field"]
+    return summarize(table, keys, "logit", bounds={"logit": UNBOUNDED}, seed=seed)
 
 
 def logit_lens(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.DataFrame:

@@ -10,6 +10,7 @@ import torch
 from interp.errors import InputError, check_choices
 from interp.evaluation import evaluate, summarize
 from interp.evaluation.decoding import MODES, decode_answers
+from interp.evaluation.intervals import UNBOUNDED
 from interp.evaluation.scores import with_conditions
 from interp.interventions import ablate, patch, patch_path
 from interp.interventions.patching import check_pairs, find_senders
@@ -55,7 +56,7 @@ def ablation_effects(
             with ablate(model, name, seed=seed, **options):
                 drops = evaluate(model, batch, each_mode).assign(component=name)
             drops[metrics] = intact[metrics].astype(float) - drops[metrics].astype(float)
-            summary = summarize(drops, ["component", "task"], metrics, seed=seed)
+            summary = _summarize_changes(drops, metrics, seed)
             summaries.append(summary.join(baseline.rename("baseline"), on=["task", "metric"]))
     return _labelled(summaries, "drop")
 
@@ -118,9 +119,15 @@ def patching_effects(
         ):
             changes = evaluate_pairs(model, pairs).assign(component=name)
         changes[_PAIR_METRICS] -= intact[_PAIR_METRICS]
-        summary = summarize(changes, ["component", "task"], _PAIR_METRICS, seed=seed)
+        summary = _summarize_changes(changes, _PAIR_METRICS, seed)
         summaries.append(summary.join(baseline.rename("baseline"), on=["task", "metric"]))
     return _labelled(summaries, "rise")
+
+
+def _summarize_changes(changes: pd.DataFrame, metrics: list[str], seed: int) -> pd.DataFrame:
+    """A change can have either sign, though a sample may show only one."""
+    bounds = {name: UNBOUNDED if "log_prob" in name else (-1.0, 1.0) for name in metrics}
+    return summarize(changes, ["component", "task"], metrics, bounds=bounds, seed=seed)
 
 
 def _labelled(summaries: list[pd.DataFrame], effect: str) -> pd.DataFrame:

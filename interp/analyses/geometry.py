@@ -1,5 +1,7 @@
 """The shape of embeddings and activations: modes, similarities and projections."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 import torch
@@ -10,9 +12,11 @@ from scipy.spatial.distance import pdist, squareform
 from sklearn.decomposition import PCA
 from sklearn.metrics.pairwise import cosine_similarity
 
-from interp.analyses.activations import Activations, check_collected, check_values, columns_of
+from interp.analyses.activations import Activations, check_collected, columns_of
+from interp.analyses.matrices import check_values
 from interp.errors import InputError
 from interp.evaluation import summarize
+from interp.evaluation.intervals import UNBOUNDED
 from interp.evaluation.scores import with_conditions
 from interp.execution.recording import record_chunks
 from interp.limits import check_whole
@@ -110,33 +114,61 @@ def group_similarity(
     table = pd.concat(tables).sort_index(kind="stable")
     if table["cosine"].isna().all():
         raise InputError(f"No sequence has two items with role {role!r}. Choose another role.")
-    return summarize(with_conditions(table, model), ["task", "site", "shared"], seed=seed)
+    table, keys = with_conditions(table, model), ["task", "site", "shared"]
+    return summarize(table, keys, bounds={"cosine": UNBOUNDED}, seed=seed)
 
 
-def project(acts: Activations, n: int = 3, *, target: str = "current") -> pd.DataFrame:
+def project(
+    acts: Activations, n: int = 3, *, target: str = "current", by: str | Iterable[str] | None = None
+) -> pd.DataFrame:
     """Principal components (`pc1`, ...) of the mean activation per item and task.
 
     With `target="next"`, a token counts as the item that it predicts. Features are given by name.
+    With `by`, the means are per combination of those columns, which then are the features.
     """
     check_collected(acts)
     if target not in ("current", "next"):
         raise InputError(f"The target is 'current' or 'next', not {target!r}.")
-    item = columns_of(acts.meta, "item" if target == "current" else "next_item").iloc[:, 0]
-    keys = [acts.meta["task"]] if "task" in acts.meta else []
-    means = (
-        pd.DataFrame(acts.values)
-        .groupby([*keys, item.rename("item")], sort=False)
-        .mean(skipna=False)
-    )
+    if by is not None and target == "next":
+        raise InputError("Choose the points with by= or with target=, and not with both.")
+    suite = acts.suite if by is None else None
+    if suite is not None:
+        names = columns_of(acts.meta, "item" if target == "current" else "next_item")
+        names = names.set_axis(["item"], axis=1)
+    else:
+        names = columns_of(acts.meta, _item_columns(acts, target) if by is None else by)
+    keys = [acts.meta["task"]] if "task" in acts.meta and "task" not in names else []
+    keys += [names[name] for name in names]
+    values = pd.DataFrame(acts.values, acts.meta.index)
+    means = values.groupby(keys, sort=False, observed=True).mean(skipna=False)
     scores, shares = _principal_scores(means.to_numpy(dtype=float), n)
 
     table = means.index.to_frame(index=False)
-    values = acts.suite.feature_values(table["item"].to_numpy(dtype=int))
-    for feature in acts.suite.features:
-        table[feature.name] = pd.Categorical.from_codes(values[feature.name], feature.values)
+    if suite is None:
+        table = table.astype({name: "category" for name in names if name != "task"})
+    else:
+        codes = suite.feature_values(table["item"].to_numpy(dtype=int))
+        for feature in suite.features:
+            table[feature.name] = pd.Categorical.from_codes(codes[feature.name], feature.values)
     for index, share in enumerate(shares):
         table[f"pc{index + 1}"], table[f"pc{index + 1}_share"] = scores[:, index], share
     return table
+
+
+def _item_columns(acts: Activations, target: str) -> list[str]:
+    """Without a suite, the features are the columns that have one value for each item."""
+    if target == "next" or acts.item not in acts.meta:
+        raise InputError("Say which columns make a point with by=, as in by=['color', 'shape'].")
+    plain = acts.meta.select_dtypes(exclude="float").drop(columns="task", errors="ignore")
+    items = acts.meta[acts.item]
+    features = [
+        name
+        for name, column in plain.items()
+        if 1 < column.nunique() < items.nunique()
+        and column.groupby(items, observed=True).nunique().eq(1).all()
+        and column.notna().all()
+    ]
+    return [*features, str(acts.item)]
 
 
 def _label_embeddings(model: Transformer) -> Float[np.ndarray, "label d_model"]:

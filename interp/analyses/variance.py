@@ -1,26 +1,26 @@
 """How much of a representation's variance each factor explains, in total and per SVD dimension.
 
 A regression on categories needs only the counts of level pairs and each level's summed
-activations. So the rows are read once, and every fit is on matrices of a few dozen rows.
+activations. So the rows are read once, and every fit is on small matrices.
 """
 
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
-from scipy import linalg, sparse
-from torch import Tensor
+from jaxtyping import Float
 
 from interp import limits
-from interp.analyses.activations import Activations, check_collected, check_values, columns_of
+from interp.analyses import matrices
+from interp.analyses.activations import Activations, check_collected, columns_of, feature_names
+from interp.analyses.alignment import aligned
+from interp.analyses.regression import Codes, coefficients, level_sums
 from interp.errors import InputError, check_choice
-from interp.execution.recording import widened
 from interp.seeds import stream
 
-Codes = Int[np.ndarray, " token"]
 Values = Float[np.ndarray, "token unit"]
 _MOST_LEVELS = 10_000
 
@@ -58,14 +58,26 @@ def partition_variance(
     """Regress `values` on the columns of `factors`, as categories and in their order.
 
     `values` is a [tokens, units] matrix, or `Activations`. For those, `factors` may be names of
-    `meta` columns, and defaults to the task (if it varies), the features and the label.
+    `meta` columns, and defaults to the task (if it varies), the features and the label. A table
+    is matched to `meta` by its index. A bare matrix has none, so its table must be in its order.
     `chance` shuffles a factor over `units`, one per row, which `Activations` supply. Without
     units it is NaN: rows that repeat an item would make it far too low.
     """
     if isinstance(values, Activations):
-        factors = _factor_table(values, factors, _task_if_it_varies(values))
-        values, units = values.values, values.units if units is None else units
-    centred = _centre(values)
+        acts, values = values, values.values
+        factors = _factor_table(acts, factors, _task_if_it_varies(acts))
+        units = _units(acts) if units is None else units
+    elif isinstance(values, pd.DataFrame) and isinstance(factors, pd.DataFrame):
+        factors = aligned(factors, values, "The table of factors")
+    elif isinstance(factors, pd.DataFrame) and _is_reordered(factors):
+        warnings.warn(
+            "The factors' index is out of order, and a bare matrix has no index to match it by, so "
+            "lines are paired as they stand. Pass the Activations, or reset the index.",
+            stacklevel=2,
+        )
+    if isinstance(units, pd.Series) and isinstance(factors, pd.DataFrame):
+        units = aligned(units.rename(None), factors, "The column of units")
+    centred = matrices.centred(values)
     variances, basis = _svd(centred)
     fit = _Fit(centred, _encode(factors, len(centred)))
     return fit.partition(basis, variances, units, permutations, seed)
@@ -88,18 +100,21 @@ def partition_by_task(
     check_collected(acts)
     check_choice("weighting", weighting, ["centred", "paper"])
     table, tasks = _factor_table(acts, factors, []), columns_of(acts.meta, "task")["task"]
-    centred, units = _centre(acts.values), acts.units
+    if tasks.isna().any():
+        raise InputError("Some rows have no task. Select the others first, or fill it in.")
+    centred, units = matrices.centred(acts.values), _units(acts)
     _, basis = _svd(centred)
     parts = {}
     for task in tasks.unique():
         rows = (tasks == task).to_numpy()
         own = centred[rows]
         offset = len(own) * (own.mean(axis=0) @ basis) ** 2
-        own = _centre(own)
+        own = matrices.centred(own)
         within = ((own @ basis) ** 2).sum(axis=0)
         fit = _Fit(own, _encode(table[rows], len(own)))
+        task_units = None if units is None else units[rows]
         parts[task] = fit.partition(
-            basis, within, units[rows], permutations, seed, offset, weighting
+            basis, within, task_units, permutations, seed, offset, weighting
         )
     return Partition(
         *(
@@ -117,6 +132,8 @@ def partition_current_and_next(acts: Activations, **options: Any) -> dict[str, P
     In a long sorted answer the two go together. Two-item sequences pull them apart.
     """
     check_collected(acts)
+    if acts.suite is None:
+        raise InputError("These activations have no suite. Call partition_by_task for each view.")
     current = [*acts.suite.feature_names, "label"]
     following = [f"next_{name}" for name in current]
     both = acts[columns_of(acts.meta, current + following).notna().all(axis=1)]
@@ -129,12 +146,15 @@ def feature_subspace(
 ) -> Float[np.ndarray, "unit rank"]:
     """An orthonormal basis of a factor's effects, in a regression on all of `factors` at once.
 
-    The factors default to those of `partition_variance`. The rank is at most the levels less one.
+    The factors default to those of `partition_variance`, or for activations without a suite to the
+    task and this factor. The rank is at most the levels less one.
     """
     check_collected(acts)
+    if factors is None and acts.suite is None:
+        factors = [*_task_if_it_varies(acts), factor]
     codes = _encode(_factor_table(acts, factors, _task_if_it_varies(acts)), len(acts))
     check_choice("factor", factor, codes)
-    centred = _centre(acts.values)
+    centred = matrices.centred(acts.values)
     effects = _Fit(centred, codes).effects(factor)
     _, sizes, directions = np.linalg.svd(effects - effects.mean(axis=0), full_matrices=False)
     # Against the activations' own size, so that rounding noise never counts as an effect.
@@ -152,7 +172,7 @@ def random_subspace(
     An even draw holds little of the variance, which makes it an easy control to beat.
     """
     check_collected(acts)
-    centred = _centre(acts.values)
+    centred = matrices.centred(acts.values)
     if limits.check_whole("rank", rank) > min(centred.shape):
         raise InputError(f"Rank {rank} is too high for activations of shape {centred.shape}.")
     directions = stream(seed, "subspace").standard_normal((centred.shape[not matched], rank))
@@ -164,7 +184,7 @@ class _Fit:
 
     def __init__(self, centred: Values, codes: dict[str, Codes]) -> None:
         self.centred, self.codes = centred, codes
-        self.sums = {name: _level_sums(each, centred) for name, each in codes.items()}
+        self.sums = {name: level_sums(each, centred) for name, each in codes.items()}
 
     def explained(
         self, names: Sequence[str], basis: np.ndarray, shuffled: Codes | None = None
@@ -174,14 +194,14 @@ class _Fit:
         if not names:
             return np.zeros(basis.shape[1])
         if shuffled is not None:
-            codes[-1], sums[-1] = shuffled, _level_sums(shuffled, self.centred)
+            codes[-1], sums[-1] = shuffled, level_sums(shuffled, self.centred)
         projected = np.concatenate(sums) @ basis
-        return (projected * _coefficients(codes, projected)).sum(axis=0)
+        return (projected * coefficients(codes, projected)).sum(axis=0)
 
     def effects(self, name: str) -> Float[np.ndarray, "level unit"]:
         names = [name, *(other for other in self.codes if other != name)]
         sums = np.concatenate([self.sums[each] for each in names])
-        return _coefficients([self.codes[each] for each in names], sums)[: len(self.sums[name])]
+        return coefficients([self.codes[each] for each in names], sums)[: len(self.sums[name])]
 
     def partition(
         self,
@@ -226,19 +246,24 @@ class _Fit:
 
 def _factor_table(acts: Activations, factors: Any, first: list[str]) -> pd.DataFrame:
     if isinstance(factors, pd.DataFrame):
-        return factors
-    default = [*first, *acts.suite.feature_names, "label"]
-    return columns_of(acts.meta, default if factors is None else factors)
+        return aligned(factors, acts.meta, "The table of factors")
+    if factors is None:
+        factors = [*first, *feature_names(acts, "factors"), "label"]
+    return columns_of(acts.meta, factors)
+
+
+def _units(acts: Activations) -> Codes | None:
+    """Of a user's arrays without a group, nothing says which rows are independent."""
+    return None if acts.suite is None and acts.group not in acts.meta else acts.units
+
+
+def _is_reordered(table: pd.DataFrame) -> bool:
+    index = table.index
+    return index.dtype.kind in "iu" and index.is_unique and not index.is_monotonic_increasing
 
 
 def _task_if_it_varies(acts: Activations) -> list[str]:
     return ["task"] if "task" in acts.meta and acts.meta["task"].nunique() > 1 else []
-
-
-def _centre(values: Any) -> Values:
-    matrix = np.asarray(widened(values.detach().cpu()) if isinstance(values, Tensor) else values)
-    check_values(matrix)
-    return matrix - matrix.mean(axis=0, dtype=np.float64)
 
 
 def _svd(
@@ -273,27 +298,6 @@ def _encode(factors: Any, n_rows: int) -> dict[str, Codes]:
     levels = sum(int(each.max()) + 1 for each in codes.values())
     limits.check_size("The factors' levels", levels, _MOST_LEVELS, "Use coarser factors.")
     return codes
-
-
-def _level_sums(codes: Codes, values: Values) -> Float[np.ndarray, "level unit"]:
-    indicator = sparse.csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)))
-    return indicator @ values
-
-
-def _coefficients(
-    codes: list[Codes], sums: Float[np.ndarray, "level unit"]
-) -> Float[np.ndarray, "level unit"]:
-    counts = np.block([[_pair_counts(first, second) for second in codes] for first in codes])
-    return linalg.pinvh(counts, rtol=1e-11) @ sums
-
-
-def _pair_counts(first: Codes, second: Codes) -> Float[np.ndarray, "first second"]:
-    shape = (first.max() + 1, second.max() + 1)
-    return (
-        np.bincount(first * shape[1] + second, minlength=np.prod(shape))
-        .reshape(shape)
-        .astype(float)
-    )
 
 
 def _shuffles(codes: Codes, units: Any, count: int, rng: np.random.Generator) -> list[Codes]:

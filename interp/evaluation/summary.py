@@ -1,19 +1,15 @@
-"""Means with bootstrap intervals. Rows of one sequence are not independent, so it is the unit."""
+"""Means with intervals. Rows of one sequence are not independent, so it is the unit."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
 
-from interp.errors import InputError, check_choices
-from interp.limits import check_whole
-from interp.seeds import stream
+from interp.errors import InputError, check_choice, check_choices
+from interp.evaluation.intervals import RESAMPLES, SHARE, UNBOUNDED, Bounds, means_with_intervals
 
 # Tables measured in different ways are never pooled.
 _CONDITIONS = ("mode", "intervention")
-RESAMPLES = 1_000
-_DRAWS_AT_ONCE = 2_000_000
 
 
 def summarize(
@@ -21,17 +17,33 @@ def summarize(
     by: str | Iterable[str] = (),
     metrics: str | Iterable[str] | None = None,
     *,
+    bounds: Mapping[str, Bounds] | None = None,
     resamples: int = RESAMPLES,
     seed: int = 0,
 ) -> pd.DataFrame:
     """A line per group and metric: `mean`, its 95% interval `low` to `high`, and `sequences`.
 
-    The metrics default to every float or boolean column. NaN is left out of a mean.
+    docs/concepts.md says how the intervals are made, and how often they cover the true mean.
 
-    >>> table = pd.DataFrame({"sequence": [0, 1, 2, 3], "score": [1.0, 0.0, 1.0, 1.0]})
-    >>> summarize(table)
+    Args:
+        table: Scores, with a `sequence` column. NaN is left out of a mean.
+        by: The columns to group by. `mode` and `intervention` are always added.
+        metrics: The columns to average. By default, every float or boolean one.
+        bounds: The least and the most that a metric can be, by its name. By default a column that
+            stays within 0 and 1 is taken for a share, and any other has no bounds.
+        resamples: How often the bootstrap draws.
+        seed: The bootstrap's seed.
+
+    Returns:
+        The table of means. One sequence gives no interval.
+
+    Raises:
+        InputError: For an unknown column, an empty table, or a score outside its bounds.
+
+    >>> table = pd.DataFrame({"sequence": range(20), "exact": True})
+    >>> summarize(table).round(2)
       metric  mean   low  high  sequences
-    0  score  0.75  0.25   1.0          4
+    0  exact   1.0  0.83   1.0         20
     """
     check_choices("column", "sequence", table.columns)
     by = [by] if isinstance(by, str) else list(by)
@@ -44,6 +56,12 @@ def summarize(
     if table.empty:
         raise InputError("The table is empty, so it has no mean. Keep at least one row.")
 
+    if table["sequence"].isna().any():
+        raise InputError("Some lines have no `sequence`. Give each the number of its sequence.")
+    for name in bounds or {}:
+        check_choice("metric", name, names)
+    ranges = {name: _bounds(table[name], (bounds or {}).get(name)) for name in names}
+
     grouping = keys + conditions
     groups = (
         table.groupby(grouping, observed=True, sort=False, dropna=False)
@@ -53,7 +71,7 @@ def summarize(
     lines = [
         dict(zip(grouping, key, strict=True)) | line
         for key, group in groups
-        for line in _means(group, names, seed, resamples)
+        for line in _means(group, ranges, seed, resamples)
     ]
     summary = pd.DataFrame(lines)[
         [*keys, "metric", "mean", "low", "high", "sequences", *conditions]
@@ -61,44 +79,27 @@ def summarize(
     return _numbers_ascending(summary, keys)
 
 
-def bootstrap_sums(
-    values: Float[np.ndarray, "row column"],
-    sequence: Int[np.ndarray, " row"],
-    seed: int,
-    resamples: int = RESAMPLES,
-) -> Float[np.ndarray, "sample column"]:
-    """Column sums: first of the data, then of each resample of `sequence`, which counts from 0."""
-    by_sequence = np.stack([np.bincount(sequence, column) for column in values.T], axis=1)
-    n, rng = len(by_sequence), stream(seed, "bootstrap")
-    sums, block = [by_sequence.sum(axis=0, keepdims=True)], max(1, _DRAWS_AT_ONCE // n)
-    for start in range(0, check_whole("resamples", resamples), block):
-        drawn = rng.integers(n, size=(min(block, resamples - start), n))
-        offsets = n * np.arange(len(drawn))[:, None]
-        times = np.bincount((drawn + offsets).ravel(), minlength=drawn.size).reshape(-1, n)
-        sums.append(times @ by_sequence)
-    return np.concatenate(sums)
+def _bounds(scores: pd.Series, given: Bounds | None) -> Bounds:
+    values = scores.to_numpy(dtype=float, na_value=np.nan)
+    least, most = given or SHARE
+    is_inside = least < most and not ((values < least) | (values > most)).any()
+    if given and not is_inside:
+        raise InputError(f"{scores.name!r} does not stay within the bounds {given}. Widen them.")
+    return (least, most) if is_inside else UNBOUNDED
 
 
-def interval(samples: Float[np.ndarray, " sample"], sequences: int) -> tuple[float, float, float]:
-    """A statistic of `bootstrap_sums`, and its 95% percentile interval. One sequence gives none."""
-    resampled = samples[1:][np.isfinite(samples[1:])]
-    has_spread = sequences > 1 and len(resampled) > 0
-    low, high = np.quantile(resampled, [0.025, 0.975]) if has_spread else (np.nan, np.nan)
-    return samples[0], low, high
-
-
-def _means(group: pd.DataFrame, names: list[str], seed: int, resamples: int) -> Iterator[dict]:
+def _means(
+    group: pd.DataFrame, bounds: dict[str, Bounds], seed: int, resamples: int
+) -> Iterator[dict]:
     sequence = pd.factorize(group["sequence"], sort=True)[0]
-    values = group[names].to_numpy(dtype=float, na_value=np.nan)
-    known = ~np.isnan(values)
-    columns = np.hstack([np.where(known, values, 0.0), known])
-    with np.errstate(invalid="ignore"):
-        sums, counts = np.hsplit(bootstrap_sums(columns, sequence, seed, resamples), 2)
-        means = sums / counts
-    for index, name in enumerate(names):
-        n = len(np.unique(sequence[known[:, index]]))
-        mean, low, high = interval(means[:, index], n)
-        yield {"metric": name, "mean": mean, "low": low, "high": high, "sequences": n}
+    columns = group[list(bounds)].to_numpy(dtype=float, na_value=np.nan).T
+    is_known = ~np.isnan(columns)
+    sums = np.stack([np.bincount(sequence, column) for column in np.where(is_known, columns, 0)])
+    counts = np.stack([np.bincount(sequence, column) for column in is_known])
+    results = means_with_intervals(sums.T, counts.T, list(bounds.values()), seed, resamples)
+    for name, (mean, low, high), count in zip(bounds, results, counts, strict=True):
+        sequences = np.count_nonzero(count)
+        yield {"metric": name, "mean": mean, "low": low, "high": high, "sequences": sequences}
 
 
 def _numbers_ascending(summary: pd.DataFrame, keys: list[str]) -> pd.DataFrame:

@@ -15,6 +15,7 @@ from torch import Tensor
 from interp.interventions.replacing import chosen_roles, describe
 from interp.model import Transformer
 from interp.model.sites import Site, SiteNames, find_heads
+from interp.model.storage import checksum
 from interp.network.editing import editing
 from interp.network.passes import Pass
 from interp.network.points import Edit
@@ -45,7 +46,10 @@ def keep_edges(
     by_site = {site: relations[site.name] for site in find_heads(model, relations)}
     used = {each for own in relations.values() for each in own}
     marked = f" ({USES_ANSWER})" if any(each.uses_answer(model.suite) for each in used) else ""
-    note = f"keep only a circuit of {sum(map(len, relations.values()))} edges{marked}"
+    # Circuits of one size must not share a name, or their scores would be pooled.
+    edges = sorted((head, sorted(edge.name for edge in relations[head])) for head in relations)
+    name = checksum(repr(edges).encode())[:6]
+    note = f"keep only a circuit of {sum(map(len, relations.values()))} edges ({name}){marked}"
     return editing(model, _edits(by_site, None, keep=True), note)
 
 

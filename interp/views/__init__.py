@@ -2,6 +2,7 @@
 
 from interp.views.attention import AttentionView, plot_attention, view_attention
 from interp.views.circuits import plot_attention_tables, plot_circuit, plot_shared_edges
+from interp.views.probes import plot_cross_decoding, plot_probes
 from interp.views.representations import (
     plot_label_modes,
     plot_label_order,
@@ -11,12 +12,10 @@ from interp.views.representations import (
 )
 from interp.views.scores import (
     plot_attribution,
-    plot_cross_decoding,
     plot_effects,
     plot_group_similarity,
     plot_head_scores,
     plot_logit_lens,
-    plot_probes,
     plot_summary,
 )
 

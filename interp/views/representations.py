@@ -10,6 +10,8 @@ from interp.tasks import paper
 from interp.views import style
 from interp.views.style import COLORS, GREY, MARKERS, Figure, Look, entry, plain
 
+_MOST_IN_A_KEY = 24
+
 
 def plot_partition(partition: Partition, dimensions: int = 20) -> Figure:
     """Each factor's share of the top SVD dimensions, and its total over all of them."""
@@ -78,7 +80,7 @@ def plot_projection(projection: pd.DataFrame, x: str = "pc1", y: str = "pc2") ->
     A value that names a shape or a colour is drawn as that.
     """
     style.require(projection, x, y)
-    features = list(projection.select_dtypes("category"))[:3]
+    features = [name for name in projection.select_dtypes("category") if name != "task"][:3]
     if not features:
         raise InputError("This table has no features. Pass the result of interp.project.")
     edges = ("#FFFFFF", "#000000", "#777777", "#F0E442", "#56B4E9")
@@ -91,6 +93,10 @@ def plot_projection(projection: pd.DataFrame, x: str = "pc1", y: str = "pc2") ->
             value: {option: chosen[i % len(chosen)]} for i, value in enumerate(values)
         }
 
+    if len(features) == 1:  # seven markers alone would soon repeat
+        for index, look in enumerate(looks[features[0]].values()):
+            look["mfc"] = COLORS[index % len(COLORS)]
+
     parts = style.split(projection, ["task"])
     base: Look = {"ls": "", "ms": 7, "marker": "o", "mfc": "#BBBBBB", "mec": GREY}
     figure, axes = style.panels(list(parts), (3.3, 3.2), sharex=True, sharey=True)
@@ -101,9 +107,11 @@ def plot_projection(projection: pd.DataFrame, x: str = "pc1", y: str = "pc2") ->
     key = [
         Line2D([], [], label=entry(value), **base | look)
         for each in looks.values()
+        if len(each) <= _MOST_IN_A_KEY
         for value, look in each.items()
     ]
-    figure.legend(handles=key, loc="outside right center", fontsize=8, frameon=False)
+    if key:
+        figure.legend(handles=key, loc="outside right center", fontsize=8, frameon=False)
     for label, name in ((figure.supxlabel, x), (figure.supylabel, y)):
         label(f"{name} ({projection[f'{name}_share'].iloc[0]:.0%})", fontsize=9)
     return figure

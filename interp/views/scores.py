@@ -1,11 +1,9 @@
-"""Plots of means: scores, effects, attention scores, attributions and probes."""
+"""Plots of means: scores, effects, attention scores and attributions."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
 
 from interp.errors import InputError
 from interp.views import style
@@ -54,8 +52,10 @@ def plot_summary(
                 axis.set_xlabel(plain(x), fontsize=9)
             else:
                 shift = 0.6 * (index - (len(series) - 1) / 2) / len(series)
-                places = _name_axis(axis, summary[x].unique()).get_indexer(own[x]) + shift
-                _dots(axis, places, own["mean"], own, marker=MARKERS[index % len(MARKERS)], **look)
+                places = style.name_axis(axis, summary[x].unique()).get_indexer(own[x]) + shift
+                style.dots(
+                    axis, places, own["mean"], own, marker=MARKERS[index % len(MARKERS)], **look
+                )
         axis.ticklabel_format(axis="y", useOffset=False)
         if shade:
             axis.axvspan(*shade, color=GREY, alpha=0.12, lw=0)
@@ -101,44 +101,6 @@ def plot_head_scores(scores: pd.DataFrame) -> Figure:
     return figure
 
 
-def plot_probes(probes: pd.DataFrame) -> Figure:
-    """`probe`, `cross_decode` or `sweep_probes`: each score with its interval and its baselines."""
-    metric = _probe_metric(probes)
-    swept = probes["site"].nunique() > 1
-    parts = style.split(probes, ["role", "task", "target"] if swept else ["role", "site"])
-    widest = max(map(len, parts.values()))
-    figure, axes = style.panels(list(parts), (max(3.2, 0.5 * widest), 3.4), sharey=True)
-    for axis, part in zip(axes, parts.values(), strict=True):
-        names = part["site"] if swept else part["task"] + ": " + part["target"]
-        places = np.arange(len(_name_axis(axis, names)))
-        _dots(axis, places, part[metric], part, marker="o", color=COLORS[0], label=entry("probe"))
-        baselines = [
-            name for name in ("embedding", "untrained", "control", "chance") if name in part
-        ]
-        for index, name in enumerate(baselines, start=1):
-            look: Look = {"marker": MARKERS[index], "color": COLORS[index], "label": entry(name)}
-            axis.plot(places + 0.07 * (index + 0.5), part[name], ls="", ms=4, mfc="none", **look)
-        axis.set_ylabel(metric, fontsize=9)
-        if metric == "accuracy":
-            axis.set_ylim(0, 1.04)
-    style.legend(figure, axes)
-    return figure
-
-
-def plot_cross_decoding(matrix: pd.DataFrame) -> Figure:
-    """`cross_decoding_matrix`: what each probe was trained on, by what it was tested on."""
-    metric = _probe_metric(matrix)
-    trained, tested = (
-        matrix["train_task"] + ": " + matrix["train_target"],
-        matrix["task"] + ": " + matrix["target"],
-    )
-    cells = style.grid(matrix.assign(trained=trained, tested=tested), "trained", "tested", metric)
-    figure, (axis,) = style.panels([metric], (0.42 * cells.shape[1] + 1.2, 0.3 * len(cells) + 1.5))
-    style.heatmap(axis, cells, 0, 1)
-    axis.set(xlabel="tested on", ylabel="trained on")
-    return figure
-
-
 def _heatmaps(
     table: pd.DataFrame,
     y: str,
@@ -159,24 +121,3 @@ def _heatmaps(
         cells = style.grid(part, y, x, "mean").reindex(columns=table[x].unique())
         style.heatmap(axis, cells, *(scale or (-largest, largest)), form)
     return figure
-
-
-def _name_axis(axis: Axes, names: Iterable[object]) -> pd.Index:
-    index = pd.Index(list(names))
-    labels = [plain(name).replace("blocks.", "L").replace(".hook_", " ") for name in index]
-    axis.set_xticks(range(len(index)), labels, **style.SLANTED)
-    axis.set_xlim(-0.5, len(index) - 0.5)
-    return index
-
-
-def _dots(
-    axis: Axes, places: np.ndarray, means: pd.Series, ends: pd.DataFrame, **look: Any
-) -> None:
-    axis.vlines(places, ends["low"], ends["high"], color=look["color"], lw=1)
-    axis.plot(places, means, ls="", ms=4.5, **look)
-
-
-def _probe_metric(table: pd.DataFrame) -> str:
-    metric = "r2" if "r2" in table else "accuracy"
-    style.require(table, "task", "target", "site", metric)
-    return metric

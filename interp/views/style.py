@@ -129,3 +129,16 @@ def with_metrics(table: pd.DataFrame, metric: str | Iterable[str] | None) -> pd.
     for name in names or ():
         check_choice("metric", name, table["metric"].unique())
     return table if names is None else table[table["metric"].isin(names)]
+
+
+def name_axis(axis: Axes, names: Iterable[object]) -> pd.Index:
+    index = pd.Index(list(names))
+    labels = [plain(name).replace("blocks.", "L").replace(".hook_", " ") for name in index]
+    axis.set_xticks(range(len(index)), labels, **SLANTED)
+    axis.set_xlim(-0.5, len(index) - 0.5)
+    return index
+
+
+def dots(axis: Axes, places: np.ndarray, means: pd.Series, ends: pd.DataFrame, **look: Any) -> None:
+    axis.vlines(places, ends["low"], ends["high"], color=look["color"], lw=1)
+    axis.plot(places, means, ls="", ms=4.5, **look)

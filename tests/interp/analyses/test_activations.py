@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+import torch
 
 import interp
-from interp import InputError
+from interp import InputError, limits
 from interp.execution.recording import record
 from interp.network.points import is_hooked
 
@@ -57,3 +58,40 @@ def test_a_mask_from_a_sorted_table_selects_the_same_rows(model, batch):
     acts = interp.collect(model, batch, "hook_embed", role="input")
     assert set(acts[acts.meta.sort_values("label")["shape"] == 0].meta["shape"]) == {0}
     assert set(batch[batch.rows.sort_values("task")["task"] == "copy"].rows["task"]) == {"copy"}
+
+
+def test_the_limit_is_checked_before_the_batch_is_built(model, monkeypatch):
+    batch = model.suite.sample(9, (3, 9))
+    size = 24 * int(batch.lengths.sum())
+    monkeypatch.setattr(limits, "STORED_VALUES", size - 1)
+    with pytest.raises(InputError, match=f"would be {size:,},"):
+        interp.collect(model, batch, "hook_embed", "predicting")
+    assert not {"tokens", "layout", "meta"} & vars(batch).keys()
+
+
+def test_a_changed_model_has_no_stock_baseline(model):
+    model.blocks[0].ln1 = torch.nn.Identity()
+    acts = interp.collect(model, model.suite.sample(8, 5), "L0MLP", "output")
+    line = interp.probe(acts, "shape").loc[0]
+    assert np.isnan(line["untrained"])
+    assert line["left_out"].startswith("untrained: a stock model is not this one")
+    assert list(acts.baselines) == ["embedding"]
+
+
+def test_a_model_that_cannot_be_copied_is_collected_without_baselines(model):
+    batch = model.suite.sample(8, 5)
+    expected = 2 * interp.collect(model, batch, "L0MLP", "output").values
+    forward = model.blocks[0].mlp.forward
+    model.blocks[0].mlp.forward = lambda *args: 2 * forward(*args)
+    acts = interp.collect(model, batch, "L0MLP", "output")
+    np.testing.assert_allclose(acts.values, expected, atol=1e-5)
+    assert "embedding: the model cannot be copied" in interp.probe(acts, "shape")["left_out"][0]
+    assert len(interp.partition_by_task(acts, ["shape"]).total) == 6
+
+
+def test_baselines_are_of_the_model_as_it_was_when_collected(model, batch):
+    model = model.to(torch.bfloat16)
+    expected = interp.collect(model, batch, "blocks.0.hook_resid_pre", "output").where(shape=0)
+    acts = interp.collect(model, batch, "L0MLP", "output")
+    model.embed.W_item.data.zero_()
+    np.testing.assert_array_equal(acts.where(shape=0).baselines["embedding"], expected.values)

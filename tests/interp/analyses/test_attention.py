@@ -68,3 +68,11 @@ def test_attention_by_token_averages_to_the_heads_score(model):
     by_row = interp.attention_to(model, batch, "rest_of_group").groupby("row")["L1H0"].mean()
     score = interp.score_heads(model, batch, "rest_of_group").query("head == 'L1H0'")
     assert by_row.mean() == pytest.approx(score["mean"].item(), abs=1e-6)
+
+
+def test_head_scores_weight_rows_alike_and_attention_to_gives_their_tokens(model):
+    batch = model.suite.sample(6, (2, 30), task="copy")
+    score = interp.score_heads(model, batch, "next_item").set_index("head").loc["L1H1", "mean"]
+    tokens = interp.attention_to(model, batch, "next_item")
+    assert tokens.groupby("row")["L1H1"].mean().mean() == pytest.approx(score, abs=1e-6)
+    assert tokens["L1H1"].mean() != pytest.approx(score, abs=1e-3)

@@ -1,10 +1,12 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.testing import assert_close
 
 import interp
 from interp import InputError
+from interp.tasks.relations import find_relations
 
 
 @pytest.fixture(scope="module", params=[0, 1])
@@ -77,3 +79,14 @@ def test_attention_tables_sum_to_the_real_scores(make_model, length_scaling):
         total = sum(cells[f"L0H{head}", *pair] for pair in pairs)
         factor = np.log(2 + query) / np.log(32) if length_scaling else 1
         assert_close(scores[head, query, key].item(), total * factor, atol=1e-4, rtol=1e-4)
+
+
+def test_circuits_of_one_size_are_not_pooled_and_one_circuit_is(model, batch):
+    eos, itself = find_relations(["eos", "self"])
+    first, second = (("L0H0", eos), ("L1H0", itself)), (("L0H0", itself), ("L1H0", eos))
+    tables = []
+    for edges in (first, second, first[::-1]):
+        with interp.Circuit(edges, None, None).alone(model):
+            tables.append(interp.evaluate(model, batch))
+    means = interp.summarize(pd.concat(tables), metrics="log_prob")["mean"]
+    assert means.tolist() == pytest.approx([table["log_prob"].mean() for table in tables[:2]])

@@ -6,6 +6,7 @@ from statsmodels.stats.anova import anova_lm
 
 import interp
 from interp import InputError
+from interp.analyses.regression import coefficients
 
 FACTORS = ["shape", "color", "texture", "label"]
 
@@ -127,3 +128,46 @@ def test_the_copying_head_holds_the_next_item_and_the_embedding_the_current():
 def test_mistakes_are_named(unbalanced, spoil, message):
     with pytest.raises(InputError, match=message):
         interp.partition_variance(*spoil(*unbalanced))
+
+
+def test_a_table_of_factors_is_matched_by_its_index(acts):
+    names, reordered = FACTORS[:3], acts.meta.sort_values("label")
+    for analysis in (interp.partition_variance, interp.partition_by_task):
+        expected = analysis(acts, names).shares
+        pd.testing.assert_frame_equal(analysis(acts, reordered[names]).shares, expected)
+    np.testing.assert_array_equal(
+        interp.feature_subspace(acts, "shape", reordered[names]),
+        interp.feature_subspace(acts, "shape", names),
+    )
+    with pytest.warns(UserWarning, match="paired as they stand"):
+        interp.partition_variance(acts.values, reordered[names])
+
+
+def test_the_same_filter_of_the_earlier_table_is_taken_and_another_is_not(acts):
+    copying, by_task = acts.where(task="copy"), dict(list(acts.meta.groupby("task")))
+    pd.testing.assert_series_equal(
+        interp.partition_variance(copying, by_task["copy"][FACTORS]).total,
+        interp.partition_variance(copying, FACTORS).total,
+    )
+    with pytest.raises(InputError, match="another index"):
+        interp.partition_variance(copying, by_task["reverse"][FACTORS])
+
+
+def test_overlapping_factors_get_the_smallest_least_squares_solution():
+    rng = np.random.default_rng(0)
+    fine, values = rng.permutation(400) % 40, rng.normal(size=(400, 3))
+    codes = [fine // 10, fine, rng.integers(3, size=400)]
+    design = np.hstack([np.eye(factor.max() + 1)[factor] for factor in codes])
+    expected = np.linalg.lstsq(design, values)[0]
+    np.testing.assert_allclose(coefficients(codes, design.T @ values), expected, atol=1e-10)
+
+
+def test_a_factor_with_many_levels_enters_no_decomposition(monkeypatch):
+    sizes, eigh, rng = [], np.linalg.eigh, np.random.default_rng(0)
+    monkeypatch.setattr(np.linalg, "eigh", lambda matrix: sizes.append(len(matrix)) or eigh(matrix))
+    factors = pd.DataFrame({"word": np.arange(9_000) // 3, "a": rng.integers(5, size=9_000)})
+    values = pd.Series(rng.normal(size=9_000))
+    total = interp.partition_variance(values.to_frame(), factors).total
+    means = values.groupby(factors["word"]).transform("mean")
+    assert total["word"] == pytest.approx(means.var() / values.var())
+    assert max(sizes) == 5

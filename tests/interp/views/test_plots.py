@@ -68,3 +68,22 @@ def test_a_plot_never_averages_silently(model, batch):
     summary = interp.summarize(interp.evaluate(model, batch), ["task", "length"])
     with pytest.raises(InputError, match="Several lines share one task"):
         interp.plot_summary(summary)
+
+
+def test_classes_and_numbers_are_both_drawn_on_their_own_axes(model):
+    def label_value(meta):
+        return meta["label"].astype(float)
+
+    batch, targets = model.suite.sample(20, 8, task="copy"), ["shape", label_value]
+    scores = interp.sweep_probes(model, batch, SITE, targets, baselines=["chance"])
+    drawn = {
+        axis.get_ylabel(): [line.get_ydata()[0] for line in axis.lines]
+        for axis in interp.plot_probes(scores).axes
+    }
+    assert drawn == {
+        "accuracy": scores.loc[0, ["accuracy", "chance"]].tolist(),
+        "r2": scores.loc[1, ["r2", "chance"]].tolist(),
+    }
+    matrix = interp.cross_decoding_matrix(acts(model, batch), targets, baselines=[])
+    images = [axis.images[0].get_array() for axis in interp.plot_cross_decoding(matrix).axes]
+    np.testing.assert_array_equal(images, [[matrix["accuracy"][:2]], [matrix["r2"][2:]]])

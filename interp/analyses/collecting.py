@@ -1,0 +1,103 @@
+"""Collect a sortlens model's activations, with a line of `batch.meta` for each."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from interp import limits
+from interp.analyses.activations import Activations
+from interp.analyses.baselines import FROM_A_MODEL, Baselines, Source, model_sources
+from interp.analyses.matrices import as_matrix
+from interp.analyses.reading import check_size, flat, read_sites, stock_model
+from interp.errors import InputError
+from interp.execution.recording import record
+from interp.model import Transformer
+from interp.model.sites import Site, SiteNames, find_sites
+from interp.network.hook_names import is_attention_map
+from interp.network.network import check_batch, require_stock
+from interp.tasks import Batch, Roles
+
+
+def collect(model: Transformer, batch: Batch, site: str, role: Roles = None) -> Activations:
+    """A hook's or a component's activations at each real token with `role`, teacher-forced.
+
+    A hook with a head axis gives its heads side by side. "L1H2" gives that head's `hook_z`.
+    """
+    if not isinstance(site, str):
+        raise InputError(
+            f"collect takes one site's name, not {site!r}. For several, use collect_many."
+        )
+    return collect_many(model, batch, site, role)[site]
+
+
+def collect_many(
+    model: Transformer, batch: Batch, sites: SiteNames, role: Roles = None
+) -> dict[str, Activations]:
+    """`collect` for several sites, from one pass."""
+    check_batch(model, batch)
+    chosen_sites = find_sites(model, sites)
+    for site in chosen_sites:
+        if is_attention_map(site.hook):
+            raise InputError(f"{site.name} has no fixed width. Use score_heads or attention_maps.")
+    n_tokens = _count_tokens(batch, role)
+    if n_tokens == 0:
+        raise InputError(f"No token in this batch has role {role!r}. Choose another role.")
+    clean = _copy_if_possible(model)
+    example_model = stock_model(model, seed=0) if clean is None else clean
+    check_size(n_tokens, _total_width(example_model, batch, chosen_sites))
+
+    mask = batch.mask(role).numpy()
+    matrices = read_sites(model, batch, chosen_sites, mask)
+    meta = batch.meta[mask[batch.mask().numpy()]].reset_index(drop=True)
+    origin: dict[str, Any] = {"model": clean, "batch": batch, "suite": model.suite}
+    origin["intervention"] = model.intervention
+
+    collected = {}
+    for site, values in matrices.items():
+        sources: dict[str, Source] = dict.fromkeys(FROM_A_MODEL, "the model cannot be copied")
+        if clean is not None:
+            sources = model_sources(clean, batch, site.name, meta)
+        baselines = Baselines.of(values, sources)
+        collected[site.name] = Activations(
+            values, meta.copy(), site.name, _baselines=baselines, **origin
+        )
+    return collected
+
+
+def input_embeddings(model: Transformer) -> Activations:
+    """The embedding of every (item, label) pair, from the weights: 6,250 in the paper's suite."""
+    require_stock(model, "input_embeddings", ["embed", "pos_embed"])
+    vocab = model.suite.vocab
+    size = vocab.size * (model.cfg.d_model + vocab.n_units)
+    limits.check_size("The embeddings", size, limits.STORED_VALUES, "Collect a sample instead.")
+    tokens = torch.arange(vocab.first_item, vocab.size)
+    embeddings = vocab.multi_hot(tokens) @ model.unit_embeddings.detach().cpu().float()
+    fields = pd.DataFrame(vocab.decode(tokens).numpy(), columns=list(vocab.fields))
+    meta = fields.drop(columns="kind").assign(item=np.arange(len(tokens)) // vocab.n_labels)
+    values, clean = as_matrix(embeddings, "The embeddings"), _copy_if_possible(model)
+    clean = None if clean is None else clean.cpu()
+    return Activations(values, meta, "input embeddings", model=clean, suite=model.suite)
+
+
+def _count_tokens(batch: Batch, role: Roles) -> int:
+    """From one row of each length, so that a batch too large to collect is never built."""
+    _, examples, repeats = np.unique(batch.lengths, return_index=True, return_counts=True)
+    return int(batch[examples].mask(role).sum(1).numpy() @ repeats)
+
+
+def _total_width(model: Transformer, batch: Batch, sites: Sequence[Site]) -> int:
+    """Of those sites that `model` has. A stock model lacks the ones that a user has added."""
+    model.refresh_hook_points()
+    known = [site for site in sites if site.hook in model.hook_dict]
+    example = record(model, batch[0].tokens, [site.hook for site in known]) if known else {}
+    return sum(flat(site, example[site.hook][0]).shape[1] for site in known)
+
+
+def _copy_if_possible(model: Transformer) -> Transformer | None:
+    try:
+        return model.copy()
+    except InputError:
+        return None

@@ -1,0 +1,100 @@
+"""Choose a probe's scikit-learn estimator, and read a linear one's weights."""
+
+from typing import Any, Self
+
+import numpy as np
+from jaxtyping import Float
+from sklearn.base import clone, is_classifier, is_regressor
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.multioutput import MultiOutputClassifier, MultiOutputRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils import get_tags
+
+from interp.errors import InputError
+
+_UNITS_AT_ONCE = 512
+
+
+class UnitScaler(StandardScaler):
+    """Standardises each unit, and zeroes one that only rounding keeps from being constant."""
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        super().fit(X, y, sample_weight)
+        self.scale_[np.sqrt(self.var_) <= 1e-6 * np.abs(self.mean_)] = np.inf
+        return self
+
+
+def default_estimator(regresses: bool) -> Any:
+    """Standardised, or the penalty would be harsher on a site of small activations."""
+    return make_pipeline(UnitScaler(), Ridge() if regresses else LogisticRegression(max_iter=2_000))
+
+
+def seeded(estimator: Any, seed: int) -> Any:
+    """An unfitted copy of a user's estimator, with `seed` wherever it has none."""
+    is_instance = hasattr(estimator, "get_params") and not isinstance(estimator, type)
+    if not is_instance or not (is_classifier(estimator) or is_regressor(estimator)):
+        raise InputError(f"Pass a scikit-learn classifier or regressor object, not {estimator!r}.")
+    parameters = estimator.get_params()
+    unseeded = [
+        key for key in parameters if key.endswith("random_state") and parameters[key] is None
+    ]
+    return clone(estimator).set_params(**dict.fromkeys(unseeded, seed))
+
+
+def for_several_outputs(estimator: Any) -> Any:
+    if isinstance(estimator, MultiOutputClassifier):
+        return estimator
+    if is_classifier(estimator):
+        return MultiOutputClassifier(estimator)
+    is_able = get_tags(estimator).target_tags.multi_output
+    return estimator if is_able else MultiOutputRegressor(estimator)
+
+
+def linear_parts(
+    estimator: Any, examples: Float[np.ndarray, "example unit"]
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The [class, unit] weights and [class] biases of each classifier, or those of the regressor.
+
+    They are measured by stepping along each unit, so any linear pipeline gives them in the units
+    of its input. The result must then reproduce the estimator's scores on `examples`.
+    """
+    is_several = isinstance(estimator, MultiOutputClassifier)
+    examples = examples.astype(float)
+    centre, spread = examples.mean(axis=0), examples.std(axis=0)
+    steps = np.where(spread > 0, spread, 1.0)
+
+    parts = []
+    for part in estimator.estimators_ if is_several else [estimator]:
+        at_centre, changes = _scores(part, centre[None]), []
+        for start in range(0, len(centre), _UNITS_AT_ONCE):
+            count = min(_UNITS_AT_ONCE, len(centre) - start)
+            moved = centre + np.eye(count, len(centre), start) * steps
+            changes.append(_scores(part, moved) - at_centre)
+        weights = np.concatenate(changes).T / steps
+        bias = at_centre[0] - weights @ centre
+
+        expected = _scores(part, examples)
+        error = np.abs(examples @ weights.T + bias - expected).max(axis=0)
+        if (error > 1e-4 * np.ptp(expected, axis=0) + 1e-9 * np.abs(expected).max()).any():
+            raise _not_linear(part)
+        parts.append((weights, bias))
+    return parts
+
+
+def _scores(estimator: Any, values: np.ndarray) -> Float[np.ndarray, "example output"]:
+    if is_regressor(estimator):
+        return estimator.predict(values).reshape(len(values), -1)
+    if not hasattr(estimator, "decision_function"):
+        raise _not_linear(estimator)
+    scores = estimator.decision_function(values)
+    if scores.ndim == 1:  # two classes, of which scikit-learn scores only the second
+        return np.stack([-scores / 2, scores / 2], axis=1)
+    return scores
+
+
+def _not_linear(estimator: Any) -> InputError:
+    return InputError(
+        f"This {type(estimator).__name__} is not linear in the activations, so it has no weights "
+        "or subspace. Use predict, or fit the default estimator."
+    )

@@ -1,0 +1,52 @@
+"""Read sites of a sortlens model into matrices, with a row for each chosen token."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+
+from interp import limits
+from interp.analyses.matrices import Matrix
+from interp.execution.recording import record_chunks
+from interp.model import Transformer
+from interp.model.sites import Site
+from interp.tasks import Batch
+
+
+def read_sites(
+    model: Transformer, batch: Batch, sites: Sequence[Site], mask: Bool[np.ndarray, "batch pos"]
+) -> dict[Site, Matrix]:
+    """Each site's teacher-forced activations where `mask` holds, in (row, pos) order."""
+    n_tokens, line = int(mask.sum()), mask.cumsum().reshape(mask.shape) - 1
+    values: dict[Site, np.ndarray] = {}
+    for rows, part, recorded in record_chunks(model, batch, [site.hook for site in sites]):
+        chosen = torch.from_numpy(mask[rows, : part.tokens.shape[1]])
+        taken = {site: flat(site, recorded[site.hook][chosen]) for site in sites}
+        if not values:
+            check_size(n_tokens, sum(part.shape[1] for part in taken.values()))
+            values = {
+                site: np.empty((n_tokens, taken[site].shape[1]), np.float32) for site in sites
+            }
+        for site in sites:
+            values[site][line[rows][mask[rows]]] = taken[site].float().numpy()
+    return values
+
+
+def flat(site: Site, by_token: torch.Tensor) -> Float[torch.Tensor, "token unit"]:
+    """The site's head, or all of a hook's heads side by side."""
+    return (by_token if site.head is None else by_token[:, site.head]).flatten(1)
+
+
+def check_size(n_tokens: int, width: int) -> None:
+    size = n_tokens * width
+    limits.check_size("The values collected", size, limits.STORED_VALUES, "Use a smaller batch.")
+
+
+def stock_model(model: Transformer, seed: int) -> Transformer:
+    """An untrained model of this one's architecture, with the same hooks switched on."""
+    stock = Transformer(model.suite, model.architecture, seed)
+    stock = stock.with_uniform_heads() if model.padding_heads else stock
+    stock.set_use_attn_result(model.cfg.use_attn_result)
+    stock.set_use_split_qkv_input(model.cfg.use_split_qkv_input)
+    return stock

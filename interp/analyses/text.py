@@ -1,0 +1,184 @@
+"""Collect a language model's activations, from a table of prompts."""
+
+import inspect
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interp.analyses.activations import Activations
+from interp.analyses.baselines import EMBEDDING_SITE
+from interp.analyses.reading import check_size
+from interp.errors import InputError, check_choice, check_type, unknown
+from interp.limits import check_whole
+from interp.network.hook_names import is_attention_map
+from interp.network.network import USER_HOOKS
+
+Position = int | Sequence[int] | str | None
+
+
+def collect_text(
+    model: Any,
+    prompts: pd.DataFrame,
+    site: str,
+    position: Position = -1,
+    *,
+    group: str = "prompt",
+    prepend_bos: bool | None = None,
+    batch_size: int = 16,
+) -> Activations:
+    """A hook's activations in any TransformerLens model, at chosen tokens of each prompt.
+
+    Only prompts of one length run together, so padding never touches a result.
+
+    Args:
+        model: A `TransformerBridge` or a `HookedTransformer`, with its tokenizer.
+        prompts: A table with a "text" column. Its other columns are what probes can decode.
+        site: A hook's name. One with a head axis gives its heads side by side.
+        position: A token's place, counted from 0 with any BOS token, or from the end if negative.
+            Or a list of places, the name of a column that holds one, or None for every token.
+        group: The column whose rows a split keeps together. Name the template or the topic, if
+            prompts share one.
+        prepend_bos: Passed to `model.to_tokens`. None is the model's default.
+        batch_size: The most prompts in one pass.
+
+    Returns:
+        Activations whose `meta` is each token's line of `prompts`, with its `pos`, its `token` and,
+        unless the table has one, a `prompt` number that equal texts share. One token a prompt keeps
+        the table's index. The "embedding" baseline is the stream before the first layer.
+
+    Raises:
+        InputError: For an unknown hook, an attention map, a prompt that is empty or too long, or a
+            position outside its prompt.
+    """
+    _check_arguments(model, prompts, site)
+    check_whole("batch_size", batch_size)
+    if "prompt" not in prompts:
+        prompts = prompts.assign(prompt=pd.factorize(prompts["text"])[0])
+    check_choice("column", group, [*prompts.columns, "pos", "token"])
+    tokens = [_tokens(model, text, prepend_bos) for text in prompts["text"]]
+    places = _places(prompts, position, [len(ids) for ids in tokens])
+    counts = [len(chosen) for chosen in places]
+    starts = np.cumsum([0, *counts])
+
+    hooks = [site, EMBEDDING_SITE] if EMBEDDING_SITE in model.hook_dict else [site]
+    values: dict[str, np.ndarray] = {}
+    for lines in _equal_lengths(tokens, batch_size):
+        recorded = _record(model, torch.stack([tokens[line] for line in lines]), hooks)
+        if not values:
+            check_size(sum(counts), sum(part.shape[-1] for part in recorded.values()))
+            shapes = {hook: (sum(counts), part.shape[-1]) for hook, part in recorded.items()}
+            values = {hook: np.empty(shape, np.float32) for hook, shape in shapes.items()}
+        for hook, activation in recorded.items():
+            if activation.shape[-1] != values[hook].shape[1]:
+                raise InputError(f"{hook} has no fixed width. Choose another site.")
+            for line, by_place in zip(lines, activation.numpy(), strict=True):
+                values[hook][starts[line] : starts[line + 1]] = by_place[places[line]]
+
+    ids = torch.cat([ids[chosen] for ids, chosen in zip(tokens, places, strict=True)]).tolist()
+    words = {token: model.to_string(torch.tensor([token])) for token in set(ids)}
+    meta = prompts.iloc[np.repeat(np.arange(len(prompts)), counts)]
+    meta = meta.assign(pos=np.concatenate(places), token=[words[token] for token in ids])
+    acts = Activations.from_arrays(
+        values[site],
+        meta,
+        group,
+        site=site,
+        item="item" if "item" in meta else "token",
+        baselines={"embedding": values[EMBEDDING_SITE]} if len(hooks) > 1 else {},
+    )
+    is_hooked = any(point.fwd_hooks for point in model.hook_dict.values())
+    intervention = getattr(model, "intervention", USER_HOOKS if is_hooked else "none")
+    return replace(acts, intervention=intervention)
+
+
+def _check_arguments(model: Any, prompts: pd.DataFrame, site: str) -> None:
+    if not all(hasattr(model, name) for name in ("run_with_cache", "hook_dict", "to_tokens")):
+        raise InputError(
+            f"Pass a TransformerLens model, not a {type(model).__name__}. Load one with "
+            "TransformerBridge.boot_transformers, or use Activations.from_arrays."
+        )
+    check_type(prompts, pd.DataFrame, "the prompts as pd.DataFrame({'text': [...]})")
+    check_choice("column", "text", prompts.columns)
+    if prompts.empty or not all(isinstance(text, str) and text for text in prompts["text"]):
+        raise InputError("Give one or more prompts, each with some text. Drop the empty ones.")
+    for name in sorted({"pos", "token"} & set(prompts.columns)):
+        raise InputError(f"Rename the prompts' column {name!r}: the result uses that name.")
+    check_type(site, str, "one hook's name as the site")
+    if site not in model.hook_dict:
+        raise unknown("site", site, model.hook_dict)
+    if is_attention_map(site):
+        raise InputError(f"{site} has no fixed width. Choose another site.")
+
+
+def _tokens(model: Any, text: str, prepend_bos: bool | None) -> Int[Tensor, " pos"]:
+    tokens = model.to_tokens(text, prepend_bos=prepend_bos, truncate=False)[0]
+    most = getattr(model.cfg, "n_ctx", None)
+    if most is not None and 0 < most < len(tokens):
+        raise InputError(
+            f"The prompt {text[:40]!r} has {len(tokens)} tokens, and the model reads {most}. "
+            "Shorten it."
+        )
+    return tokens
+
+
+def _places(prompts: pd.DataFrame, position: Position, lengths: list[int]) -> list[list[int]]:
+    """Each prompt's chosen positions, counted from its start."""
+    if position is None:
+        return [list(range(length)) for length in lengths]
+    asked: list[list[Any]]
+    if isinstance(position, str):
+        check_choice("column of positions", position, prompts.columns)
+        asked = [[place] for place in prompts[position].tolist()]
+    else:
+        asked = [np.ravel(position).tolist()] * len(prompts)
+
+    places = []
+    for chosen, length, text in zip(asked, lengths, prompts["text"], strict=True):
+        if not chosen or any(type(at) is bool or not isinstance(at, Integral) for at in chosen):
+            raise InputError(f"A position is a whole number, or a list of them, not {chosen}.")
+        if min(chosen) < -length or max(chosen) >= length:
+            raise InputError(
+                f"The prompt {text[:40]!r} has {length} tokens, so it lacks a position in "
+                f"{chosen}. Choose another position, or drop the prompt."
+            )
+        places.append(list(dict.fromkeys(place % length for place in chosen)))
+    return places
+
+
+def _equal_lengths(tokens: list[Tensor], batch_size: int) -> Iterator[list[int]]:
+    lengths = np.array([len(ids) for ids in tokens])
+    for length in np.unique(lengths):
+        lines = np.flatnonzero(lengths == length).tolist()
+        for start in range(0, len(lines), batch_size):
+            yield lines[start : start + batch_size]
+
+
+@torch.no_grad()
+def _record(
+    model: Any, tokens: Int[Tensor, "batch pos"], hooks: list[str]
+) -> dict[str, Float[Tensor, "batch pos _"]]:
+    # The later layers and the logits are most of a language model's work.
+    block = re.match(r"blocks\.(\d+)\.", hooks[0])
+    can_stop = "stop_at_layer" in inspect.signature(model.forward).parameters
+    is_early = block and can_stop and int(block[1]) + 1 < model.cfg.n_layers
+    options = {"stop_at_layer": int(block[1]) + 1} if block and is_early else {}
+    _, cache = model.run_with_cache(tokens, names_filter=hooks, **options)
+
+    recorded = {}
+    for hook in hooks:
+        if hook not in cache.cache_dict:
+            raise InputError(f"The model never reaches {hook}. Switch it on, or choose another.")
+        activation = cache[hook]
+        if activation.ndim < 3 or activation.shape[1] != tokens.shape[1]:
+            raise InputError(f"{hook} does not have a vector for each token. Choose another site.")
+        # Position embeddings may come once for the whole batch.
+        recorded[hook] = activation.flatten(2).float().cpu().expand(len(tokens), -1, -1)
+    return recorded

@@ -1,0 +1,101 @@
+"""On a tiny random GPT-2 that is built here, so that nothing is downloaded."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformer_lens
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
+from transformer_lens.model_bridge import TransformerBridge
+
+import interp
+from interp import InputError
+
+SITE = "blocks.1.hook_resid_post"
+PROMPTS = pd.DataFrame(
+    {"text": ["a cat", "the <b>dog</b>", "é", "a cow", "a cat"], "at": [1, 4, 0, 2, 3]},
+    index=[9, 4, 7, 1, 2],
+)
+
+
+@pytest.fixture(scope="module", params=["TransformerBridge", "HookedTransformer"])
+def language_model(request, tmp_path_factory):
+    if request.param == "HookedTransformer":
+        try:
+            from transformer_lens import HookedTransformer  # noqa: F401
+        except ImportError:
+            pytest.skip("TransformerLens 4 has no HookedTransformer")
+    folder, words = (
+        tmp_path_factory.mktemp("gpt2"),
+        ["<|endoftext|>", *sorted(ByteLevel.alphabet())],
+    )
+    tokenizer = transformers.GPT2Tokenizer({word: at for at, word in enumerate(words)}, [])
+    tokenizer.save_pretrained(folder)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(
+            vocab_size=257,
+            n_positions=24,
+            n_embd=8,
+            n_layer=3,
+            n_head=2,
+            bos_token_id=0,
+            eos_token_id=0,
+        )
+        transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+        bridge = TransformerBridge.boot_transformers(str(folder), device="cpu")
+        if request.param == "TransformerBridge":
+            return bridge
+        sizes = {"n_layers": 3, "d_model": 8, "n_ctx": 24, "d_head": 4, "d_vocab": 257}
+        return transformer_lens.HookedTransformer(sizes | {"act_fn": "gelu"}, bridge.tokenizer)
+
+
+@pytest.mark.parametrize("position", [-1, [1, -1], "at", None])
+@pytest.mark.parametrize("site", [SITE, "blocks.2.attn.hook_z", "hook_pos_embed"])
+def test_each_line_is_its_prompt_run_alone(language_model, site, position):
+    acts = interp.collect_text(language_model, PROMPTS, site, position, batch_size=2)
+    expected, embeddings, words = [], [], []
+    for text, at in PROMPTS.to_numpy():
+        cache, tokens = language_model.run_with_cache(text)[1], language_model.to_str_tokens(text)
+        places = (
+            range(len(tokens))
+            if position is None
+            else np.ravel(at if position == "at" else position)
+        )
+        for place in dict.fromkeys(place % len(tokens) for place in places):
+            expected.append(cache[site][0, place].detach().flatten())
+            embeddings.append(cache["blocks.0.hook_resid_pre"][0, place].detach())
+            words.append(tokens[place])
+    np.testing.assert_allclose(acts.values, np.stack(expected), atol=1e-5)
+    np.testing.assert_allclose(acts.baselines["embedding"], np.stack(embeddings), atol=1e-5)
+    assert acts.meta["token"].tolist() == words
+
+
+def test_equal_texts_share_a_group_and_hooks_are_kept_and_named(language_model):
+    acts = interp.collect_text(language_model, PROMPTS, SITE)
+    assert acts.meta["prompt"].to_dict() == {9: 0, 4: 1, 7: 2, 1: 3, 2: 0}
+    assert acts.intervention == "none"
+    with language_model.hooks([(SITE, lambda stream, hook: stream + 1)]):
+        hooked = interp.collect_text(language_model, PROMPTS, SITE, batch_size=1)
+    np.testing.assert_allclose(hooked.values, acts.values + 1, atol=1e-5)
+    assert hooked.intervention == "your own hooks"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"site": "blocks.1.resid_post"}, "Did you mean"),
+        ({"site": "blocks.0.attn.hook_pattern"}, "no fixed width"),
+        ({"position": 4}, "'é' has . tokens"),
+        ({"position": 0.5}, "whole number"),
+        ({"prompts": ["a cat"]}, "DataFrame"),
+        ({"prompts": PROMPTS.assign(text=None)}, "some text"),
+        ({"prompts": PROMPTS.assign(text="a" * 30)}, "the model reads 24"),
+        ({"prompts": PROMPTS.assign(pos=1)}, "Rename"),
+        ({"model": torch.nn.Identity()}, "TransformerLens model"),
+    ],
+)
+def test_mistakes_are_named(language_model, change, message):
+    with pytest.raises(InputError, match=message):
+        interp.collect_text(**{"model": language_model, "prompts": PROMPTS, "site": SITE} | change)
