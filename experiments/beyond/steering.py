@@ -38,7 +38,7 @@ def steering(runs: interp.Runs, seed: int) -> dict:
                 acts.where(task=task.name),
                 model.suite.sample(100, 20, seed=seed, task=task.name),
             )
-            subspaces = _subspaces(own, seed)
+            subspaces = _subspaces(own, model.suite.feature_names, seed)
             removals += _remove(model, batch[:50], subspaces, own.values.mean(axis=0))
             if task.group_by:
                 swaps += _swap(model, model.suite.pairs(batch, task.group_by, seed=seed), subspaces)
@@ -51,8 +51,8 @@ def steering(runs: interp.Runs, seed: int) -> dict:
     return results or not_run()
 
 
-def _subspaces(acts: interp.Activations, seed: int) -> Subspaces:
-    own = [(name, interp.feature_subspace(acts, name)) for name in acts.suite.feature_names]
+def _subspaces(acts: interp.Activations, features: list[str], seed: int) -> Subspaces:
+    own = [(name, interp.feature_subspace(acts, name)) for name in features]
     rank, width = own[0][1].shape[1], acts.values.shape[1]
     controls = [
         (

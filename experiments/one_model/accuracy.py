@@ -11,7 +11,8 @@ def accuracy(model: interp.Transformer, seed: int) -> dict:
     Twelve fresh sequences of each length, under each task. Teacher forcing feeds the model the
     true answer so far. Rollout feeds it its own items, so one slip can spoil the rest, and free
     decoding also leaves it to decide when to stop. "exact" is the share of answers that are wholly
-    right. The shading marks the paper's training lengths, and the bands are 95% intervals.
+    right. The shading marks the paper's training lengths. Twelve sequences make a point rough, even
+    with no mistake among them: the table has each one's 95% interval.
     """
     low, high = lengths_from(model, 5, 50)
     batch = model.suite.sample(12 * (high - low + 1), (low, high), seed=seed, even_lengths=True)
@@ -24,7 +25,7 @@ def accuracy(model: interp.Transformer, seed: int) -> dict:
     return {
         "overall": interp.summarize(scores, "lengths", [*metrics, "eos_accuracy"], seed=seed),
         "accuracy by length": interp.plot_summary(
-            by_length, "length", "task", shade=(low, min(25, high))
+            by_length, "length", "task", shade=(low, min(25, high)), bands=False
         ),
         "by length and task": by_length,
     }

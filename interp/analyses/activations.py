@@ -317,4 +317,7 @@ def _apply(
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise InputError("map's function must return both: end it with `return values, meta`.")
     matrix = _matrix_for(result[0], result[1], "The mapped values")
+    is_reordered = not result[1].index.is_monotonic_increasing
+    if is_reordered and np.array_equal(matrix, values):
+        raise InputError("map's function reorders meta and not the values. Use values[meta.index].")
     return matrix, result[1].reset_index(drop=True)

@@ -49,17 +49,16 @@ def means_with_intervals(
             continue
         span = most - least
         if np.isfinite(span) and ((scores == least) | (scores == most)).all():
-            ends = least + span * _all_or_nothing((mean - least) / span, weights)
-        elif np.isfinite(span) and (scores == scores[0]).all():
-            # This share of all sequences could lie at a bound without one being sampled.
-            unseen = 1 - _TAIL ** (1 / len(scores))
-            ends = mean + unseen * (np.array([least, most]) - mean)
+            results[index, 1:] = least + span * _all_or_nothing((mean - least) / span, weights)
+            continue
+        ends = mean - errors[index] * _pivot_range(pivots[:, index], len(scores))
+        # Resampling shows only what the sample holds, so the ends also allow for what it missed.
+        if np.isfinite(span):
+            reach = mean + _unseen_share(scores) * (np.array([least, most]) - mean)
         else:
-            ends = mean - errors[index] * _pivot_range(pivots[:, index], len(scores))
-        if not np.isfinite(span):
             reach = mean + _unseen_tail(residuals[is_counted, index] / weights.mean())
-            ends = np.array([min(ends[0], reach), max(ends[1], reach)])
-        results[index, 1:] = np.clip(ends, least, most)
+        candidates = np.append(ends, reach)
+        results[index, 1:] = max(candidates.min(), least), min(candidates.max(), most)
     return results
 
 
@@ -74,6 +73,16 @@ def _all_or_nothing(
     low = betaincinv(hits, misses + 1, _TAIL) if hits > 0 else 0.0
     high = betaincinv(hits + 1, misses, 1 - _TAIL) if misses > 0 else 1.0
     return np.array([low, high])
+
+
+def _unseen_share(scores: Float[np.ndarray, " sequence"]) -> float:
+    """The share of sequences that could lie at a bound, though none was sampled.
+
+    If all scores are equal, it is the exact binomial bound. Each score that differs tells more of
+    how large an error can be, so it shrinks fast.
+    """
+    differing = np.count_nonzero(scores != np.median(scores))
+    return (1 - _TAIL ** (1 / len(scores))) / (1 + differing) ** 2
 
 
 def _unseen_tail(deviations: Float[np.ndarray, " sequence"]) -> float:

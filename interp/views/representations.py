@@ -80,7 +80,9 @@ def plot_projection(projection: pd.DataFrame, x: str = "pc1", y: str = "pc2") ->
     A value that names a shape or a colour is drawn as that.
     """
     style.require(projection, x, y)
-    features = [name for name in projection.select_dtypes("category") if name != "task"][:3]
+    features = [name for name in projection.select_dtypes("category") if name != "task"]
+    keyed = [name for name in features if len(projection[name].cat.categories) <= _MOST_IN_A_KEY]
+    features = (keyed or features)[:3]
     if not features:
         raise InputError("This table has no features. Pass the result of interp.project.")
     edges = ("#FFFFFF", "#000000", "#777777", "#F0E442", "#56B4E9")
@@ -105,13 +107,17 @@ def plot_projection(projection: pd.DataFrame, x: str = "pc1", y: str = "pc2") ->
             own = [looks[feature][value] for feature, value in zip(features, values, strict=True)]
             axis.plot(items[x], items[y], **base | {k: v for look in own for k, v in look.items()})
     key = [
-        Line2D([], [], label=entry(value), **base | look)
-        for each in looks.values()
-        if len(each) <= _MOST_IN_A_KEY
-        for value, look in each.items()
+        Line2D([], [], label=entry(_value_name(feature, value)), **base | look)
+        for feature in keyed[:3]
+        for value, look in looks[feature].items()
     ]
     if key:
         figure.legend(handles=key, loc="outside right center", fontsize=8, frameon=False)
     for label, name in ((figure.supxlabel, x), (figure.supylabel, y)):
         label(f"{name} ({projection[f'{name}_share'].iloc[0]:.0%})", fontsize=9)
     return figure
+
+
+def _value_name(feature: str, value: object) -> str:
+    """A number alone would not say which feature it belongs to."""
+    return value if isinstance(value, str) else f"{feature} {value}"

@@ -20,10 +20,12 @@ def plot_summary(
     metric: Metrics = None,
     panel: str | Iterable[str] = ("mode", "metric"),
     shade: tuple[float, float] | None = None,
+    bands: bool = True,
 ) -> Figure:
     """Means and intervals from `summarize`: lines over a numeric `x`, and dots over names.
 
-    `shade` marks a range of `x`, such as the lengths seen in training.
+    `shade` marks a range of `x`, such as the lengths seen in training. Without `bands`, lines
+    are drawn without their intervals, which can hide them when there are many.
     """
     summary = style.with_metrics(summary, metric)
     style.require(summary, x, "low", "high", *[hue] if hue else [])
@@ -46,9 +48,9 @@ def plot_summary(
             if pd.api.types.is_numeric_dtype(summary[x]):
                 own = own.sort_values(x).astype({x: float})
                 axis.plot(own[x], own["mean"], lw=1.3, ls=("-", "--")[index % 2], **look)
-                axis.fill_between(
-                    own[x], own["low"], own["high"], color=look["color"], alpha=0.15, lw=0
-                )
+                if bands:
+                    ends = own["low"], own["high"]
+                    axis.fill_between(own[x], *ends, color=look["color"], alpha=0.15, lw=0)
                 axis.set_xlabel(plain(x), fontsize=9)
             else:
                 shift = 0.6 * (index - (len(series) - 1) / 2) / len(series)

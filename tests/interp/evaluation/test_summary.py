@@ -35,6 +35,11 @@ def test_right_or_wrong_gets_the_exact_binomial_interval(right):
     assert interval((np.arange(20) < right).astype(float)) == pytest.approx(list(expected))
 
 
+def test_one_small_slip_does_not_rule_out_a_large_one():
+    """Of such sequences, 10% slip once and 2% go wholly wrong. Samples often hold one slip only."""
+    assert interval([0.99] + [1.0] * 19)[0] < 1 - 0.1 * 0.01 - 0.02
+
+
 def test_bounds_say_what_an_unseen_sequence_could_score():
     unseen = stats.binomtest(0, 20).proportion_ci().high
     assert interval(np.zeros(20), bounds={"x": (-1, 1)}) == pytest.approx([-unseen, unseen])
