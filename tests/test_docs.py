@@ -64,6 +64,12 @@ def test_the_interchange_example_runs(capsys):
     assert re.fullmatch(r"task direction: \d+%.*\nplacebo: \d+%.*\n", capsys.readouterr().out)
 
 
+def test_the_coverage_example_runs(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["interval_coverage.py", "--sequences", "8", "--samples", "2"])
+    table = runpy.run_path(str(ROOT / "examples/interval_coverage.py"))["table"]
+    assert len(table) == 19 * 3
+
+
 def test_the_notebook_runs_and_shows_its_figures():
     notebook = nbformat.read(ROOT / "examples/tutorial.ipynb", as_version=4)
     NotebookClient(notebook, timeout=300).execute()
