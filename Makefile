@@ -21,7 +21,8 @@ test-tl39: .venv/installed-dev
 	$(PIP) install -q --upgrade --no-deps --target .tl39 transformer-lens==3.9.0 better-abc==0.0.3
 	PYTHONPATH=.tl39 $(BIN)/python -c "from transformer_lens import HookedTransformer"
 	PYTHONPATH=.tl39 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 \
-		tests/interp/model tests/interp/interventions tests/interp/analyses/test_attribution.py
+		tests/interp/model tests/interp/interventions \
+		tests/interp/analyses/test_attribution.py tests/interp/analyses/test_text.py
 
 test-lowest:
 	PYTHON=$(PYTHON) bash .ci/lowest

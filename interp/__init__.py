@@ -9,47 +9,12 @@
 120
 """
 
-from interp.analyses import (
-    Activations,
-    AttentionMaps,
-    Circuit,
-    Partition,
-    Probe,
-    ablation_effects,
-    attention_maps,
-    attention_tables,
-    attention_to,
-    collect,
-    collect_many,
-    collect_text,
-    compare_representations,
-    cross_decode,
-    cross_decoding_matrix,
-    evaluate_pairs,
-    feature_subspace,
-    find_circuit,
-    fit_probe,
-    group_similarity,
-    input_embeddings,
-    label_modes,
-    label_order,
-    logit_attribution,
-    logit_lens,
-    partition_by_task,
-    partition_current_and_next,
-    partition_variance,
-    patching_effects,
-    probe,
-    project,
-    random_subspace,
-    score_heads,
-    sweep_probes,
-    task_similarity,
-)
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from interp.errors import InputError
 from interp.evaluation import evaluate, evaluate_tokens, summarize
 from interp.interventions import ablate, edit, keep_only, knock_out, patch, patch_path, project_out
-from interp.lab import Claim, Experiment, Runs, Verdict, experiment, find_experiments, write_report
 from interp.model import (
     ActivationCache,
     Architecture,
@@ -70,27 +35,78 @@ from interp.tasks import (
     register_relation,
     register_task,
 )
-from interp.views import (
-    AttentionView,
-    plot_attention,
-    plot_attention_tables,
-    plot_attribution,
-    plot_circuit,
-    plot_cross_decoding,
-    plot_effects,
-    plot_group_similarity,
-    plot_head_scores,
-    plot_label_modes,
-    plot_label_order,
-    plot_logit_lens,
-    plot_partition,
-    plot_probes,
-    plot_projection,
-    plot_shared_edges,
-    plot_summary,
-    plot_task_similarity,
-    view_attention,
-)
+
+if TYPE_CHECKING:
+    from interp.analyses import (
+        Activations,
+        AttentionMaps,
+        Circuit,
+        Partition,
+        Probe,
+        ablation_effects,
+        attention_maps,
+        attention_tables,
+        attention_to,
+        collect,
+        collect_many,
+        collect_text,
+        compare_representations,
+        cross_decode,
+        cross_decoding_matrix,
+        evaluate_pairs,
+        feature_subspace,
+        find_circuit,
+        fit_probe,
+        group_similarity,
+        input_embeddings,
+        label_modes,
+        label_order,
+        logit_attribution,
+        logit_lens,
+        partition_by_task,
+        partition_current_and_next,
+        partition_variance,
+        patching_effects,
+        probe,
+        project,
+        random_subspace,
+        score_heads,
+        sweep_probes,
+        task_similarity,
+    )
+    from interp.lab import (
+        Claim,
+        Experiment,
+        Runs,
+        Verdict,
+        experiment,
+        find_experiments,
+        write_report,
+    )
+    from interp.views import (
+        AttentionView,
+        plot_attention,
+        plot_attention_tables,
+        plot_attribution,
+        plot_circuit,
+        plot_cross_decoding,
+        plot_effects,
+        plot_group_similarity,
+        plot_head_scores,
+        plot_label_modes,
+        plot_label_order,
+        plot_logit_lens,
+        plot_partition,
+        plot_probes,
+        plot_projection,
+        plot_shared_edges,
+        plot_summary,
+        plot_task_similarity,
+        view_attention,
+    )
+
+# These bring in scikit-learn, SciPy and matplotlib, so each is imported when it is first used.
+_IMPORTED_ON_USE = ("analyses", "views", "lab")
 
 __all__ = [
     "ActivationCache",
@@ -182,3 +198,18 @@ __all__ = [
     "view_attention",
     "write_report",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__ or name in _IMPORTED_ON_USE:
+        for package in _IMPORTED_ON_USE:
+            module = importlib.import_module(f"{__name__}.{package}")
+            if name == package:
+                return module
+            if name in module.__all__:
+                return globals().setdefault(name, getattr(module, name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

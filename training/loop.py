@@ -26,7 +26,8 @@ from training import folder as files
 from training import measures
 from training.config import Config
 from training.data import Batches, training_batches
-from training.learner import Learner, under
+from training.learner import Learner
+from training.optimizers import under
 
 CHECKPOINT_SECONDS = 15.0
 

@@ -13,7 +13,7 @@ from interp.errors import InputError, check_choice
 from interp.execution.chunks import split_batch
 from interp.execution.recording import Recorded, record_chunks
 from interp.execution.routes import Route
-from interp.interventions.replacing import Values, chosen_roles, describe, replacing, take
+from interp.interventions.replacing import Values, chosen_roles, describe, replacing, take, unhooked
 from interp.model import Transformer
 from interp.model.sites import SiteNames, find_components
 from interp.network.editing import editing
@@ -60,10 +60,10 @@ def ablate(
             reference = model.suite.sample(
                 _MEAN_SEQUENCES, tuple(lengths), seed=seed, purpose="reference"
             )
-        values = _means(model.copy(), reference, hooks, roles)
+        values = _means(unhooked(model), reference, hooks, roles)
         return editing(model, replacing(sites, roles, values), f"{note}, over {reference}")
     source = reference or f"{_DONORS_PER_LENGTH} sequences a length under every task"
-    values = _donated(model.copy(), reference, hooks, seed)
+    values = _donated(unhooked(model), reference, hooks, seed)
     return editing(model, replacing(sites, roles, values), f"{note}, from {source}, seed {seed}")
 
 
