@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check
 
-.PHONY: report test lint test-tl39 test-lowest test-wheel benchmarks runs
+.PHONY: report test lint test-tl39 test-lowest test-examples test-wheel benchmarks runs
 
 report: .venv/installed
 	$(BIN)/sortlens report --out reports/main
@@ -26,6 +26,13 @@ test-tl39: .venv/installed-dev
 
 test-lowest:
 	PYTHON=$(PYTHON) bash .ci/lowest
+
+# These need the network, for Hugging Face.
+test-examples: .venv/installed
+	$(PIP) install -q -c constraints.txt -e ".[sae]"
+	$(BIN)/python examples/instruction_variance.py --model distilbert/distilgpt2 \
+		--figure .venv/instruction_variance.png
+	$(BIN)/python examples/sparse_autoencoder.py
 
 test-wheel:
 	PYTHON=$(PYTHON) bash .ci/wheel

@@ -74,15 +74,8 @@ if TYPE_CHECKING:
         sweep_probes,
         task_similarity,
     )
-    from interp.lab import (
-        Claim,
-        Experiment,
-        Runs,
-        Verdict,
-        experiment,
-        find_experiments,
-        write_report,
-    )
+    from interp.lab import Claim, Experiment, Runs, Verdict, find_experiments, write_report
+    from interp.lab.experiment import experiment
     from interp.views import (
         AttentionView,
         plot_attention,

@@ -1,7 +1,7 @@
 import pandas as pd
 
 import interp
-from experiments.paper.seeds import first_seeds, not_run
+from experiments.paper.seeds import first_seeds, not_run, on_the_papers_model
 
 
 @interp.experiment
@@ -45,7 +45,7 @@ def attention_weights(runs: interp.Runs) -> dict:
     of these cells, one for each value of the query with each value of the key.
     """
     results: dict[str, object] = {}
-    for title, model in first_seeds(runs.without("exact").models(["sort", "six-task"])).items():
+    for title, model in first_seeds(on_the_papers_model(runs).models(["sort", "six-task"])).items():
         tables = interp.attention_tables(model)
         results |= {title: interp.plot_attention_tables(tables), f"{title}: data": tables}
     return results or not_run()

@@ -36,7 +36,7 @@ def exact_answers(runs: interp.Runs, seed: int) -> dict:
         results[f"{title}: data"] = summary
 
     final = pick(runs.metrics, name=_INGREDIENTS, lengths="longer", mode="free", task="all")
-    final = final[final["recipe"] != "paper"].merge(runs.table[[*RUN_KEYS, "steps"]])
+    final = final[final["recipe"].isin(["fast", "exact"])].merge(runs.table[[*RUN_KEYS, "steps"]])
     ingredients = final.sort_values("steps", kind="stable")[[*RUN_KEYS, "steps", *_METRICS]]
     return results | {"ingredients, under free decoding": ingredients.reset_index(drop=True)}
 

@@ -3,7 +3,7 @@ import pandas as pd
 import torch
 
 import interp
-from experiments.paper.seeds import first_seeds, not_run
+from experiments.paper.seeds import first_seeds, not_run, on_the_papers_model
 
 # Layer 1's values are left alone, so an edit can change where it looks but not what it reads out.
 _STEERING = ["blocks.1.hook_q_input", "blocks.1.hook_k_input"]
@@ -28,7 +28,7 @@ def steering(runs: interp.Runs, seed: int) -> dict:
     first step where the two orders differ. Recomputed from the weights.
     """
     results: dict[str, object] = {}
-    for title, model in first_seeds(runs.without("exact").models("six-task")).items():
+    for title, model in first_seeds(on_the_papers_model(runs).models("six-task")).items():
         model.set_use_split_qkv_input(True)
         fitting = model.suite.sample(100, 20, seed=seed, purpose="subspaces")
         acts = interp.collect(model, fitting, "blocks.0.hook_resid_post", role=["input", "output"])

@@ -15,12 +15,17 @@ TRAINING_LENGTHS = (5, 25)
 Key = tuple[str, str, int]
 
 
+def on_the_papers_model(runs: interp.Runs) -> interp.Runs:
+    """Without the recipes that change the model, by adding length scaling."""
+    return runs.without("exact").without("quick")
+
+
 def section(function: Callable[..., dict]) -> interp.Experiment:
-    """An experiment on the paper's model. The exact recipe changes it, so its runs are left out."""
+    """An experiment on the paper's model."""
 
     @functools.wraps(function)
     def on_the_papers_runs(runs: interp.Runs, **others: Any) -> dict:
-        return function(runs.without("exact"), **others)
+        return function(on_the_papers_model(runs), **others)
 
     return interp.experiment(on_the_papers_runs)
 
