@@ -43,7 +43,7 @@ class Decoder:
         They are NaN where nothing was chosen.
         """
         shape = (*tokens.shape, self.model.suite.vocab.n_units)
-        history = torch.full(shape, torch.nan, device=tokens.device)
+        history = torch.full(shape, torch.nan, dtype=torch.float32, device=tokens.device)
         stops = torch.tensor(list(self.stops)).to(tokens)
         at = (tokens != PAD).sum(1) - 1
         active = at + 1 < ends

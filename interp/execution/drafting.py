@@ -40,7 +40,8 @@ class AnswerDecoder:
     ) -> Float[Tensor, "scored d_out"]:
         """The logits behind each answer token, and NaN once free decoding has stopped."""
         scored, ends = is_scored(self.model.suite.vocab, truth), (truth != PAD).sum(1)
-        logits = torch.empty(int(scored.sum()), self.model.suite.vocab.n_units, device=ends.device)
+        shape = (int(scored.sum()), self.model.suite.vocab.n_units)
+        logits = ends.new_empty(shape, dtype=torch.float32)
         line = scored.flatten().cumsum(0).view(scored.shape) - 1
         # How many of a row's true tokens the model is known to arrive at.
         settled = ends - scored.sum(1)

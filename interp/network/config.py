@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
+import torch
 from transformer_lens.config import TransformerLensConfig
 
 from interp.errors import InputError
@@ -73,6 +74,7 @@ def make_config(suite: Suite, architecture: Architecture) -> Config:
         "n_ctx": suite.row_size(suite.max_length),
         "d_vocab": suite.vocab.size,
         "device": "cpu",
+        "dtype": torch.get_default_dtype(),
         "default_prepend_bos": False,
     }
     return Config(heads=architecture.heads, d_vocab_out=suite.vocab.n_units, **inherited)

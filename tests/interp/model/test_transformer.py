@@ -143,3 +143,15 @@ def edited(batch):
 def test_mistakes_are_named(model, batch, mistake, message):
     with pytest.raises(InputError, match=message):
         mistake(model, batch)
+
+
+@pytest.mark.parametrize("mode", ["teacher", "rollout"])
+def test_a_default_dtype_of_float64_is_followed(batch, mode):
+    torch.set_default_dtype(torch.float64)
+    try:
+        model = interp.Transformer(architecture=interp.Architecture(d_model=24))
+        scores = interp.evaluate(model, batch, mode)["item_accuracy"]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert model.cfg.dtype == torch.float64
+    assert scores.equals(interp.evaluate(model.float(), batch, mode)["item_accuracy"])
