@@ -15,6 +15,7 @@ sweep --preset six-task-exact --preset six-task-long --seeds 0
 sweep --no-weights --preset six-task-exact --seeds 1
 sweep --no-weights --seeds 0 $(printf -- '--config %s ' configs/*.toml)
 sweep --no-weights --preset table-s2 --preset table-s3
+sweep --recipe quick --no-weights --preset six-task
 
 sweep --recipe paper --preset six-task
 sweep --recipe paper --preset sort --seeds 0-1

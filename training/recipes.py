@@ -100,13 +100,16 @@ def quick(suite: Suite) -> Recipe:
     """The paper's accuracy in the least time."""
     return fast(suite).replace(
         name="quick",
-        steps=1_300,
-        length_power=2.0,
-        crowded_fraction=0.5,
+        steps=1_250,
+        lengths_per_batch=2,
+        length_power=1.0,
+        crowded_fraction=0.7,
         length_scaling=True,
         optimizer="soap",
         learning_rate=5e-3,
         betas=(0.9, 0.95),
+        warmup_steps=50,
+        cooldown_fraction=0.4,
         evaluations=10,
     )
 
