@@ -13,7 +13,12 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from interp.analyses import activation_files
-from interp.analyses.alignment import aligned, differing_columns
+from interp.analyses.alignment import (
+    aligned,
+    differing_columns,
+    is_only_numbered,
+    with_earlier_labels,
+)
 from interp.analyses.baselines import (
     Baselines,
     Source,
@@ -128,11 +133,14 @@ class Activations:
         """The rows where a condition on `meta` holds. NA is false, and a Series goes by index."""
         if isinstance(mask, pd.Series) and len(mask) == len(self):
             # Without its name, as a condition on a column is not that column.
-            mask = aligned(mask.sort_index().rename(None), self.meta, "The condition")
+            mask = mask.sort_index() if is_only_numbered(self.meta) else mask
+            mask = aligned(mask.rename(None), self.meta, "The condition")
         chosen = np.array(pd.Series(mask).fillna(False).infer_objects())
         if chosen.shape != (len(self),) or chosen.dtype != bool or not chosen.any():
             raise InputError("Select with one boolean per row of meta, at least one of them true.")
-        values, meta = self.values[chosen], self.meta[chosen].reset_index(drop=True)
+        values, meta = self.values[chosen], self.meta[chosen]
+        if is_only_numbered(self.meta):
+            meta = meta.reset_index(drop=True)
         baselines = Baselines.of(values, self.checked_baselines().select(chosen))
         return replace(self, values=values, meta=meta, _baselines=baselines)
 
@@ -169,7 +177,8 @@ class Activations:
             seed: The seed of the untrained model, whose baseline is made now.
 
         Returns:
-            The new activations, with "mapped" in their site's name.
+            The new activations, with "mapped" in their site's name. Lines that are kept as they
+            were keep any index of your own. New lines are numbered from 0.
 
         Raises:
             InputError: If the result is not a finite matrix with a table of its length, or has
@@ -320,4 +329,4 @@ def _apply(
     is_reordered = not result[1].index.is_monotonic_increasing
     if is_reordered and np.array_equal(matrix, values):
         raise InputError("map's function reorders meta and not the values. Use values[meta.index].")
-    return matrix, result[1].reset_index(drop=True)
+    return matrix, with_earlier_labels(result[1], meta)

@@ -23,7 +23,14 @@ def aligned(table: Indexed, meta: pd.DataFrame, what: str) -> Indexed:
     if table.index.equals(meta.index):
         return table
     if table.index.is_unique and meta.index.is_unique and meta.index.isin(table.index).all():
-        return table.reindex(meta.index)
+        matched = table.reindex(meta.index)
+        if isinstance(table.index, pd.RangeIndex) and not _is_confirmed(matched, meta):
+            raise InputError(
+                f"{what} is numbered from 0, and the activations' index is in another order, so it "
+                "could go by label or by place. Say which, with .loc[meta.index] or with "
+                ".set_axis(meta.index)."
+            )
+        return matched
 
     index = table.index
     ascends = index.dtype.kind in "iu" and index.is_unique and index.is_monotonic_increasing
@@ -34,6 +41,26 @@ def aligned(table: Indexed, meta: pd.DataFrame, what: str) -> Indexed:
         f"{what} has another index than the activations' table, so their lines cannot be matched. "
         "Build it from acts.meta, or give it that index with set_axis if the order is the same."
     )
+
+
+def is_only_numbered(table: pd.DataFrame) -> bool:
+    """Whether a table's index just counts its lines, and so is not the user's own."""
+    return table.index.equals(pd.RangeIndex(len(table)))
+
+
+def with_earlier_labels(derived: pd.DataFrame, meta: pd.DataFrame) -> pd.DataFrame:
+    """A table made from the numbered lines of `meta`, with their labels if it holds those lines."""
+    lines = derived.index
+    is_subset = lines.dtype.kind in "iu" and lines.is_unique and lines.isin(range(len(meta))).all()
+    if not is_only_numbered(meta) and is_subset and _is_confirmed(derived, meta.iloc[lines]):
+        return derived.set_axis(meta.index[lines])
+    return derived.reset_index(drop=True)
+
+
+def _is_confirmed(table: pd.Series | pd.DataFrame, meta: pd.DataFrame) -> bool:
+    """Whether the two have a column in common, and agree in all such, line by line."""
+    columns = pd.DataFrame(table)
+    return bool(columns.columns.isin(meta.columns).any()) and not differing_columns(columns, meta)
 
 
 def differing_columns(first: pd.DataFrame, second: pd.DataFrame) -> list[str]:

@@ -32,9 +32,13 @@ def target_table(target: Target, meta: pd.DataFrame) -> pd.DataFrame:
     values, name = target(meta.copy()), target_name(target)
     shape = np.shape(values)
     if len(shape) not in (1, 2) or shape[0] != len(meta) or 0 in shape:
+        hint = 'Read columns as meta["shape"], not as meta.shape.'
+        remedy = (
+            hint if isinstance(values, tuple | bool) else "Build it from the meta that it is given."
+        )
         raise InputError(
-            f"Target {name!r} must give one value per line of meta, or one row of values. "
-            'Read columns as meta["shape"], not as meta.shape.'
+            f"Target {name!r} must give one value per line of meta, or one row of values: "
+            f"{len(meta)} in all, not shape {shape}. {remedy}"
         )
     if isinstance(values, pd.Series | pd.DataFrame):
         # Without its columns' names, as a function of a column is not that column.

@@ -61,7 +61,7 @@ def collect_text(
     _check_arguments(model, prompts, site)
     check_whole("batch_size", batch_size)
     if "prompt" not in prompts:
-        prompts = prompts.assign(prompt=pd.factorize(prompts["text"])[0])
+        prompts = prompts.assign(prompt=pd.factorize(prompts["text"], sort=True)[0])
     check_choice("column", group, [*prompts.columns, "pos", "token"])
     tokens = [_tokens(model, text, prepend_bos) for text in prompts["text"]]
     places = _places(prompts, position, [len(ids) for ids in tokens])

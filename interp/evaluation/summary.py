@@ -52,7 +52,11 @@ def summarize(
     if metrics is None:
         metrics = [name for name in table.select_dtypes(["float", "bool"]) if name not in keys]
         metrics = [name for name in metrics if name != "uses_answer"]
-    names = check_choices("metric", metrics, table.select_dtypes(["number", "bool"]).columns)
+    names = check_choices("metric", metrics, table.columns)
+    for name in table[names].select_dtypes(exclude=["number", "bool"]):
+        raise InputError(
+            f"The metric {name!r} does not hold numbers. Convert it with astype(float)."
+        )
     if table.empty:
         raise InputError("The table is empty, so it has no mean. Keep at least one row.")
 

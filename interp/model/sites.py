@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from interp.errors import check_choices
+from interp.errors import InputError, check_choices
 from interp.model.transformer import Transformer
 from interp.network.hook_names import layer_of
 
@@ -27,6 +27,7 @@ class Site:
 
 def heads(model: Transformer) -> list[str]:
     """Every head's name, without the padding of `with_uniform_heads`."""
+    _check_is_ours(model)
     return [name for name in model.all_head_labels() if name not in model.padding_heads]
 
 
@@ -49,12 +50,21 @@ def find_components(model: Transformer, names: SiteNames) -> list[Site]:
 
 
 def find_sites(model: Transformer, names: SiteNames) -> list[Site]:
+    _check_is_ours(model)
     model.refresh_hook_points()
     inputs = [f"{head}.{part}" for head in heads(model) for part in "qkv"]
     known = [*components(model), *model.hook_dict, *inputs]
     sites = [_site(name) for name in check_choices("site", names, known)]
     model.select_hooks([site.hook for site in sites])
     return sites
+
+
+def _check_is_ours(model: object) -> None:
+    if not hasattr(model, "suite"):
+        raise InputError(
+            f"Pass a model from interp.load, not a {type(model).__name__}. For a language model, "
+            "use interp.collect_text, and its own hooks to intervene."
+        )
 
 
 def _site(name: str) -> Site:

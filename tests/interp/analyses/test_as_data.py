@@ -199,3 +199,36 @@ def test_a_wrong_record_is_refused_even_with_a_right_checksum(foreign, tmp_path,
 def test_mistakes_are_named(foreign, call, message):
     with pytest.raises(InputError, match=message):
         call(foreign)
+
+
+@pytest.fixture
+def shuffled():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"group": np.arange(200) // 5, "kind": rng.integers(0, 2, 200)})
+    table = table.sample(frac=1, random_state=0)
+    values = rng.normal(size=(200, 4)) + 9 * table[["kind"]].to_numpy()
+    return interp.Activations.from_arrays(values, table, "group")
+
+
+def test_an_index_of_the_users_survives_selection_and_map(shuffled):
+    kind = shuffled.meta["kind"].sort_values()
+    for acts in (
+        shuffled.map(lambda values, meta: (2 * values, meta)),
+        shuffled.map(lambda values, meta: (values[:99:-1], meta[:99:-1])),
+        shuffled[shuffled.meta["group"] < 30],
+    ):
+        outside = kind[kind.index.isin(acts.meta.index)]
+        assert interp.probe(acts, lambda meta, outside=outside: outside)["accuracy"][0] == 1
+        assert set(acts[outside == 1].meta["kind"]) == {1}
+
+
+def test_a_column_that_could_go_by_label_or_by_place_is_refused(shuffled):
+    with pytest.raises(InputError, match="by label or by place"):
+        interp.probe(shuffled, lambda meta: pd.Series(np.where(meta["kind"], "a", "b")))
+    unshuffled = shuffled.meta.sort_index().reset_index(drop=True)
+    assert interp.partition_variance(shuffled, unshuffled[["kind"]]).total["kind"] > 0.9
+
+
+def test_interventions_name_the_models_that_they_take():
+    with pytest.raises(InputError, match="collect_text"):
+        interp.project_out(torch.nn.Linear(2, 2, device="meta"), "hook_embed", [1.0, 0.0])
