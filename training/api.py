@@ -134,7 +134,10 @@ def _model_for(config: Config, given: interp.Transformer | None) -> interp.Trans
         with torch.inference_mode(False):
             return interp.Transformer(*config.built, config.seed)
     if (given.suite, given.architecture) != config.built:
-        raise InputError("The model's suite or architecture differs from the configuration's.")
+        raise InputError(
+            "The model's suite or architecture differs from the configuration's, to which a recipe "
+            "may add length_scaling. Build it with interp.Transformer(*config.built, config.seed)."
+        )
     if not any(weight.requires_grad for weight in given.parameters()):
         raise InputError(
             "Every weight of this model is frozen, so there is nothing to train. "

@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+import warnings
 from pathlib import Path
 from typing import Any, Never, Self, TypeGuard
 
@@ -149,11 +150,19 @@ def read_config(path: PathLike) -> Config:
                 own = fields.setdefault(key, base)
                 if isinstance(base, dict) and isinstance(own, dict):
                     fields[key] = base | own
-        return Config(**{"name": path.stem} | fields)
+        config = Config(**{"name": path.stem} | fields)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, InputError) as error:
         raise InputError(f"{path}: {error}") from None
+    is_switched_off = fields.get("architecture", {}).get("length_scaling") is False
+    if is_switched_off and config.recipe.length_scaling:
+        warnings.warn(
+            f"{path}: the recipe {config.recipe.name!r} turns length_scaling on. To train without "
+            "it, set length_scaling = false under [recipe].",
+            stacklevel=2,
+        )
+    return config
 
 
 def _float_unless_ambiguous(text: str) -> float | str:

@@ -285,7 +285,8 @@ def _encode(factors: Any, n_rows: int) -> dict[str, Codes]:
     for name, each in codes.items():
         if each.min() < 0:
             raise InputError(
-                f"Factor {name!r} is NA in {(each < 0).sum()} rows. Select by role first, or drop those rows."
+                f"Factor {name!r} is NA in {(each < 0).sum()} rows. "
+                "Select by role first, or drop those rows."
             )
         if each.max() == 0:
             raise InputError(

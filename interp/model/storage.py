@@ -186,10 +186,10 @@ def _record_checksum(record: Record) -> str:
 
 def read_weights(folder: Path, record: Record) -> bytes:
     if record["weights_sha256"] is None:
-        raise InputError(
-            f"The run in {folder} has not finished. Continue it with: "
-            f'sortlens train --resume --out "{folder}"'
-        )
+        remedy = f'sortlens train --resume --out "{folder}"'
+        if made_under(record):
+            remedy = "training.train(..., model=model, resume=True), under the same hooks"
+        raise InputError(f"The run in {folder} has not finished. Continue it with: {remedy}")
     if not (folder / WEIGHTS).exists():
         raise InputError(
             f"{folder} has a run's results but no {WEIGHTS}. Train it into another folder."
