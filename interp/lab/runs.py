@@ -32,6 +32,7 @@ class Runs:
 
     Every table starts with `name`, `recipe` and `seed`. Runs with one name and recipe may be
     pooled, so they must differ in their seeds alone: not in their hooks or frozen weights either.
+    Paused runs are in no table: `unfinished` lists their folders.
     """
 
     def __init__(self, folder: PathLike | None = None) -> None:
@@ -119,7 +120,8 @@ class Runs:
             if other == key or _setting(self.records[other]) != _setting(record):
                 raise InputError(
                     f"{self.folders[other]} and {path} share a name and a recipe, but are not "
-                    "two seeds of one configuration. Move one to another folder."
+                    f"two seeds of one configuration: their seeds are {other[2]} and {key[2]}. "
+                    "Move one to another folder."
                 )
         self.records[key], self.folders[key] = record, path
 

@@ -52,8 +52,9 @@ def test_the_special_weight_scales_the_task_and_eos_terms(model, batch):
 def test_bfloat16_products_keep_their_shapes_when_a_length_changes(model):
     def shapes(length):
         batch = model.suite.sample(1, length, task="copy")
+        learner = Learner(model, Recipe(steps=1, learning_rate=1e-3), "bfloat16")
         with torch.profiler.profile(record_shapes=True) as profile:
-            Learner(model, Recipe(steps=1, learning_rate=1e-3), "bfloat16").backward(batch)
+            learner.backward(batch)
         return [each.input_shapes for each in profile.events() if each.name == "aten::mm"]
 
     assert shapes(5) == shapes(9) != shapes(40)
