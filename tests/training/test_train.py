@@ -189,3 +189,12 @@ def test_a_failing_disk_is_named_and_the_run_can_resume(tmp_path, monkeypatch, c
             train(out=tmp_path, resume=True)
     checkpoint.write_bytes(whole)
     assert torch.equal(train(out=tmp_path, resume=True).W_U, train(tiny()).W_U)
+
+
+def test_a_run_that_was_trained_under_hooks_says_so_when_it_is_loaded(tmp_path):
+    model = interp.Transformer(*tiny().built)
+    with model.hooks([("hook_pos_embed", lambda embedding, hook: 0 * embedding)]):
+        train(tiny(), model=model, out=tmp_path / "run")
+    for folder in (tmp_path / "run", interp.save(model, tmp_path / "saved later")):
+        with pytest.warns(match="your own hooks. They are gone"):
+            interp.load(folder)

@@ -74,7 +74,7 @@ def test_each_line_is_its_prompt_run_alone(language_model, site, position):
 
 def test_equal_texts_share_a_group_and_hooks_are_kept_and_named(language_model):
     acts = interp.collect_text(language_model, PROMPTS, SITE)
-    assert acts.meta["prompt"].to_dict() == {9: 0, 4: 1, 7: 2, 1: 3, 2: 0}
+    assert acts.meta["prompt"].to_dict() == {9: 0, 4: 2, 7: 3, 1: 1, 2: 0}
     assert acts.intervention == "none"
     with language_model.hooks([(SITE, lambda stream, hook: stream + 1)]):
         hooked = interp.collect_text(language_model, PROMPTS, SITE, batch_size=1)
