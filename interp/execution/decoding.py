@@ -50,7 +50,7 @@ class Decoder:
         shows_padding = self.route is Route.WHOLE and self.padded
         stepper: CachedStepper | ForwardStepper
         if self.cached and not self.route.calls_forward:
-            stepper = CachedStepper(self.model, tokens, rows, at)
+            stepper = CachedStepper(self.model, tokens, rows, at, ends)
         else:
             stepper = ForwardStepper(self.model, tokens, rows, shows_padding)
 

@@ -58,8 +58,6 @@ class AnswerDecoder:
         sizes = ends[unsettled].cpu().numpy()
         for chunk in chunks.chunks(self.route, sizes, chunks.TOKENS_PER_DECODING):
             part = unsettled[chunk]
-            if not self.route.calls_forward:  # prefixes of like size are cheaper to remember
-                part = part[settled[part].cpu().numpy().argsort(kind="stable")]
             width = int(ends[part].max())
             decoded = self._decode(truth[part, :width], settled[part], rows[part])
             positions = torch.arange(1, width, device=ends.device)

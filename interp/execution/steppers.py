@@ -13,9 +13,6 @@ from interp.network.memory import Memory
 from interp.network.network import Network
 from interp.network.passes import Pass, running
 
-# Dropping rows that have ended copies the cache, so it waits until only this share is left.
-_SHRINK_AT = 0.6
-
 
 @dataclass
 class ForwardStepper:
@@ -45,34 +42,33 @@ class CachedStepper:
         tokens: Int[Tensor, "batch pos"],
         rows: Int[np.ndarray, " batch"],
         at: Int[Tensor, " batch"],
+        ends: Int[Tensor, " batch"],
     ) -> None:
         self.model, self.tokens, self.rows = model, tokens, rows
         self._memory = Memory((len(tokens), tokens.shape[1]))
-        self._live = torch.arange(len(tokens), device=tokens.device)
+        # Rows with most left to do come first, so those that end drop off the cache with no copy.
+        self._order = (at - ends).argsort(stable=True)
         per_pass = TOKENS_PER_PASS // (int(at.max()) + 1) + 1
-        for start in range(0, len(tokens), per_pass):
-            self._remember(slice(start, start + per_pass), at)
+        for places in at[self._order].argsort(stable=True).split(per_pass):
+            self._remember(places, size=max(1, int(at[self._order[places]].max())))
 
     def logits_at(
         self, at: Int[Tensor, " batch"], active: Bool[Tensor, " batch"]
     ) -> Float[Tensor, "batch d_out"]:
         """Those of a row that is not `active` mean nothing."""
-        is_needed = active[self._live]
-        if is_needed.sum() <= _SHRINK_AT * len(is_needed):
-            self._memory.keep(is_needed)
-            self._live = self._live[is_needed]
-        self._memory.aim(at[self._live, None])
-        rows = self.rows[self._live.cpu().numpy()]
-        resid = self.model.run(Pass(self.model.suite, self.tokens[self._live], rows, self._memory))
-        logits = self.model.unembed(resid[:, 0])
-        return logits.new_zeros(len(at), logits.shape[1]).index_copy_(0, self._live, logits)
+        live = self._order[: int(active[self._order].nonzero().max()) + 1]
+        self._memory.advance(at[live])
+        logits = self.model.unembed(self.model.run(self._pass_over(live))[:, 0])
+        return logits.new_zeros(len(at), logits.shape[1]).index_copy_(0, live, logits)
 
-    def _remember(self, part: slice, at: Int[Tensor, " batch"]) -> None:
-        """Fill the cache up to `at`. Of the last layer, only the keys and values are needed."""
-        tokens = self.tokens[part]
-        positions = torch.arange(max(1, int(at[part].max())), device=at.device)
-        self._memory.aim(positions.expand(len(tokens), -1), part)
-        prefix = Pass(self.model.suite, tokens, self.rows[part], self._memory)
+    def _remember(self, places: Int[Tensor, " row"], size: int) -> None:
+        """Fill these rows of the cache. Of the last layer, only the keys and values are needed."""
+        self._memory.start(places, size)
+        prefix = self._pass_over(self._order[places])
         resid = self.model.run(prefix, layers=slice(-1))
         with running(prefix):
             self.model.blocks[-1].remember(resid, self._memory)
+
+    def _pass_over(self, chosen: Int[Tensor, " row"]) -> Pass:
+        rows = self.rows[chosen.cpu().numpy()]
+        return Pass(self.model.suite, self.tokens[chosen], rows, self._memory)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 
@@ -11,21 +11,22 @@ from torch import Tensor, nn
 class Memory:
     """The keys and values so far, for a batch of this `shape`: rows by positions.
 
-    The next pass computes `positions` of `rows`. Each row has its own.
+    The next pass computes `positions`, of which each row has its own.
     """
 
     shape: tuple[int, int]
     positions: Int[Tensor, "batch query"] = field(init=False)
-    rows: slice = field(init=False)
+    _starting: Int[Tensor, " batch"] | None = field(default=None, init=False)
     _stored: dict[nn.Module, Tensor] = field(default_factory=dict, init=False)
 
-    def aim(self, positions: Int[Tensor, "batch query"], rows: slice = slice(None)) -> None:
-        self.positions, self.rows = positions, rows
+    def start(self, rows: Int[Tensor, " batch"], size: int) -> None:
+        """Next comes a pass over the first `size` positions of these rows."""
+        self._starting = rows
+        self.positions = torch.arange(size, device=rows.device).expand(len(rows), -1)
 
-    def keep(self, rows: Bool[Tensor, " batch"]) -> None:
-        """Forget the other rows."""
-        self.shape = (int(rows.sum()), self.shape[1])
-        self._stored = {layer: stored[:, rows] for layer, stored in self._stored.items()}
+    def advance(self, at: Int[Tensor, " batch"]) -> None:
+        """Next comes a pass over one position of each of the first `len(at)` rows."""
+        self._starting, self.positions = None, at[:, None]
 
     def extend(
         self,
@@ -37,9 +38,13 @@ class Memory:
         if layer not in self._stored:
             n_rows, n_positions = self.shape
             self._stored[layer] = k.new_zeros(2, n_rows, k.shape[1], n_positions, k.shape[3])
-        keys, values = self._stored[layer][:, self.rows]
+        keys, values = self._stored[layer]
+        if self._starting is not None:
+            keys[self._starting, :, : k.shape[2]] = k
+            values[self._starting, :, : k.shape[2]] = v
+            return k, v
         rows = torch.arange(len(k), device=k.device)[:, None]
         keys[rows, :, self.positions] = k.transpose(1, 2)
         values[rows, :, self.positions] = v.transpose(1, 2)
         seen = int(self.positions.max()) + 1
-        return keys[:, :, :seen], values[:, :, :seen]
+        return keys[: len(k), :, :seen], values[: len(k), :, :seen]
