@@ -56,7 +56,8 @@ def test_weights_and_subspace_decide_the_predictions(acts, estimator, target, n_
 
 
 def test_several_numbers_give_back_their_planted_weights(acts):
-    fitted = interp.fit_probe(acts, ["x", "y"], estimator=LinearRegression(tol=1e-12))
+    least_squares = make_pipeline(StandardScaler(), LinearRegression())
+    fitted = interp.fit_probe(acts, ["x", "y"], estimator=least_squares)
     np.testing.assert_allclose(fitted.weights * SCALES, PLANTED * SCALES, atol=1e-6)
 
     def with_noise(meta):
