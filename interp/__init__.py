@@ -10,6 +10,8 @@
 """
 
 import importlib
+import random
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from interp.errors import InputError
@@ -196,12 +198,20 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in __all__ or name in _IMPORTED_ON_USE:
         for package in _IMPORTED_ON_USE:
-            module = importlib.import_module(f"{__name__}.{package}")
+            module = _import(package)
             if name == package:
                 return module
             if name in module.__all__:
                 return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def _import(package: str) -> ModuleType:
+    state = random.getstate()  # importing scikit-learn draws from the global generator
+    try:
+        return importlib.import_module(f"{__name__}.{package}")
+    finally:
+        random.setstate(state)
 
 
 def __dir__() -> list[str]:

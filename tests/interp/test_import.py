@@ -6,12 +6,15 @@ import pytest
 import interp
 
 
-def test_importing_adds_no_slow_library_to_those_of_transformer_lens():
+def test_slow_libraries_wait_for_first_use_and_leave_the_random_state_alone():
     script = """
-import sys, pandas, transformer_lens
+import random, sys, pandas, transformer_lens
 before = set(sys.modules)
 import interp, training
 print(*{"sklearn", "scipy", "matplotlib", "circuitsvis"} & (set(sys.modules) - before))
+state = random.getstate()
+interp.probe, interp.plot_probes, interp.Runs
+assert random.getstate() == state
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
 
