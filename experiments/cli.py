@@ -18,7 +18,7 @@ app = typer.Typer(
 )
 
 _MODEL_HELP = "A shipped model's name, or a run folder."
-_RECIPE_HELP = "quick, fast, paper or exact. [default: the preset's]"
+_RECIPE_HELP = "quick, fast, paper, authors or exact. [default: the preset's]"
 Model = Annotated[str, Option(help=_MODEL_HELP)]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Seed = Annotated[int, Option(help="The seed of every sample.")]

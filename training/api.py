@@ -133,6 +133,11 @@ def _model_for(config: Config, given: interp.Transformer | None) -> interp.Trans
     if given is None:
         with torch.inference_mode(False):
             return interp.Transformer(*config.built, config.seed)
+    if config.recipe.objective == "authors":
+        raise InputError(
+            "The authors' objective draws its own embeddings and has output units of its own, so "
+            "it cannot go on from a model of yours. Drop model=, or use the recipe 'paper'."
+        )
     if (given.suite, given.architecture) != config.built:
         raise InputError(
             "The model's suite or architecture differs from the configuration's, to which a recipe "

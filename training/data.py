@@ -1,5 +1,6 @@
 """Training batches. Each depends on the seed and the step alone, so a run can resume anywhere."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -78,10 +79,14 @@ def _fixed_dataset(config: Config, suite: Suite) -> Batches:
     if len(trained_on) == 0:
         raise InputError("The dataset has no sequence of a training length. Raise dataset_size.")
 
+    n_pairs, size = len(trained_on) * n_tasks, recipe.batch_size
+
     def batch(step: int) -> Batch:
-        pairs = (step * recipe.batch_size + np.arange(recipe.batch_size)) % (
-            len(trained_on) * n_tasks
-        )
+        if recipe.restart_epochs:  # so an epoch's last batch may be short
+            first = step % math.ceil(n_pairs / size) * size
+            pairs = np.arange(first, min(first + size, n_pairs))
+        else:
+            pairs = (step * size + np.arange(size)) % n_pairs
         return Batch(suite, sequences, trained_on[pairs // n_tasks], pairs % n_tasks)
 
     return batch

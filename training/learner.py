@@ -7,10 +7,17 @@ from torch import Tensor
 from interp import Batch, Transformer
 from interp.allocator import reuse_freed_memory
 from interp.errors import InputError
-from interp.execution.routes import Route, answer_logits, choose_route, forward_logits
+from interp.execution.routes import (
+    Route,
+    answer_logits,
+    answer_stream,
+    choose_route,
+    forward_logits,
+)
 from interp.network.loss import is_scored, loss_weights, token_losses
 from interp.network.network import Network
 from interp.network.stock import is_overridden
+from training.authors import AuthorsObjective
 from training.optimizers import make_optimizers, under
 from training.recipes import Recipe
 
@@ -29,21 +36,23 @@ class Learner:
                 "reach. Set special_token_weight = 1."
             )
         reuse_freed_memory()
-        self.optimizers = make_optimizers(model, recipe)
+        self.weights = dict(model.named_parameters())
+        self.optimizers = make_optimizers(self.weights, recipe)
 
     def backward(self, batch: Batch) -> float:
         """Compute clipped gradients. The loss that is returned is NaN if they are not finite."""
-        self.model.zero_grad()
+        for weight in self.weights.values():
+            weight.grad = None
         if self.route.calls_forward:  # the stock layers are the same in both modes
             self.model.train()
         device = torch.device(self.model.cfg.device).type
         with torch.autocast(device, torch.bfloat16, enabled=self.precision == "bfloat16"):
-            loss = training_loss(self.model, batch, self.recipe.special_token_weight, self.route)
+            loss = self._loss(batch)
         if self.model.training:
             self.model.eval()  # for whatever scores it between steps
-        loss.backward()
+        self._differentiate(loss)
         limit = self.recipe.clip_norm or torch.inf
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit)
+        norm = torch.nn.utils.clip_grad_norm_(self.weights.values(), limit)
         return loss.item() if (norm + loss).isfinite() else torch.nan
 
     def update(self, step: int) -> None:
@@ -61,6 +70,49 @@ class Learner:
         self.model.load_state_dict(under("model/", state))
         for optimizer in self.optimizers:
             optimizer.restore(under("optimizer/", state))
+
+    def _loss(self, batch: Batch) -> Float[Tensor, ""]:
+        return training_loss(self.model, batch, self.recipe.special_token_weight, self.route)
+
+    def _differentiate(self, loss: Float[Tensor, ""]) -> None:
+        loss.backward()
+
+
+class AuthorsLearner(Learner):
+    """Also trains the weights that the authors' model has and ours lacks. It redraws embeddings."""
+
+    def __init__(self, model: Transformer, recipe: Recipe, precision: str, seed: int) -> None:
+        super().__init__(model, recipe, precision)
+        self.objective = AuthorsObjective(model, seed)
+        self.weights |= dict(self.objective.named_parameters("authors"))
+        self.optimizers = make_optimizers(self.weights, recipe)
+
+    def update(self, step: int) -> None:
+        super().update(step)
+        self.objective.fold_into(self.model)
+
+    def state(self) -> dict[str, Tensor]:
+        return super().state() | self.objective.state_dict(prefix="authors/")
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        super().restore(state)
+        self.objective.load_state_dict(under("authors/", state))
+
+    def _loss(self, batch: Batch) -> Float[Tensor, ""]:
+        tokens = batch.tokens[batch.lengths.argsort(kind="stable")].to(self.model.cfg.device)
+        stream = answer_stream(self.model, self.route, tokens)
+        authors_loss, readout_loss = self.objective.loss(self.model, stream, tokens)
+        return authors_loss + readout_loss
+
+    def _differentiate(self, loss: Float[Tensor, ""]) -> None:
+        loss.backward()
+        self.objective.unfold_gradients(self.model)
+
+
+def make_learner(model: Transformer, recipe: Recipe, precision: str, seed: int) -> Learner:
+    if recipe.objective == "authors":
+        return AuthorsLearner(model, recipe, precision, seed)
+    return Learner(model, recipe, precision)
 
 
 def training_loss(

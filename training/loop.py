@@ -26,7 +26,7 @@ from training import folder as files
 from training import measures
 from training.config import Config
 from training.data import Batches, training_batches
-from training.learner import Learner
+from training.learner import make_learner
 from training.optimizers import under
 
 CHECKPOINT_SECONDS = 15.0
@@ -51,7 +51,8 @@ class Run:
 
     def __post_init__(self) -> None:
         self.conditions = self.details["conditions"]
-        self.learner = Learner(self.model, self.config.recipe, self.conditions["precision"])
+        recipe, precision = self.config.recipe, self.conditions["precision"]
+        self.learner = make_learner(self.model, recipe, precision, self.config.seed)
         self.validation = measures.validation_batches(self.config, self.model.suite)
         self.progress = files.Progress()
         self.best: dict[str, Tensor] = {}

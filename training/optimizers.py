@@ -64,8 +64,7 @@ class Soap:
             self._states[name] = _copied_to(weight.device, under(f"{name}/", state))
 
 
-def make_optimizers(model: nn.Module, recipe: Recipe) -> list[AdamW | Soap]:
-    weights = dict(model.named_parameters())
+def make_optimizers(weights: Weights, recipe: Recipe) -> list[AdamW | Soap]:
     matrices = {name: weight for name, weight in weights.items() if weight.ndim > 1}
     if recipe.optimizer == "adamw":
         return [AdamW(weights, recipe)]

@@ -11,7 +11,7 @@ from interp.settings import Amount, Count, Fraction, Settings, Whole
 Positive = Annotated[Amount, Field(gt=0)]
 Beta = Annotated[Amount, Field(lt=1)]
 
-_STORED_ONLY_IF_USED = ("length_power", "optimizer")
+_STORED_ONLY_IF_USED = ("length_power", "optimizer", "restart_epochs", "objective")
 
 
 class Recipe(Settings):
@@ -23,11 +23,13 @@ class Recipe(Settings):
 
     lengths: tuple[Count, Count] = (5, 25)
     dataset_size: Count | None = Field(default=None, le=10_000_000)
+    restart_epochs: bool = False
     lengths_per_batch: Count | None = None
     length_power: Amount = Field(default=0.0, le=100)
     crowded_fraction: Fraction = 0.0
     length_scaling: bool = False
     special_token_weight: Amount = 1.0
+    objective: Literal["standard", "authors"] = "standard"
 
     optimizer: Literal["adamw", "soap"] = "adamw"
     learning_rate: Positive
@@ -47,6 +49,12 @@ class Recipe(Settings):
         for key in ("lengths_per_batch", "crowded_fraction", "length_power"):
             if self.dataset_size and getattr(self, key):
                 raise InputError(f"{key} needs fresh sequences. Drop it, or drop dataset_size.")
+        if self.restart_epochs and not self.dataset_size:
+            raise InputError("Fresh sequences have no epochs. Drop restart_epochs.")
+        if self.objective == "authors" and self.special_token_weight != 1:
+            raise InputError(
+                "The authors' objective gives every term full weight. Set special_token_weight = 1."
+            )
         return self
 
     @model_serializer(mode="wrap")
@@ -76,6 +84,13 @@ def paper(suite: Suite) -> Recipe:
         evaluations=76 if multi_task else 64,
         validation_rows=1_200,
         keep="best",
+    )
+
+
+def authors(suite: Suite) -> Recipe:
+    """The authors' released code, which differs from the paper's text."""
+    return paper(suite).replace(
+        name="authors", objective="authors", restart_epochs=True, evaluations=180
     )
 
 
@@ -127,7 +142,7 @@ def exact(suite: Suite) -> Recipe:
     )
 
 
-RECIPES = {"fast": fast, "quick": quick, "paper": paper, "exact": exact}
+RECIPES = {"fast": fast, "quick": quick, "paper": paper, "authors": authors, "exact": exact}
 
 
 def named_recipe(name: str, suite: Suite) -> Recipe:

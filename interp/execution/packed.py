@@ -30,6 +30,14 @@ def packed_logits(
     model: Network, tokens: Int[Tensor, "batch pos"]
 ) -> Float[Tensor, "scored d_out"]:
     """The logits where `is_scored`, for whole teacher-forced rows. Sort the rows by size first."""
+    stream, n_scored = packed_stream(model, tokens)
+    return model.unembed(stream)[:n_scored]
+
+
+def packed_stream(
+    model: Network, tokens: Int[Tensor, "batch pos"]
+) -> tuple[Float[Tensor, "scored_and_filler d_model"], int]:
+    """What the unembedding reads, and how many of its rows come before the filler."""
     vocab = model.suite.vocab
     is_read = tokens[:, 1:] != PAD
     is_wanted = is_scored(vocab, tokens)
@@ -52,7 +60,7 @@ def packed_logits(
         sizes = last_groups if is_last else groups
         resid = _add_attention(block.attn, x, source, basis, sizes, sharpness)
         source, basis = block.after_attention(resid), None
-    return model.unembed(source)[: len(wanted)]
+    return source, len(wanted)
 
 
 def _add_attention(

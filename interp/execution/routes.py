@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.errors import InputError
-from interp.execution.packed import packed_logits
+from interp.execution.packed import packed_logits, packed_stream
 from interp.network.loss import is_scored
 from interp.network.network import Network
 from interp.network.passes import Pass, running
@@ -88,10 +88,23 @@ def answer_logits(
     """Teacher-forced logits where `is_scored`. For `Route.PACKED`, sort the rows by size."""
     if route is Route.PACKED:
         return packed_logits(model, tokens)
-    scored = is_scored(model.suite.vocab, tokens)
     if route.calls_forward:
-        return forward_logits(model, tokens, rows)[:, :-1][scored]
-    return model.unembed(model.run(Pass(model.suite, tokens, rows))[:, :-1][scored])
+        return forward_logits(model, tokens, rows)[:, :-1][is_scored(model.suite.vocab, tokens)]
+    return model.unembed(answer_stream(model, route, tokens, rows))
+
+
+def answer_stream(
+    model: Network,
+    route: Route,
+    tokens: Int[Tensor, "batch pos"],
+    rows: Int[np.ndarray, " batch"] | None = None,
+) -> Float[Tensor, "scored d_model"]:
+    """What the unembedding reads to give `answer_logits`, in a model whose code is stock."""
+    if route is Route.PACKED:
+        stream, n_scored = packed_stream(model, tokens)
+        return stream[:n_scored]
+    stream = model.run(Pass(model.suite, tokens, rows))
+    return stream[:, :-1][is_scored(model.suite.vocab, tokens)]
 
 
 def example_row(suite: Suite) -> Int[Tensor, "1 pos"]:
