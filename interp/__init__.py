@@ -56,6 +56,7 @@ if TYPE_CHECKING:
         cross_decode,
         cross_decoding_matrix,
         evaluate_pairs,
+        explain,
         feature_subspace,
         find_circuit,
         fit_probe,
@@ -76,7 +77,15 @@ if TYPE_CHECKING:
         sweep_probes,
         task_similarity,
     )
-    from interp.lab import Claim, Experiment, Runs, Verdict, find_experiments, write_report
+    from interp.lab import (
+        Claim,
+        Experiment,
+        Runs,
+        Verdict,
+        find_experiments,
+        over_training,
+        write_report,
+    )
     from interp.lab.experiment import experiment
     from interp.views import (
         AttentionView,
@@ -98,6 +107,7 @@ if TYPE_CHECKING:
         plot_summary,
         plot_task_similarity,
         view_attention,
+        view_tokens,
     )
 
 # These bring in scikit-learn, SciPy and matplotlib, so each is imported when it is first used.
@@ -142,6 +152,7 @@ __all__ = [
     "evaluate_pairs",
     "evaluate_tokens",
     "experiment",
+    "explain",
     "feature_subspace",
     "find_circuit",
     "find_experiments",
@@ -156,6 +167,7 @@ __all__ = [
     "load",
     "logit_attribution",
     "logit_lens",
+    "over_training",
     "partition_by_task",
     "partition_current_and_next",
     "partition_variance",
@@ -191,6 +203,7 @@ __all__ = [
     "sweep_probes",
     "task_similarity",
     "view_attention",
+    "view_tokens",
     "write_report",
 ]
 

@@ -61,4 +61,6 @@ class Architecture(Settings):
 
     def fit(self, suite: Suite) -> Suite:
         """`suite`, with the kind of labels that this encoding reads."""
-        return suite.replace(labels="random" if self.encoding == "label" else "index")
+        if self.encoding != "label":
+            return suite.replace(labels="index")
+        return suite.replace(labels="random") if suite.labels == "index" else suite
