@@ -61,7 +61,8 @@ def train(
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in that folder.")] = False,
     snapshot_every: Annotated[
-        int | None, Option(help="Keep a loadable model every N steps.")
+        str | None,
+        Option(metavar="N|log", help="Keep a loadable model every N steps, or ten a decade."),
     ] = None,
     threads: Annotated[
         int | None, Option(help="CPU threads. A resumed run keeps its own. [default: torch's]")
@@ -73,6 +74,7 @@ def train(
     import pandas as pd
 
     import training
+    from experiments.commands import parse_spacing
     from interp import InputError
     from interp.files import as_path
     from interp.model.storage import read_record
@@ -89,7 +91,7 @@ def train(
         resume=resume,
         device=device,
         threads=threads,
-        snapshot_every=snapshot_every,
+        snapshot_every=parse_spacing(snapshot_every),
         command=_command(),
     )
 

@@ -15,6 +15,7 @@ from interp.model.storage import find_run, read_record
 from interp.tasks import PAD
 from interp.tasks.text import parse_prompt, token_names
 from training.config import stored_config
+from training.snapshots import Spacing, check_spacing
 
 _MOST_SEEDS = 100_000
 
@@ -79,6 +80,11 @@ def parse_seeds(text: str) -> list[int]:
         check_size("The seeds", high - low + 1, _MOST_SEEDS, "Sweep them in parts.")
         seeds += range(low, high + 1)
     return seeds
+
+
+def parse_spacing(text: str | None) -> Spacing | None:
+    is_number = text is not None and re.fullmatch(r"\s*[+-]?[0-9]{1,18}\s*", text)
+    return check_spacing(int(text) if text and is_number else text)
 
 
 def _parse_range(option: str, text: str) -> tuple[int, int]:

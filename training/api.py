@@ -25,6 +25,7 @@ from training.config import Config, Source, is_file_name, preset, read_config, s
 from training.folder import awaits_scoring, existing_run, is_finished
 from training.loop import Run
 from training.recipes import RECIPES, Recipe, named_recipe
+from training.snapshots import Spacing
 
 
 def train(
@@ -37,7 +38,7 @@ def train(
     resume: bool = False,
     device: str | torch.device | None = None,
     threads: int | None = None,
-    snapshot_every: int | None = None,
+    snapshot_every: Spacing | None = None,
     pause_after: float | None = None,
     model: interp.Transformer | None = None,
     progress: bool = True,
@@ -48,6 +49,7 @@ def train(
     `recipe`, `seed` and `steps` replace the configuration's own. With `out` the run is written to
     that folder, and `resume` continues what is there, with the threads, frozen weights and
     interventions that it began with.
+    `snapshot_every` is a number of steps, or "log" for ten snapshots a decade.
     After `pause_after` seconds it writes a checkpoint and raises `Paused`.
     `model` is trained in place of a new one, with any hooks and changes that it has.
     `command` is recorded.

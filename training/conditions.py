@@ -18,6 +18,7 @@ from interp.seeds import stream
 from training.config import Config
 from training.folder import CHECKPOINT, frozen_in_checkpoint
 from training.learner import choose_precision
+from training.snapshots import Spacing, check_spacing
 
 Conditions = dict[str, Any]
 
@@ -30,11 +31,10 @@ def current_conditions(
     model: Transformer,
     device: str | torch.device,
     threads: int | None,
-    snapshot_every: int | None,
+    snapshot_every: Spacing | None,
 ) -> Conditions:
     """What else a run's exact weights, or its time, depend on."""
-    for name, value in {"threads": threads, "snapshot_every": snapshot_every}.items():
-        check_whole(name, 1 if value is None else value)
+    check_whole("threads", 1 if threads is None else threads)
     check_size("The threads", threads or 1, THREADS, "Use no more than there are cores.")
     modules = [("every module", None), *model.named_modules()]
     return {
@@ -49,7 +49,7 @@ def current_conditions(
         "hooked": is_hooked(model),
         "intervention": model.intervention,
         "hook_sites": [name or "the model" for name, module in modules if any(hook_tables(module))],
-        "snapshot_every": snapshot_every,
+        "snapshot_every": check_spacing(snapshot_every),
     }
 
 

@@ -20,7 +20,6 @@ from interp.tasks.checksums import check_rules
 from training.config import Config, stored_config
 
 CHECKPOINT = "checkpoint.safetensors"
-SNAPSHOTS = "snapshots"
 
 
 @dataclass

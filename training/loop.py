@@ -16,6 +16,7 @@ from interp.files import read_bytes, write_csv
 from interp.model.storage import (
     CURVES,
     SCORES,
+    SNAPSHOTS,
     Record,
     checksum,
     read_weights,
@@ -28,6 +29,7 @@ from training.config import Config
 from training.data import Batches, training_batches
 from training.learner import make_learner
 from training.optimizers import under
+from training.snapshots import is_snapshot_due
 
 CHECKPOINT_SECONDS = 15.0
 
@@ -156,8 +158,7 @@ class Run:
     def _measure(self) -> None:
         """Take the snapshot and the curve points that are due at this step."""
         recipe, progress, step = self.config.recipe, self.progress, self.progress.step
-        every = self.conditions["snapshot_every"]
-        if every and (step % every == 0 or step == recipe.steps):
+        if is_snapshot_due(self.conditions["snapshot_every"], step, recipe.steps):
             self._snapshot(step)
         is_due = step % -(-recipe.steps // recipe.evaluations) == 0 or step == recipe.steps
         if not is_due or (progress.curves and progress.curves[-1]["step"] == step):
@@ -175,7 +176,7 @@ class Run:
 
     def _snapshot(self, step: int) -> Path:
         assert self.folder is not None
-        place = self.folder / files.SNAPSHOTS / f"step-{step:06d}"
+        place = self.folder / SNAPSHOTS / f"step-{step:06d}"
         write_run(place, self.model, self.details | {"step": step})
         return place
 

@@ -4,6 +4,7 @@ from interp.lab.claims import Claim, Verdict
 from interp.lab.experiment import Experiment, experiment, find_experiments
 from interp.lab.report import write_report
 from interp.lab.runs import Runs
+from interp.lab.snapshots import over_training
 
 __all__ = [
     "Claim",
@@ -12,5 +13,6 @@ __all__ = [
     "Verdict",
     "experiment",
     "find_experiments",
+    "over_training",
     "write_report",
 ]

@@ -25,6 +25,7 @@ RECORD = "run.json"
 WEIGHTS = "model.safetensors"
 CURVES = "curves.csv"
 SCORES = "scores.csv"
+SNAPSHOTS = "snapshots"
 _SEAL = "record_sha256"
 
 _PACKAGE = Path(__file__).parents[1]
