@@ -34,6 +34,7 @@ def run_with_progress(
     seed: int,
     device: str = "cpu",
     processes: int | None = 1,
+    full: bool = False,
 ) -> Path:
     by_name = {each.name: each for each in experiments}
     chosen = [by_name[name] for name in check_choices("experiment", only or by_name, by_name)]
@@ -65,7 +66,14 @@ def run_with_progress(
                 console.print(f"{done + 1}/{len(chosen)} {experiment.name}", highlight=False)
 
         return interp.write_report(
-            chosen, loaded, out, runs=found, seed=seed, processes=processes, on_start=show
+            chosen,
+            loaded,
+            out,
+            runs=found,
+            seed=seed,
+            full=full,
+            processes=processes,
+            on_start=show,
         )
 
 

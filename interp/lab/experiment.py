@@ -19,6 +19,8 @@ _INPUTS = ("model", "runs", "seed")
 
 @dataclass(frozen=True)
 class Experiment:
+    """A function that `interp.experiment` has marked. Calling it calls the function."""
+
     function: Callable[..., Any]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -26,6 +28,7 @@ class Experiment:
 
     @property
     def name(self) -> str:
+        """The function's name, which its folder in a report gets."""
         return self.function.__name__
 
     @property
@@ -36,13 +39,32 @@ class Experiment:
 
     @property
     def needs(self) -> list[str]:
-        return [name for name in _INPUTS if name in inspect.signature(self.function).parameters]
+        """Which of "model", "runs", "seed" and "full" the function is given."""
+        parameters = inspect.signature(self.function).parameters
+        # A `full` with a default is the function's own business.
+        takes_full = "full" in parameters and parameters["full"].default is inspect.Parameter.empty
+        return [name for name in _INPUTS if name in parameters] + ["full"] * takes_full
 
-    def run(self, model: Transformer | None, runs: Runs | None, seed: int) -> dict[str, Any]:
-        """Its results, by name. It gets its own copy of the model, which must have no hooks."""
+    def run(
+        self, model: Transformer | None, runs: Runs | None, seed: int, full: bool = False
+    ) -> dict[str, Any]:
+        """Call the function with what it needs.
+
+        Args:
+            model: The function gets a copy of it.
+            runs: The recorded runs.
+            seed: For the function's samples.
+            full: Whether to run its slow parts too.
+
+        Returns:
+            Its results, by name.
+
+        Raises:
+            InputError: If the model is under hooks or interventions, which a copy would lose.
+        """
         if model is not None and "model" in self.needs:
             check_unhooked(model)
-        inputs = {"model": model and model.copy(), "runs": runs, "seed": seed}
+        inputs = {"model": model and model.copy(), "runs": runs, "seed": seed, "full": full}
         results = self.function(**{name: inputs[name] for name in self.needs})
         return dict(results) if isinstance(results, Mapping) else {self.name: results}
 
@@ -57,28 +79,51 @@ def check_unhooked(model: Transformer) -> None:
 
 
 def experiment(function: Callable[..., Any]) -> Experiment:
-    """Mark a function as an experiment. It takes any of `model`, `runs` and `seed`, by name.
+    """Mark a function as an experiment, which `write_report` makes a section of.
 
-    It returns a table, a number, a figure, an attention view, a verdict or text, or a dict of those
-    by name. Its docstring becomes the title and the text of its section.
+    Args:
+        function: Takes any of `model`, `runs`, `seed` and `full`, by name. Its docstring becomes
+            the title and the text of its section. It returns a table, a number, a figure, a view,
+            a verdict or text, or a dict of those by name. In that dict, text named "finding" opens
+            the section, text named "source" says what was read from a record, and another dict
+            folds away. What follows a line break in a name is a caption.
+
+    Returns:
+        The experiment, which can still be called like the function.
+
+    Raises:
+        InputError: If the function needs any other argument.
     """
     try:
         inspect.signature(function).bind(**dict.fromkeys(Experiment(function).needs))
     except (TypeError, ValueError):
         raise InputError(
-            "Put @interp.experiment on a function whose arguments are named model, runs or seed."
+            "Put @interp.experiment on a function whose arguments are named model, runs or "
+            "seed, or full."
         ) from None
     return Experiment(function)
 
 
 def find_experiments(path: PathLike) -> list[Experiment]:
-    """Run a Python file, and return the experiments that it defines."""
+    """Run a Python file, and find the experiments that it defines.
+
+    Args:
+        path: The file. Like a script, it may import the files beside it.
+
+    Returns:
+        Its experiments in their order, without those that it only imports.
+
+    Raises:
+        InputError: If it is no Python file, or defines none.
+    """
     module = import_file(path)
-    found = [each for each in vars(module).values() if isinstance(each, Experiment)]
-    own = [each for each in dict.fromkeys(found) if each.function.__module__ == module.__name__]
-    if not own:
+    marked = dict.fromkeys(
+        value for value in vars(module).values() if isinstance(value, Experiment)
+    )
+    defined = [value for value in marked if value.function.__module__ == module.__name__]
+    if not defined:
         raise InputError(f"{path} defines no experiment. Put @interp.experiment on a function.")
-    return own
+    return defined
 
 
 def import_file(path: PathLike) -> ModuleType:

@@ -77,7 +77,7 @@ def earlier_files(folder: Path) -> list[str]:
         manifest = json.loads(read_bytes(folder / MANIFEST))
         if set(manifest) >= _MANIFEST_KEYS and "sortlens" in manifest["versions"]:
             names = manifest["files"]
-            return [name for name in names if re.fullmatch(r"[\w-]+/[\w-]+\.(csv|png)", name)]
+            return [name for name in names if re.fullmatch(r"[\w-]+/[\w-]+\.(csv|png|pdf)", name)]
     except (ValueError, TypeError):
         pass
     raise InputError(

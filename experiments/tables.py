@@ -1,0 +1,47 @@
+"""Selecting lines, averaging over seeds, and writing numbers for people to read."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+
+Form = Callable[[float], str]
+MISSING = "\N{EN DASH}"
+
+
+def pick(table: pd.DataFrame, **columns: Any) -> pd.DataFrame:
+    """The lines with these values, or with any of a list of them, in the order of `name`."""
+    for column, wanted in columns.items():
+        table = table[table[column].isin(wanted if isinstance(wanted, list) else [wanted])]
+    names = columns.get("name")
+    if not isinstance(names, list):
+        return table
+    return table.sort_values("name", key=lambda column: column.map(names.index), kind="stable")
+
+
+def over_seeds(table: pd.DataFrame, by: list[str], metrics: list[str]) -> pd.DataFrame:
+    """As `interp.summarize`, but over seeds, with `low` and `high` a standard error away."""
+    per_seed = table.groupby([*by, "seed"], sort=False)[metrics].mean().reset_index()
+    groups = per_seed.melt(by, metrics, "metric").groupby([*by, "metric"], sort=False)
+    summary = groups["value"].agg(mean="mean", error="sem", seeds="count")
+    error = summary.pop("error")
+    return summary.assign(low=summary["mean"] - error, high=summary["mean"] + error).reset_index()
+
+
+def _form(pattern: str, scale: float = 1) -> Form:
+    def write(value: float) -> str:
+        if math.isnan(value):
+            return MISSING
+        return pattern.format(value * scale).replace("-", "\N{MINUS SIGN}")
+
+    return write
+
+
+accuracy = _form("{:.2%}")
+percent = _form("{:z.0%}")
+points = _form("{:z.1f} points", 100)
+plain = _form("{:z.2f}")
+signed = _form("{:+z.2f}")
+times = _form("{:.1f} times")
+steps = _form("{:z,.0f} steps")
