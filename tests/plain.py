@@ -45,8 +45,61 @@ def fields(suite, logits):
     return logits.split([*sizes, suite.n_labels, n_special(suite)], dim=-1)
 
 
-def logits(model, row):
-    """One unpadded row, a head at a time."""
+def waves(suite, label):
+    ratio = (0.9 * suite.n_labels) ** (1 / 19)
+    angles = [label * math.pi / suite.n_labels * ratio**k for k in range(20)]
+    return torch.tensor([*map(math.sin, angles), *map(math.cos, angles)])
+
+
+def label_embedding(model, label):
+    if model.architecture.encoding in ("none", "rope", "alibi"):
+        return 0
+    if model.architecture.label_basis == "fourier":
+        return waves(model.suite, label) @ model.pos_embed.W_waves + model.pos_embed.b_pos
+    return model.pos_embed.W_pos[label] + model.pos_embed.b_pos
+
+
+def unembed(model, x):
+    if model.architecture.label_basis != "fourier":
+        return x @ model.W_U + model.b_U
+    suite, read = model.suite, x @ model.unembed.W_read + model.unembed.b_read
+    start = sum(len(feature.values) for feature in suite.features)
+    labels = [read[:, start : start + 40] @ waves(suite, label) for label in range(suite.n_labels)]
+    return torch.cat([read[:, :start], torch.stack(labels, 1), read[:, start + 40 :]], 1)
+
+
+def rope(x):
+    """Each pair of dimensions as a complex number, turned by an angle that grows with position."""
+    half = x.shape[1] // 2
+    angles = torch.tensor([[i * 1e4 ** (-k / half) for k in range(half)] for i in range(len(x))])
+    turned = torch.complex(x[:, :half], x[:, half:]) * torch.exp(1j * angles)
+    return torch.cat([turned.real, turned.imag], 1)
+
+
+def attention(architecture, attn, x, patched_queries):
+    heads, places = [], torch.arange(len(x))
+    for head, (W_Q, W_K, W_V) in enumerate(zip(attn.W_Q, attn.W_K, attn.W_V, strict=True)):
+        q, k = patched_queries.get(head, x) @ W_Q, x @ W_K
+        if architecture.encoding == "rope":
+            q, k = rope(q), rope(k)
+        if architecture.length_scaling:
+            q = q * torch.tensor([[math.log(2 + i) / math.log(32)] for i in range(len(x))])
+        scores = q @ k.T / math.sqrt(W_Q.shape[1])
+        if architecture.encoding == "alibi":
+            scores = scores - (places[:, None] - places) / 256 ** ((head + 1) / len(attn.W_Q))
+        heads.append((scores + torch.ones_like(scores).tril().log()).softmax(-1) @ x @ W_V)
+    if architecture.output_projection:
+        return sum(z @ W_O for z, W_O in zip(heads, attn.W_O, strict=True))
+    return torch.cat(heads, dim=-1)
+
+
+def norm(x, ln):
+    spread = (x.var(-1, correction=0, keepdim=True) + 1e-5).sqrt()
+    return (x - x.mean(-1, keepdim=True)) / spread * ln.w + ln.b
+
+
+def logits(model, row, query_streams=None):
+    """One unpadded row, a head at a time. `query_streams[layer][head]` feeds that head's query."""
     suite, rows = model.suite, []
     for token in row:
         if token < n_special(suite):
@@ -55,25 +108,21 @@ def logits(model, row):
         *values, label = unpack(suite, token)
         hot = [torch.eye(len(f.values))[v] for f, v in zip(suite.features, values, strict=True)]
         item = torch.cat(hot) @ model.embed.W_item + model.embed.b_item
-        rows.append(item + model.pos_embed.W_pos[label] + model.pos_embed.b_pos)
+        rows.append(item + label_embedding(model, label))
     x = torch.stack(rows)
 
-    def norm(x, ln):
-        spread = (x.var(-1, correction=0, keepdim=True) + 1e-5).sqrt()
-        return (x - x.mean(-1, keepdim=True)) / spread * ln.w + ln.b
-
-    for block in model.blocks:
-        heads = []
-        for W_Q, W_K, W_V in zip(block.attn.W_Q, block.attn.W_K, block.attn.W_V, strict=True):
-            q = x @ W_Q
-            if model.architecture.length_scaling:
-                q = q * torch.tensor([[math.log(2 + i) / math.log(32)] for i in range(len(x))])
-            scores = q @ (x @ W_K).T / math.sqrt(W_Q.shape[1])
-            heads.append((scores + torch.ones_like(scores).tril().log()).softmax(-1) @ x @ W_V)
-        x = norm(x + torch.cat(heads, dim=-1), block.ln1)
-        mlp = block.mlp
-        x = norm(x + (x @ mlp.W_in + mlp.b_in).relu() @ mlp.W_out + mlp.b_out, block.ln2)
-    return x @ model.W_U + model.b_U
+    architecture = model.architecture
+    pre, post = architecture.norm == "pre", architecture.norm == "post"
+    for layer, block in enumerate(model.blocks):
+        streams = (query_streams or {}).get(layer, {})
+        queries = {head: norm(y, block.ln1) if pre else y for head, y in streams.items()}
+        x = x + attention(architecture, block.attn, norm(x, block.ln1) if pre else x, queries)
+        x = norm(x, block.ln1) if post else x
+        if architecture.d_mlp:
+            mlp, read = block.mlp, norm(x, block.ln2) if pre else x
+            x = x + (read @ mlp.W_in + mlp.b_in).relu() @ mlp.W_out + mlp.b_out
+            x = norm(x, block.ln2) if post else x
+    return unembed(model, norm(x, model.ln_final) if pre else x)
 
 
 def decode(model, row, mode):

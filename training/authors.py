@@ -96,14 +96,12 @@ class AuthorsObjective(nn.Module):
 
 
 def _trained_input_maps(model: Transformer) -> list[tuple[nn.Parameter, nn.Parameter]]:
-    """The weight and bias for item vectors, and for label vectors unless their table is fixed."""
-    items, labels = model.embed, model.pos_embed
-    maps = [(items.W_item, items.b_item), (labels.W_pos, labels.b_pos)]
-    return [
-        (weight, bias)
-        for weight, bias in maps
-        if isinstance(weight, nn.Parameter) and isinstance(bias, nn.Parameter)
-    ]
+    """The weight and bias for item vectors, and for label vectors if the model learns theirs."""
+    maps = [(model.embed.W_item, model.embed.b_item)]
+    if model.architecture.encoding in ("label", "learnable"):
+        weight, bias = model.pos_embed.parameters()
+        maps.append((weight, bias))
+    return maps
 
 
 def _special_loss(

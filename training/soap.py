@@ -24,8 +24,11 @@ _SIDES = ("left", "right")
 def soap_step(weight: Tensor, state: State, recipe: Recipe, learning_rate: float) -> None:
     """Update `weight` and `state` in place. The first step only finds the bases."""
     assert weight.grad is not None
-    # A layer's heads count as one matrix, side by side.
-    gradient = einops.rearrange(weight.grad, "... rows columns -> rows (... columns)")
+    # A layer's heads count as one matrix, side by side. W_O has the stream's axis last.
+    gradient = weight.grad
+    if weight.ndim == 3 and weight.shape[1] < weight.shape[2]:
+        weight, gradient = weight.mT, gradient.mT
+    gradient = einops.rearrange(gradient, "... rows columns -> rows (... columns)")
     if not state:
         state |= _first_state(gradient, recipe.betas[1])
         return

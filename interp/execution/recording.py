@@ -45,7 +45,8 @@ def trace(
         if route.calls_forward:
             forward_logits(model, tokens, rows)
         else:
-            layers = slice(1 + max(map(layer_of, names)))
+            to_the_end = any(name.startswith("ln_final.") for name in names)
+            layers = slice(None if to_the_end else 1 + max(map(layer_of, names)))
             model.run(Pass(model.suite, tokens, rows), layers=layers)
     for name in names:
         if name not in recorded:

@@ -61,7 +61,9 @@ def choose_route(model: Network, job: Job) -> Route:
         return Route.STEPWISE
     if job == "record" or edits:
         return Route.CHUNKED
-    if changes or not all(block.attn.concatenates for block in model.blocks):
+    if changes:
+        return Route.CHUNKED
+    if not (model.cfg.output_projection or all(block.attn.concatenates for block in model.blocks)):
         return Route.CHUNKED
     return Route.PACKED if _packed_agrees(model) else Route.CHUNKED
 

@@ -1,4 +1,4 @@
-"""TransformerLens's ActivationCache, with each method made exact under post-norm or refused."""
+"""TransformerLens's ActivationCache, with each method made exact for our models or refused."""
 
 from __future__ import annotations
 
@@ -17,16 +17,19 @@ Labelled = Stack | tuple[Stack, list[str]]
 
 
 class ActivationCache(DecomposingCache):
-    """Each method is exact or refuses. The exact ones are of two kinds.
+    """Each method is exact or refuses.
 
-    *Carried* stacks give each component as it arrives at `layer`, through every norm on the way, so
-    they sum to the stream there and `apply_ln` changes nothing. They are `decompose_resid`,
-    `stack_head_results`, `stack_neuron_results` and `get_full_resid_decomposition`. If hooks
-    changed the stream itself, the first and last of these end with a row named "edits".
+    Under post-norm the exact ones are of two kinds. *Carried* stacks give each component as it
+    arrives at `layer`, through every norm on the way, so they sum to the stream there and
+    `apply_ln` changes nothing. They are `decompose_resid`, `stack_head_results`,
+    `stack_neuron_results` and `get_full_resid_decomposition`. If hooks changed the stream itself,
+    the first and last of these end with a row named "edits".
 
     *Raw* values are as the hooks saw them, so only they pair with gradients taken at the hooks.
     They are the entries, `stack_activation`, `accumulated_resid`, `compute_head_results` and
     `get_neuron_results`.
+
+    Under pre-norm, and with no norm, every stack is raw and `apply_ln` is `apply_ln_to_stack`.
     """
 
     def apply_slice_to_batch_dim(self, batch_slice: Any) -> Self:
@@ -50,19 +53,18 @@ class ActivationCache(DecomposingCache):
         """The raw stream before each layer, up to `layer`.
 
         With `apply_ln`, each passes through the norms that are left before `layer`, as if nothing
-        more were written. That is the logit lens.
+        more were written. That is the logit lens. Under pre-norm, a `layer` before the end gets
+        `apply_ln_to_stack`, as in TransformerLens.
         """
         end = self._depth(layer, mlp_input)
-        depths = [depth for depth in range(end + 1) if incl_mid or depth % 2 == 0 or depth == end]
+        depths = [depth for depth in self._sublayers(0, end) if incl_mid or depth % 2 == 0] + [end]
         labels = [f"{depth // 2}_{('pre', 'mid')[depth % 2]}" for depth in depths]
         if end == self._depth(None):
             labels[-1] = "final_post"
-        streams = [self._stream(depth, pos_slice) for depth in depths]
         if apply_ln:
-            streams = [
-                self._normed(x, depth, end) for x, depth in zip(streams, depths, strict=True)
-            ]
-        stack = torch.stack(streams)
+            stack = torch.stack([self._lens(depth, end, pos_slice) for depth in depths])
+        else:
+            stack = torch.stack([self._stream(depth, pos_slice) for depth in depths])
         return (stack, labels) if return_labels else stack
 
     def decompose_resid(
@@ -79,7 +81,10 @@ class ActivationCache(DecomposingCache):
         kinds = {"all": ["attn", "mlp", "norm"], "attn": ["attn"], "mlp": ["mlp"]}
         check_choice("mode", mode, kinds)
         chosen = kinds[mode] + ["embed"] * incl_embeds
-        stack, labels = self._decompose(self._depth(layer, mlp_input), chosen, pos_slice)
+        if mode == "mlp":
+            self._require_mlps("mode='mlp'")
+        depth = self._depth(layer, mlp_input)
+        stack, labels = self._decompose(depth, chosen, pos_slice, apply_ln=apply_ln)
         return (stack, labels) if return_labels else stack
 
     def decompose_resid_labels(
@@ -107,7 +112,9 @@ class ActivationCache(DecomposingCache):
         apply_ln: bool = False,
     ) -> Labelled:
         """Each head's part of the input of `layer`."""
-        stack, labels = self._decompose(self._depth(layer), ["head"], pos_slice, incl_remainder)
+        stack, labels = self._decompose(
+            self._depth(layer), ["head"], pos_slice, incl_remainder, apply_ln=apply_ln
+        )
         return (stack, labels) if return_labels else stack
 
     def get_neuron_results(
@@ -133,8 +140,11 @@ class ActivationCache(DecomposingCache):
         mlp_input: bool = False,
     ) -> Labelled:
         """Each neuron's part of the input of `layer`."""
+        self._require_mlps("stack_neuron_results")
         depth = self._depth(layer, mlp_input)
-        stack, labels = self._decompose(depth, ["neuron"], pos_slice, incl_remainder, neuron_slice)
+        stack, labels = self._decompose(
+            depth, ["neuron"], pos_slice, incl_remainder, neuron_slice, apply_ln
+        )
         stack = _project(stack, project_output_onto)
         return (stack, labels) if return_labels else stack
 
@@ -150,7 +160,8 @@ class ActivationCache(DecomposingCache):
     ) -> Labelled:
         """Embeddings, heads, neurons (or MLPs) and biases, in the order that they are written."""
         kinds = ["embed", "head", "norm", *(["neuron", "mlp_bias"] if expand_neurons else ["mlp"])]
-        stack, labels = self._decompose(self._depth(layer, mlp_input), kinds, pos_slice)
+        depth = self._depth(layer, mlp_input)
+        stack, labels = self._decompose(depth, kinds, pos_slice, apply_ln=apply_ln)
         stack = _project(stack, project_output_onto)
         return (stack, labels) if return_labels else stack
 
@@ -165,9 +176,10 @@ class ActivationCache(DecomposingCache):
     ) -> Float[Tensor, " component *token"]:
         """Each component's part of a token's logit, which is the sum of its units' logits.
 
-        The stack is a carried one from this cache, already cut to `pos_slice`. `tokens` is one
-        token, or one for each row, position, or row and position. As in TransformerLens, a list
-        that fits both is one for each row. `b_U` is not included.
+        The stack is a decomposition from this cache, made without `apply_ln` and already cut to
+        `pos_slice`. `tokens` is one token, or one for each row, position, or row and position. As
+        in TransformerLens, a list that fits both is one for each row. `b_U` is not included, nor
+        is the bias of a final norm.
         """
         directions = self._directions(tokens, residual_stack)
         if incorrect_tokens is not None:
@@ -180,6 +192,7 @@ class ActivationCache(DecomposingCache):
             residual_stack = rows.apply(residual_stack, dim=1)
         elif rows.mode != "identity":
             raise InputError("This stack has no batch dimension to slice.")
+        residual_stack = self._as_read(residual_stack, self._depth(None), pos_slice, rows)
         directions = _aligned(directions, residual_stack, has_rows and rows.mode != "int")
         return (residual_stack * directions).sum(-1)
 
@@ -197,12 +210,61 @@ class ActivationCache(DecomposingCache):
             )
         return torch.stack(activations)
 
-    def apply_ln_to_stack(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(
-            "A post-norm model has no norm between the stream and what reads it. This cache's "
-            "decompositions have already passed through every norm: use them as they are. For the "
-            "logit lens, call accumulated_resid(apply_ln=True) or interp.logit_lens."
-        )
+    def apply_ln_to_stack(
+        self,
+        residual_stack: Stack,
+        layer: int | None = None,
+        mlp_input: bool = False,
+        pos_slice: Any = None,
+        batch_slice: Any = None,
+        has_batch_dim: bool = True,
+        recompute_ln: bool = False,
+    ) -> Stack:
+        """Parts of the stream as `layer` reads them: centred, over the cached scale, with the gain.
+
+        TransformerLens leaves the gain out, because it expects it to be folded into the weights.
+        Neither adds the norm's bias. A model with no norm gives the stack back.
+
+        Args:
+            residual_stack: [component, batch, pos, d_model], already cut to `pos_slice`.
+            layer: The reading layer. By default, the unembedding.
+            mlp_input: Take the norm before that layer's MLP.
+            pos_slice: The positions that the stack holds.
+            batch_slice: The rows to keep.
+            has_batch_dim: Whether the stack has an axis for rows.
+            recompute_ln: For the unembedding, pass each part through the whole final norm, with a
+                scale of its own and the bias. That is the logit lens.
+
+        Returns:
+            The stack, cut to `batch_slice`.
+
+        Raises:
+            NotImplementedError: Under post-norm, where nothing reads the stream through a norm.
+            InputError: If the stack does not have this cache's rows and positions.
+        """
+        self._require_additive("apply_ln_to_stack")
+        depth = self._depth(layer, mlp_input)
+        if has_batch_dim and self.has_batch_dim:
+            residual_stack = as_slice(batch_slice).apply(residual_stack, dim=1)
+        if recompute_ln and self._reading_norm(depth) == "ln_final":
+            return self._normed(residual_stack, ["ln_final"])
+        return self._as_read(residual_stack, depth, pos_slice, batch_slice)
+
+    if hasattr(transformer_lens.ActivationCache, "logit_lens"):  # since TransformerLens 4
+
+        def logit_lens(self, **options: Any) -> Any:
+            """TransformerLens's own, which reads units and not tokens. Post-norm refuses."""
+            self._require_additive("logit_lens")
+            return super().logit_lens(**options)
+
+    def _require_additive(self, method: str) -> None:
+        if not self.model.cfg.is_additive:
+            raise NotImplementedError(
+                f"{method} does not apply: a post-norm model has no norm between the stream and "
+                "what reads it. This cache's decompositions have already passed through every "
+                "norm: use them as they are. For the logit lens, call "
+                "accumulated_resid(apply_ln=True) or interp.logit_lens."
+            )
 
 
 _RIGHT_AS_INHERITED = {*("keys", "values", "items", "to", "remove_batch_dim", "toggle_autodiff")}

@@ -1,12 +1,13 @@
-"""Split the residual stream into components that sum to it under post-norm.
+"""Split the residual stream into components that sum to it.
 
-With its scale as it was cached, a layer norm is affine. So each component is carried through the
-linear part of every later norm, and each norm's bias becomes a component of its own.
+With its scale as it was cached, a layer norm is affine. So under post-norm each component is
+carried through the linear part of every later norm, and each norm's bias becomes a component of its
+own. Otherwise the stream is a plain sum, and a norm matters only to what reads it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -19,6 +20,8 @@ from torch import Tensor
 from transformer_lens.utilities import Slice
 
 from interp.errors import InputError, check_choice, unknown
+from interp.network.config import NO_MLPS
+from interp.network.embedding import FourierUnembed
 from interp.network.hook_names import position_axis
 from interp.network.inputs import check_ids
 from interp.network.network import require_stock
@@ -41,6 +44,8 @@ class DecomposingCache(transformer_lens.ActivationCache):
             for name, weight in chain(model.named_parameters(), model.named_buffers())
             if name.endswith(_WEIGHTS_READ)
         }
+        if isinstance(model.unembed, FourierUnembed):  # whose W_U is built when asked for
+            self._weights["unembed.W_U"] = model.unembed.W_U.detach()
 
     def __getitem__(self, key: Any) -> Tensor:
         try:
@@ -49,19 +54,29 @@ class DecomposingCache(transformer_lens.ActivationCache):
             name = error.args[0]
         if name not in self.model.hook_dict:
             raise KeyError(str(unknown("cached hook", name, self.cache_dict)))
-        switch = self.model.switch_needed(name)
-        remedy = f"Call model.set_{switch}(True)" if switch else "Include it in names_filter"
+        call = self.model.how_to_switch_on(name)
+        remedy = f"Call {call}" if call else "Include it in names_filter"
         raise KeyError(f"{name} was not cached. {remedy}, and run again.")
 
     def __contains__(self, key: Any) -> bool:
         return key in self.cache_dict
 
     def _depth(self, layer: int | None, mlp_input: bool = False) -> int:
-        """How many sublayers have run before the input of `layer`."""
+        """How many sublayers come before the input of `layer`. An absent MLP counts as one."""
+        if mlp_input:
+            self._require_mlps("mlp_input")
         n_layers = self.model.cfg.n_layers
         layer = n_layers if layer is None or layer == -1 else layer
         check_choice("layer", layer, range(n_layers + (not mlp_input)))
         return 2 * layer + mlp_input
+
+    def _require_mlps(self, purpose: str) -> None:
+        if self.model.cfg.attn_only:
+            raise InputError(f"{purpose} does not apply to this model. {NO_MLPS}")
+
+    def _sublayers(self, start: int, end: int) -> range:
+        """Those that the model has. Without MLPs, `start` is even."""
+        return range(start, end, 2 if self.model.cfg.attn_only else 1)
 
     def _layer(self, layer: int) -> int:
         n_layers = self.model.cfg.n_layers
@@ -79,16 +94,52 @@ class DecomposingCache(transformer_lens.ActivationCache):
         units = self.model.suite.vocab.multi_hot(check_ids(self.model.suite, ids))
         return units.to(like) @ self._weight("unembed.W_U", like).T
 
-    def _normed(self, stream: Tensor, start: int, end: int) -> Tensor:
-        require_stock(self.model, "The logit lens", ["wiring", "ln1", "ln2"])
-        for norm in map(_norm_after, range(start, end)):
+    def _reading_norm(self, depth: int) -> str | None:
+        """The norm between the stream at `depth` and what reads it, which only pre-norm has."""
+        if self.model.cfg.norm != "pre":
+            return None
+        return "ln_final" if depth == self._depth(None) else _norm_of(depth)
+
+    def _normed(self, stream: Tensor, norms: Iterable[str]) -> Tensor:
+        """Through whole norms, each of which finds its own scale."""
+        require_stock(self.model, "The logit lens", ["wiring", "ln1", "ln2", "ln_final"])
+        for norm in norms:
             gain, bias = self._weight(f"{norm}.w", stream), self._weight(f"{norm}.b", stream)
             eps = self.model.get_submodule(norm).eps
             stream = F.layer_norm(stream, gain.shape, gain, bias, eps)
         return stream
 
-    def _scale(self, sublayer: int, pos_slice: Any) -> Tensor:
-        name = f"{_norm_after(sublayer)}.hook_scale"
+    def _lens(self, depth: int, end: int, pos_slice: Any) -> Tensor:
+        """The stream at `depth` as it would be read at `end`, if nothing more were written."""
+        stream = self._stream(depth, pos_slice)
+        if not self.model.cfg.is_additive:
+            return self._normed(stream, map(_norm_of, self._sublayers(depth, end)))
+        if self._reading_norm(end) == "ln_final":
+            return self._normed(stream, ["ln_final"])
+        return self._as_read(stream, end, pos_slice)
+
+    def _as_read(self, stack: Stack, depth: int, pos_slice: Any, rows: Any = None) -> Stack:
+        """Parts of the stream at `depth`, through the linear part of any norm that reads them."""
+        norm = self._reading_norm(depth)
+        if norm is None:
+            return stack
+        require_stock(self.model, "Scaling a stack", ["wiring", norm.rpartition(".")[2]])
+        scale = self._scale(norm, pos_slice)
+        if self.has_batch_dim:
+            scale = as_slice(rows).apply(scale, dim=0)
+        places = scale.shape[:-1]
+        if stack.shape[-scale.ndim : -1] != places:
+            raise InputError(
+                f"A stack of shape {tuple(stack.shape)} does not fit this cache's rows and "
+                f"positions, {tuple(places)}. Pass the pos_slice that the stack was cut to."
+            )
+        return self._through(norm, stack, scale)
+
+    def _through(self, norm: str, stack: Stack, scale: Tensor) -> Stack:
+        return (stack - stack.mean(-1, keepdim=True)) / scale * self._weight(f"{norm}.w", stack)
+
+    def _scale(self, norm: str, pos_slice: Any) -> Tensor:
+        name = f"{norm}.hook_scale"
         if (self[name] <= 0).any():
             raise InputError(
                 f"{name} is not positive, so this cache holds gradients or differences, which "
@@ -117,6 +168,7 @@ class DecomposingCache(transformer_lens.ActivationCache):
         return torch.einsum("...hd,hdm->...hm", z, self._weight(f"{prefix}.W_O", z))
 
     def _neuron_results(self, layer: int, neuron_slice: Any, pos_slice: Any) -> Tensor:
+        self._require_mlps("A neuron's result")
         require_stock(self.model, "A neuron's result", ["mlp"])
         layer, neurons = self._layer(layer), as_slice(neuron_slice)
         post = neurons.apply(self._at(f"blocks.{layer}.mlp.hook_post", pos_slice), dim=-1)
@@ -130,11 +182,12 @@ class DecomposingCache(transformer_lens.ActivationCache):
         pos_slice: Any,
         remainder: bool = False,
         neuron_slice: Any = None,
+        apply_ln: bool = False,
     ) -> tuple[Stack, list[str]]:
-        require_stock(self.model, "A decomposition of the stream", ["wiring", "ln1", "ln2"])
-        # Any hook that is [batch, pos, something] gives a stack its shape.
-        names = (name for name in self if name.endswith(_WHOLE_STREAM))
-        like = self._at(next(names, "blocks.0.ln1.hook_scale"), pos_slice)
+        is_carried = not self.model.cfg.is_additive
+        parts_used = ["wiring", "ln1", "ln2"] if is_carried else ["wiring"]
+        require_stock(self.model, "A decomposition of the stream", parts_used)
+        like = self._by_token(pos_slice)
         shape = (*like.shape[:-1], self.model.cfg.d_model)
         stack, labels = like.new_zeros(0, *shape), list[str]()
 
@@ -146,11 +199,14 @@ class DecomposingCache(transformer_lens.ActivationCache):
             labels.extend(parts)
 
         if "embed" in kinds:
-            add({name: self._at(f"hook_{name}", pos_slice) for name in ("embed", "pos_embed")})
-        for sublayer in range(depth):
+            names = ["embed", "pos_embed"] if self.model.architecture.has_labels else ["embed"]
+            add({name: self._at(f"hook_{name}", pos_slice) for name in names})
+        for sublayer in self._sublayers(0, depth):
             add(self._written(sublayer, kinds, pos_slice, neuron_slice))
-            norm, scale = _norm_after(sublayer), self._scale(sublayer, pos_slice)
-            stack = (stack - stack.mean(-1, keepdim=True)) / scale * self._weight(f"{norm}.w", like)
+            if not is_carried:
+                continue
+            norm = _norm_of(sublayer)
+            stack = self._through(norm, stack, self._scale(norm, pos_slice))
             if "norm" in kinds:
                 label = f"{sublayer // 2}_{_NORMS[sublayer % 2]}_bias"
                 add({label: self._weight(f"{norm}.b", like)})
@@ -161,7 +217,17 @@ class DecomposingCache(transformer_lens.ActivationCache):
             rounding = max(1e-3, 8 * torch.finfo(self.model.cfg.dtype).eps) * stream.abs().max()
             if (edits := stream - stack.sum(0)).abs().max() > rounding:
                 add({"edits": edits})
+        if apply_ln:
+            stack = self._as_read(stack, depth, pos_slice)
         return stack.detach(), labels
+
+    def _by_token(self, pos_slice: Any) -> Tensor:
+        """Any activation that is [batch, pos, something], to give a stack its shape."""
+        for name in self:
+            if name.endswith(_WHOLE_STREAM):
+                return self._at(name, pos_slice)
+        by_head = (name for name in self if name.endswith(("hook_z", "hook_result")))
+        return self._at(next(by_head, "blocks.0.attn.hook_z"), pos_slice)[..., 0, :]
 
     def _written(
         self, sublayer: int, kinds: Collection[str], pos_slice: Any, neuron_slice: Any
@@ -185,7 +251,7 @@ class DecomposingCache(transformer_lens.ActivationCache):
         return parts
 
 
-def _norm_after(sublayer: int) -> str:
+def _norm_of(sublayer: int) -> str:
     return f"blocks.{sublayer // 2}.{_NORMS[sublayer % 2]}"
 
 

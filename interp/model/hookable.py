@@ -10,7 +10,7 @@ from transformer_lens.utilities import Slice
 
 from interp.errors import InputError, check_choices
 from interp.model.cache import ActivationCache
-from interp.network.config import ADDITIVE_TOOLS
+from interp.network.config import ADDITIVE_TOOLS, NO_MLPS
 from interp.network.hook_names import has_head_axis, position_axis
 from interp.network.network import Network
 from interp.network.points import is_hooked
@@ -23,8 +23,11 @@ _SWITCHES = {
     "hook_q_input": "use_split_qkv_input",
     "hook_k_input": "use_split_qkv_input",
     "hook_v_input": "use_split_qkv_input",
+    "hook_attn_in": "use_attn_in",
+    "hook_mlp_in": "use_hook_mlp_in",
 }
 _ONLY_FOR_ADDITIVE_TOOLS = r"attn\.hook_[qkv]_input$|hook_(attn|mlp)_in$"
+_ONLY_WITH_MLPS = r"\.(hook_mlp_(in|out)$|hook_resid_mid$|mlp\.|ln2\.)"
 
 
 class MissingHeadError(InputError, IndexError):
@@ -44,11 +47,20 @@ class Hookable(Network):
         self.cfg.use_split_qkv_input = use_split_qkv_input
 
     def set_use_attn_in(self, use_attn_in: bool) -> None:
-        """True raises `InputError`: the tools that ask for it are wrong under post-norm."""
+        """Switch `hook_attn_in` on or off.
+
+        Raises:
+            InputError: For True under post-norm, where the tools that ask for it are wrong.
+        """
         self.cfg.use_attn_in = use_attn_in
 
     def set_use_hook_mlp_in(self, use_hook_mlp_in: bool) -> None:
-        """True raises `InputError`: the tools that ask for it are wrong under post-norm."""
+        """Switch `hook_mlp_in` on or off.
+
+        Raises:
+            InputError: For True without MLPs, or under post-norm, where the tools that ask for it
+                are wrong.
+        """
         self.cfg.use_hook_mlp_in = use_hook_mlp_in
 
     def set_ungroup_grouped_query_attention(self, ungroup_grouped_query_attention: bool) -> None:
@@ -63,6 +75,17 @@ class Hookable(Network):
         """The switch of `cfg` that is off and keeps this hook from running, if there is one."""
         switch = _SWITCHES.get(name.rpartition(".")[2])
         return None if switch is None or getattr(self.cfg, switch) else switch
+
+    def how_to_switch_on(self, name: str) -> str | None:
+        """The call that a hook needs before it can be used, if it needs one."""
+        if switch := self.switch_needed(name):
+            return f"model.set_{switch}(True)"
+        if self.cfg.norm == "pre" and ".ln1." in name:
+            # While each head has an input of its own, this norm has no one value for a token.
+            for switch in ("use_split_qkv_input", "use_attn_in"):
+                if getattr(self.cfg, switch):
+                    return f"model.set_{switch}(False)"
+        return None
 
     def add_hook(
         self,
@@ -213,13 +236,15 @@ class Hookable(Network):
             matched = [name for name in self.hook_dict if names is None or names(name)]
             if not matched:
                 raise InputError("That filter matches no hook. See model.hook_dict for the names.")
-            names = [name for name in matched if not self.switch_needed(name)] or matched
+            names = [name for name in matched if not self.how_to_switch_on(name)] or matched
         names = [names] if isinstance(names, str) else list(names)
-        for name in names:
-            if name not in self.hook_dict and re.search(_ONLY_FOR_ADDITIVE_TOOLS, str(name)):
+        for name in (name for name in names if name not in self.hook_dict):
+            if self.cfg.attn_only and re.search(_ONLY_WITH_MLPS, str(name)):
+                raise InputError(f"This model has no hook {name}. {NO_MLPS}")
+            if not self.cfg.is_additive and re.search(_ONLY_FOR_ADDITIVE_TOOLS, str(name)):
                 raise InputError(f"There is no hook {name}. {ADDITIVE_TOOLS}")
         selected = check_choices("hook", names, self.hook_dict)
         for name in selected:
-            if switch := self.switch_needed(name):
-                raise InputError(f"{name} is switched off. Call model.set_{switch}(True) first.")
+            if call := self.how_to_switch_on(name):
+                raise InputError(f"{name} is switched off. Call {call} first.")
         return selected

@@ -2,11 +2,13 @@
 
 from typing import Any, NoReturn
 
+from interp.errors import InputError
+from interp.network.config import NO_MLPS
 from interp.network.network import Network
 
 _NO_FOLDING = (
-    "Under post-norm a norm's output is the stream itself, so no norm can be folded into the "
-    "weights that read it. The cache's stacks carry each component through the norms."
+    "For a pre-norm model, call process_weights_. Under post-norm a norm's output is the stream "
+    "itself, so nothing can be folded or centred: the cache's stacks carry each component instead."
 )
 _NO_PROCESSING = "Weights are used as they were trained. Call load_state_dict, or interp.load."
 _NO_TOKENIZER = "model.suite defines the tokens. See to_tokens and suite.parse."
@@ -14,10 +16,16 @@ _NO_DATASET = "Sequences are drawn, not read. Call model.suite.sample."
 _NO_HUB = "Call interp.load with a shipped model's name or a run folder."
 
 _ATTRIBUTES = {
-    "ln_final": "There is no final norm: the unembedding reads the output of blocks[-1].ln2.",
+    "ln_final": "There is no final norm: the unembedding reads the last block's hook_resid_post.",
     "hook_tokens": "Tokens are not hooked. Change them before the call, or hook hook_embed.",
     "dataset": _NO_DATASET,
 }
+_OF_MLPS = ("W_in", "b_in", "W_out", "b_out")
+_OF_LABELS = ("pos_embed", "hook_pos_embed", "W_pos", "W_E_pos")
+
+
+class MissingPartError(InputError, AttributeError):
+    """Something asked for a part that this model's architecture lacks."""
 
 
 class _Refusal:
@@ -39,29 +47,32 @@ class Inapplicable(Network):
     init_weights = _Refusal("Build interp.Transformer(suite, architecture, seed) for new weights.")
 
     fold_layer_norm = _Refusal(_NO_FOLDING)
-    process_weights_ = _Refusal(_NO_FOLDING)
     load_and_process_state_dict = _Refusal(_NO_PROCESSING)
     fill_missing_keys = _Refusal("Call load_state_dict with strict=False.")
-    center_writing_weights = _Refusal("Layer 0 reads the embeddings with no norm to centre them.")
+    center_writing_weights = _Refusal(_NO_FOLDING)
     center_unembed = _Refusal("Each field has its own softmax. Centre suite.split_logits's parts.")
     fold_value_biases = _Refusal("Attention has no biases.")
-    refactor_factored_attn_matrices = _Refusal("W_O is fixed. Take model.QK.svd() or OV.svd().")
-    accumulated_bias = _Refusal(
-        "Each norm rescales the biases before it, by an amount that depends on the token. "
-        "cache.get_full_resid_decomposition has a row for each bias."
-    )
+    refactor_factored_attn_matrices = _Refusal("Take model.QK.svd() or OV.svd().")
 
     set_tokenizer = _Refusal(_NO_TOKENIZER)
     load_sample_training_dataset = _Refusal(_NO_DATASET)
     sample_datapoint = _Refusal(_NO_DATASET)
     generate_stream = _Refusal("Answers are short. Call generate.")
-    get_pos_offset = _Refusal("A token carries its own label, so positions have no offset.")
-    get_residual = _Refusal("The label's embedding needs the tokens. Call input_to_embed.")
+    get_pos_offset = _Refusal("There is no past_kv_cache, so positions have no offset.")
+    get_residual = _Refusal("The embeddings need the tokens. Call input_to_embed.")
 
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name not in _ATTRIBUTES:
+            if (reason := self._why_absent(name)) is None:
                 raise
-        raise AttributeError(f"{name} does not apply to this model. {_ATTRIBUTES[name]}")
+        raise MissingPartError(f"{name} does not apply to this model. {reason}")
+
+    def _why_absent(self, name: str) -> str | None:
+        if name in _OF_MLPS and self.cfg.attn_only:
+            return NO_MLPS
+        if name in _OF_LABELS and not self.architecture.has_labels:
+            encoding = self.architecture.encoding
+            return f"Under the encoding {encoding!r} it has no label or position embedding."
+        return _ATTRIBUTES.get(name)

@@ -21,7 +21,7 @@ class Site:
 
     @property
     def layer(self) -> int:
-        """-1 for the embeddings."""
+        """-1 outside the blocks."""
         return layer_of(self.hook)
 
 
@@ -33,12 +33,12 @@ def heads(model: Transformer) -> list[str]:
 
 def components(model: Transformer) -> list[str]:
     """Every head and MLP, in the order that they run."""
-    real = heads(model)
-    return [
-        name
-        for layer in range(len(model.blocks))
-        for name in [*(head for head in real if head.startswith(f"L{layer}H")), f"L{layer}MLP"]
-    ]
+    real, names = heads(model), []
+    for layer in range(len(model.blocks)):
+        names += [head for head in real if head.startswith(f"L{layer}H")]
+        if not model.cfg.attn_only:
+            names.append(f"L{layer}MLP")
+    return names
 
 
 def find_heads(model: Transformer, names: SiteNames) -> list[Site]:

@@ -1,5 +1,7 @@
 """The weights as HookedTransformer shows them, and what follows from them alone."""
 
+from itertools import chain
+
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
@@ -7,9 +9,14 @@ from transformer_lens import FactoredMatrix
 from transformer_lens.utilities import composition_scores
 
 from interp import limits
-from interp.errors import check_choice
+from interp.errors import InputError, check_choice
 from interp.network.attention import pad_to
 from interp.network.network import Network, require_stock
+
+_WRITING = (
+    *(".W_item", ".b_item", ".W_task", ".b_task", ".W_pos", ".W_waves", ".b_pos"),
+    *(".W_O", ".W_out", ".b_out"),
+)
 
 
 def _stacked(part: str, name: str) -> property:
@@ -38,12 +45,12 @@ class Weights(Network):
 
     @property
     def W_U(self) -> Float[Tensor, "d_model d_out"]:
-        """The unembedding's own weights."""
+        """The unembedding's own weights. With a Fourier basis they are built when asked for."""
         return self.unembed.W_U
 
     @property
     def b_U(self) -> Float[Tensor, " d_out"]:
-        """The unembedding's own bias."""
+        """The unembedding's own bias. With a Fourier basis it is built when asked for."""
         return self.unembed.b_U
 
     @property
@@ -56,7 +63,7 @@ class Weights(Network):
     @property
     def W_pos(self) -> Float[Tensor, "label d_model"]:
         """`hook_pos_embed` for every label. It is built when asked for: edit `pos_embed`."""
-        labels = torch.arange(self.suite.n_labels, device=self.cfg.device)
+        labels = torch.arange(self.suite.vocab.n_labels, device=self.cfg.device)
         return self.pos_embed.forward(self.suite.vocab.first_item + labels)
 
     @property
@@ -66,12 +73,16 @@ class Weights(Network):
 
     @property
     def QK(self) -> FactoredMatrix:
-        """[layer, head, d_model, d_model]. Scores are this over the layer's `attn_scale`."""
+        """[layer, head, d_model, d_model]. Scores are this over the layer's `attn_scale`.
+
+        Under pre-norm it reads the output of `ln1`. Under RoPE and ALiBi it gives the score of a
+        query and a key at one position.
+        """
         return FactoredMatrix(self.W_Q, self.W_K.mT)
 
     @property
     def OV(self) -> FactoredMatrix:
-        """[layer, head, d_model, d_model], before the norm that follows."""
+        """[layer, head, d_model, d_model], without the norm before or after it."""
         return FactoredMatrix(self.W_V, self.W_O)
 
     @property
@@ -87,8 +98,9 @@ class Weights(Network):
     def all_composition_scores(self, mode: str) -> Float[Tensor, "layer head layer head"]:
         """How much each head reads of what each earlier head writes (Elhage et al., 2021).
 
-        What a head writes is first taken through the centring and the gain of every norm on the
-        way. A norm's scale would not change the score.
+        Under post-norm, what a head writes is first taken through the centring and the gain of
+        every norm on the way. Under pre-norm, a head's weights take in those of its own norm, as
+        when TransformerLens folds it. A norm's scale would not change the score.
 
         Args:
             mode: What the later head reads it with: "Q", "K" or "V".
@@ -96,20 +108,125 @@ class Weights(Network):
         Returns:
             [writing layer, head, reading layer, head]. It is 0 unless the reader comes later and
             both heads exist.
+
+        Raises:
+            InputError: For "Q" or "K" under RoPE, where a head has no one QK matrix.
         """
         check_choice("mode", mode, ["Q", "K", "V"])
         require_stock(self, "all_composition_scores", ["wiring", "attn", "ln1", "ln2"])
-        W_V, W_O = self.W_V, self.W_O
-        readers = {"Q": self.QK, "K": self.QK.T, "V": self.OV}[mode]
+        if mode != "V" and self.cfg.positional_embedding_type == "rotary":
+            raise InputError(
+                "Under RoPE a head has another QK matrix at each distance, so it has no one "
+                f"{mode}-composition score. Use interp.patching_effects(to=...)."
+            )
+        W_Q, W_K, W_V, W_O = self.W_Q, self.W_K, self.W_V, self.W_O
+        if self.cfg.norm == "pre":
+            gains = torch.stack([block.ln1.w for block in self.blocks])[:, None, :, None]
+            W_Q, W_K, W_V = (_centred(gains * W, dim=-2) for W in (W_Q, W_K, W_V))
+            W_O = _centred(W_O)
+        QK, OV = FactoredMatrix(W_Q, W_K.mT), FactoredMatrix(W_V, W_O)
+        readers = {"Q": QK, "K": QK.T, "V": OV}[mode]
+
         scores = W_V.new_zeros(*W_V.shape[:2], *W_V.shape[:2])
         for writer in range(len(self.blocks)):
             written = W_O[writer]
             for reader in range(writer + 1, len(self.blocks)):
-                for norm in (self.blocks[reader - 1].ln1, self.blocks[reader - 1].ln2):
-                    written = (written - written.mean(-1, keepdim=True)) * norm.w
+                for norm in self.blocks[reader - 1].norms_on_stream:
+                    written = _centred(written) * norm.w
                 writers = FactoredMatrix(W_V[writer], written)
                 scores[writer, :, reader] = composition_scores(writers, readers[reader])
-        return scores.where(_is_nonzero(self.OV)[:, :, None, None] & _is_nonzero(readers), 0.0)
+        return scores.where(_is_nonzero(OV)[:, :, None, None] & _is_nonzero(readers), 0.0)
+
+    def accumulated_bias(
+        self, layer: int, mlp_input: bool = False, include_mlp_biases: bool = True
+    ) -> Float[Tensor, " d_model"]:
+        """The sum of the biases that the blocks have added to the stream.
+
+        Args:
+            layer: Sum up to the input of this layer. `cfg.n_layers` stands for the unembedding.
+            mlp_input: Changes nothing, because attention has no bias.
+            include_mlp_biases: Count each MLP's `b_out`. There is no other.
+
+        Returns:
+            [d_model].
+
+        Raises:
+            NotImplementedError: Under post-norm, where the sum differs from token to token.
+        """
+        if not self.cfg.is_additive:
+            raise NotImplementedError(
+                "accumulated_bias does not apply to this model. Each norm rescales the biases "
+                "before it, by an amount that depends on the token. "
+                "cache.get_full_resid_decomposition has a row for each bias."
+            )
+        check_choice("layer", layer, range(len(self.blocks) + (not mlp_input)))
+        require_stock(self, "accumulated_bias", ["wiring", "attn", "mlp"])
+        if self.cfg.attn_only or not include_mlp_biases:
+            return self.W_U.new_zeros(self.cfg.d_model)
+        return self.b_out[:layer].sum(0)
+
+    @torch.no_grad()
+    def process_weights_(
+        self,
+        fold_ln: bool = True,
+        center_writing_weights: bool = True,
+        center_unembed: bool = False,
+        fold_value_biases: bool = True,
+        refactor_factored_attn_matrices: bool = False,
+    ) -> None:
+        """Rewrite a pre-norm model's weights as TransformerLens's tools expect. The logits stay.
+
+        Args:
+            fold_ln: Move each norm's gain into the weights that read it. The norm keeps its bias,
+                rescaled, because attention has none to take it.
+            center_writing_weights: Give everything that is written to the stream a mean of zero.
+                That edits a fixed `W_O`, so the model can then be saved only if `W_O` is learned.
+            center_unembed: Must be false, because each field has its own softmax.
+            fold_value_biases: Changes nothing, because attention has no bias.
+            refactor_factored_attn_matrices: Must be false.
+
+        Raises:
+            NotImplementedError: Unless the model is pre-norm, or for an option that must be false.
+            InputError: If the layers were changed, or a gain is zero.
+        """
+        if self.cfg.norm != "pre":
+            raise NotImplementedError(
+                "process_weights_ does not apply to this model. Only under pre-norm does a norm "
+                "stand between the stream and the weights that read it. The cache's stacks are "
+                "exact as they are."
+            )
+        if center_unembed or refactor_factored_attn_matrices:
+            raise NotImplementedError(
+                "center_unembed and refactor_factored_attn_matrices do not apply to this model. "
+                "Centre suite.split_logits's parts, and take model.QK.svd() or OV.svd()."
+            )
+        parts = ["wiring", "embed", "pos_embed", "attn", "mlp", "ln1", "ln2", "ln_final", "unembed"]
+        require_stock(self, "process_weights_", parts)
+        if fold_ln:
+            _fold_gains(self)
+        if center_writing_weights:
+            for name, weight in chain(self.named_parameters(), self.named_buffers()):
+                if name.endswith(_WRITING):
+                    weight.copy_(_centred(weight))
+
+
+def _fold_gains(model: Network) -> None:
+    readers = {model.ln_final: [weight for weight in model.unembed.parameters() if weight.ndim > 1]}
+    for block in model.blocks:
+        readers[block.ln1] = [block.attn.W_Q, block.attn.W_K, block.attn.W_V]
+        if not model.cfg.attn_only:
+            readers[block.ln2] = [block.mlp.W_in]
+    if not all(norm.w.all() for norm in readers):
+        raise InputError("A norm has a gain of zero, which cannot be folded. Pass fold_ln=False.")
+    for norm, weights in readers.items():
+        for weight in weights:
+            weight.mul_(norm.w[:, None])
+        norm.b.div_(norm.w)
+        norm.w.fill_(1.0)
+
+
+def _centred(weights: Tensor, dim: int = -1) -> Tensor:
+    return weights - weights.mean(dim, keepdim=True)
 
 
 def _is_nonzero(heads: FactoredMatrix) -> Bool[Tensor, "layer head"]:

@@ -17,6 +17,7 @@ from interp.network.embedding import linear_init
 from interp.network.memory import Memory
 from interp.network.passes import current_pass
 from interp.network.points import EditPoint
+from interp.network.positions import alibi_slopes, rotated
 from interp.network.stock import stock
 
 Stream = Float[Tensor, "batch pos d_model"]
@@ -25,9 +26,13 @@ HeadInput = Stream | Float[Tensor, "batch pos head d_model"]
 _BIASES = ("b_Q", "b_K", "b_V", "b_O")
 
 
-@stock(settings=("attn_scale", "length_scaling"))
+@stock(settings=("attn_scale", "length_scaling", "rotary_dim", "slopes"))
 class Attention(nn.Module):
-    """There are no biases, and `W_O` is a fixed identity: each head owns a slice of the stream."""
+    """There are no biases. Unless it is learned, `W_O` is a fixed identity, so that each head owns
+    a slice of the stream.
+
+    RoPE turns the first `rotary_dim` dimensions of queries and keys, and ALiBi has `slopes`.
+    """
 
     W_O: Tensor
 
@@ -42,12 +47,26 @@ class Attention(nn.Module):
         self.W_K = linear_init(rng, d_model, n_heads, d_model, d_head)
         self.W_V = linear_init(rng, d_model, n_heads, d_model, d_head)
         self._unpadded_shape = (n_heads, d_head, d_model)
-        self.register_buffer("W_O", self._identity())
+        if cfg.output_projection:
+            self.W_O = linear_init(rng, d_model, n_heads, d_head, d_model)
+        else:
+            self.register_buffer("W_O", self._identity())
         for name in _BIASES:
             self.register_parameter(name, None)
+        self.rotary_dim = d_head if cfg.positional_embedding_type == "rotary" else 0
+        self.slopes = alibi_slopes(n_heads) if cfg.positional_embedding_type == "alibi" else ()
+
+        if cfg.is_additive:
+            # Where TransformerLens 4's tools look for the block's hooks of these names.
+            self.hook_q_input = EditPoint()
+            self.hook_k_input = EditPoint()
+            self.hook_v_input = EditPoint()
         self.hook_q = EditPoint()
         self.hook_k = EditPoint()
         self.hook_v = EditPoint()
+        if self.rotary_dim:
+            self.hook_rot_q = EditPoint()
+            self.hook_rot_k = EditPoint()
         self.hook_attn_scores = EditPoint()
         self.hook_pattern = EditPoint(saved=True)
         self.hook_z = EditPoint()
@@ -60,18 +79,21 @@ class Attention(nn.Module):
         value_input: HeadInput,
         memory: Memory | None = None,
     ) -> Stream:
-        q = self.hook_q(_project(query_input, self.W_Q)).transpose(1, 2)
+        positions = _positions(query_input, memory)
+        q = self.hook_q(_project(query_input, self.W_Q))
         k, v = self.keys_and_values(key_input, value_input, memory)
+        if self.rotary_dim:
+            q = self.hook_rot_q(rotated(q, positions, self.rotary_dim))
 
-        keys = torch.arange(k.shape[2], device=k.device)
-        queries = (keys[None] if memory is None else memory.positions)[:, None, :, None]
-        hidden, attention_mask = keys > queries, current_pass().attention_mask
-        if attention_mask is not None:
-            hidden = hidden | ~attention_mask[:, None, None, :]
-            # Length scaling counts the keys that a query can see.
-            queries = attention_mask.cumsum(1)[:, None, :, None] - 1
+        keys = torch.arange(k.shape[2], device=k.device)[None]
+        hidden = keys[:, None] > (keys if memory is None else memory.positions)[:, :, None]
+        if (attention_mask := current_pass().attention_mask) is not None:
+            hidden, keys = hidden | ~attention_mask[:, None], positions
 
-        scores = (q @ k.mT).mul_(self.sharpness(queries)).masked_fill_(hidden, -torch.inf)
+        scores = (q.transpose(1, 2) @ k.mT).mul_(self.sharpness(positions[:, None, :, None]))
+        if self.slopes:
+            scores = scores.add_(self.distance_bias(positions, keys))
+        scores = scores.masked_fill_(hidden[:, None], -torch.inf)
         scores = self.hook_attn_scores(scores)
         pattern = self.hook_pattern(_softmax_or_zeros(scores))
         z = self.hook_z((pattern @ v).transpose(1, 2))
@@ -83,8 +105,11 @@ class Attention(nn.Module):
         self, key_input: HeadInput, value_input: HeadInput, memory: Memory | None
     ) -> tuple[Float[Tensor, "batch head key d_head"], Float[Tensor, "batch head key d_head"]]:
         """With a `memory`, they follow those that it holds."""
-        k = self.hook_k(_project(key_input, self.W_K)).transpose(1, 2)
-        v = self.hook_v(_project(value_input, self.W_V)).transpose(1, 2)
+        k = self.hook_k(_project(key_input, self.W_K))
+        v = self.hook_v(_project(value_input, self.W_V))
+        if self.rotary_dim:
+            k = self.hook_rot_k(rotated(k, _positions(key_input, memory), self.rotary_dim))
+        k, v = k.transpose(1, 2), v.transpose(1, 2)
         return (k, v) if memory is None else memory.extend(self, k, v)
 
     def sharpness(self, positions: Int[Tensor, "*shape"]) -> Tensor | float:
@@ -92,6 +117,13 @@ class Attention(nn.Module):
         if not self.length_scaling:
             return 1 / self.attn_scale
         return (positions + 2).to(self.W_Q.dtype).log() / (math.log(32) * self.attn_scale)
+
+    def distance_bias(
+        self, queries: Int[Tensor, "#batch query"], keys: Int[Tensor, "#batch key"]
+    ) -> Float[Tensor, "#batch head query key"]:
+        """What ALiBi adds to the scores of queries and keys at these positions."""
+        distances = queries[:, None, :, None] - keys[:, None, None, :]
+        return -self.W_Q.new_tensor(self.slopes)[:, None, None] * distances
 
     def results(
         self, z: Float[Tensor, "*shape head d_head"]
@@ -114,6 +146,7 @@ class Attention(nn.Module):
 
     @property
     def QK(self) -> FactoredMatrix:
+        """Under RoPE, this is for a query and a key at one position."""
         return FactoredMatrix(self.W_Q, self.W_K.mT)
 
     @property
@@ -144,11 +177,13 @@ class Attention(nn.Module):
     # A state_dict holds W_O only if it was edited or is trained, so stock weights keep their keys.
     def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not self.W_O.requires_grad and torch.equal(self.W_O, self._identity()):
+        is_fixed = not (self.cfg.output_projection or self.W_O.requires_grad)
+        if is_fixed and torch.equal(self.W_O, self._identity()):
             destination.pop(f"{prefix}W_O", None)
 
     def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
-        if all(f"{prefix}{name}" in state_dict for name in ("W_Q", "W_K", "W_V")):
+        has_the_others = all(f"{prefix}{name}" in state_dict for name in ("W_Q", "W_K", "W_V"))
+        if has_the_others and not self.cfg.output_projection:
             state_dict.setdefault(f"{prefix}W_O", self._identity())
         super()._load_from_state_dict(state_dict, prefix, *args)
 
@@ -157,6 +192,14 @@ def pad_to(weights: Tensor, shape: Sequence[int]) -> Tensor:
     """`weights`, with zeros after the end of each axis."""
     missing = [size - has for size, has in zip(shape, weights.shape, strict=True)]
     return F.pad(weights, [amount for count in reversed(missing) for amount in (0, count)])
+
+
+def _positions(x: HeadInput, memory: Memory | None) -> Int[Tensor, "#batch pos"]:
+    """Of the tokens that this pass computes. Those that an attention mask hides do not count."""
+    attention_mask = current_pass().attention_mask
+    if attention_mask is not None:
+        return attention_mask.cumsum(1) - 1
+    return torch.arange(x.shape[1], device=x.device)[None] if memory is None else memory.positions
 
 
 def _project(

@@ -20,11 +20,12 @@ _ABSENT = {
     *("scale_attn_by_inverse_layer_idx", "parallel_attn_mlp", "post_embedding_ln"),
     *("window_size", "attn_types", "rotary_dim", "rotary_base", "tie_word_embeddings"),
 }
-# With these hooks, TransformerLens's edge attribution would run, and be wrong.
+# With these hooks, TransformerLens's edge attribution would run under post-norm, and be wrong.
 ADDITIVE_TOOLS = (
     "The tools that need this hook take the stream for a plain sum, which under post-norm it is "
     "not. interp.patch_path and interp.patching_effects(to=...) are exact."
 )
+NO_MLPS = "Its architecture has d_mlp=0, so there are no MLPs."
 _REMEDIES = {
     "use_attn_in": f"{ADDITIVE_TOOLS} For a head's inputs, call set_use_split_qkv_input(True).",
     "use_hook_mlp_in": f"{ADDITIVE_TOOLS} For what an MLP reads, hook mlp.hook_pre.",
@@ -32,6 +33,8 @@ _REMEDIES = {
     "default_prepend_bos": "There is no BOS token.",
     "attn_scale": "Each layer has its own: set model.blocks[layer].attn.attn_scale.",
 }
+# TransformerLens's names for the encodings that add nothing to the stream.
+_POSITION_TYPES = {"none": "none", "rope": "rotary", "alibi": "alibi"}
 
 
 @dataclass(repr=False)
@@ -45,17 +48,30 @@ class Config(TransformerLensConfig):
     d_vocab_out: int = -1
     attention_dir: str = "causal"
     model_name: str = "custom"
+    norm: str = "post"
+    output_projection: bool = False
     use_attn_in: bool = False
     use_hook_mlp_in: bool = False
+
+    @property
+    def is_additive(self) -> bool:
+        """Whether the stream is the plain sum of what was written to it."""
+        return self.norm != "post"
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._would_ignore(name, value):
             remedy = _REMEDIES.get(name, "Choose an interp.Architecture, or change the layers.")
+            if name == "use_hook_mlp_in" and self.attn_only:
+                remedy = NO_MLPS
             raise InputError(f"This model has no cfg.{name} = {value!r}. {remedy}")
         super().__setattr__(name, value)
 
     def _would_ignore(self, name: str, value: Any) -> bool:
         if name in _HONOURED | _DESCRIPTIVE:
+            return False
+        if name == "use_attn_in" and self.is_additive:
+            return False
+        if name == "use_hook_mlp_in" and self.is_additive and not self.attn_only:
             return False
         if name in {field.name for field in fields(self)}:
             return value != vars(self).get(name, value)
@@ -76,5 +92,14 @@ def make_config(suite: Suite, architecture: Architecture) -> Config:
         "device": "cpu",
         "dtype": torch.get_default_dtype(),
         "default_prepend_bos": False,
+        "attn_only": architecture.d_mlp == 0,
+        "normalization_type": None if architecture.norm == "none" else "LN",
+        "positional_embedding_type": _POSITION_TYPES.get(architecture.encoding, "standard"),
     }
-    return Config(heads=architecture.heads, d_vocab_out=suite.vocab.n_units, **inherited)
+    return Config(
+        heads=architecture.heads,
+        d_vocab_out=suite.vocab.n_units,
+        norm=architecture.norm,
+        output_projection=architecture.output_projection,
+        **inherited,
+    )

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from interp.network.positions import fourier_basis, sinusoids
 from interp.network.stock import stock
 from interp.tasks.vocabulary import Vocabulary
 
@@ -60,11 +61,33 @@ class PosEmbed(_ByUnit):
         super().__init__(vocab)
         self._other_units = (vocab.fields["label"].start, vocab.field_sizes["kind"])
         if sinusoidal:
-            self.register_buffer("W_pos", _sinusoids(vocab.n_labels, d_model))
+            self.register_buffer("W_pos", sinusoids(vocab.n_labels, d_model))
             self.register_buffer("b_pos", torch.zeros(d_model))
         else:
             self.W_pos = linear_init(rng, vocab.n_labels, vocab.n_labels, d_model)
             self.b_pos = linear_init(rng, vocab.n_labels, d_model)
+
+    def by_unit(self) -> Float[Tensor, "unit d_model"]:
+        return F.pad(self.W_pos + self.b_pos, (0, 0, *self._other_units))
+
+
+@stock()
+class FourierPosEmbed(_ByUnit):
+    """A label's embedding is a learned map of its row of a fixed `basis`."""
+
+    basis: Tensor
+
+    def __init__(self, vocab: Vocabulary, d_model: int, rng: torch.Generator) -> None:
+        super().__init__(vocab)
+        self._other_units = (vocab.fields["label"].start, vocab.field_sizes["kind"])
+        self.register_buffer("basis", fourier_basis(vocab.n_labels))
+        n_waves = self.basis.shape[1]
+        self.W_waves = linear_init(rng, n_waves, n_waves, d_model)
+        self.b_pos = linear_init(rng, n_waves, d_model)
+
+    @property
+    def W_pos(self) -> Float[Tensor, "label d_model"]:
+        return self.basis @ self.W_waves
 
     def by_unit(self) -> Float[Tensor, "unit d_model"]:
         return F.pad(self.W_pos + self.b_pos, (0, 0, *self._other_units))
@@ -81,8 +104,30 @@ class Unembed(nn.Module):
         return F.linear(resid, self.W_U.T, self.b_U)
 
 
-def _sinusoids(n_positions: int, d_model: int) -> Float[Tensor, "position d_model"]:
-    """The fixed table of Vaswani et al. (2017)."""
-    dimension = torch.arange(d_model)
-    angles = torch.arange(n_positions)[:, None] / 10_000 ** (2 * (dimension // 2) / d_model)
-    return torch.where(dimension % 2 == 0, angles.sin(), angles.cos())
+@stock()
+class FourierUnembed(nn.Module):
+    """Where `Unembed` has a column for each label, this has one for each wave of a fixed basis."""
+
+    basis: Tensor
+
+    def __init__(self, vocab: Vocabulary, d_model: int, rng: torch.Generator) -> None:
+        super().__init__()
+        self.register_buffer("basis", fourier_basis(vocab.n_labels))
+        self._sizes = [vocab.fields["label"].start, self.basis.shape[1], vocab.field_sizes["kind"]]
+        self.W_read = linear_init(rng, d_model, d_model, sum(self._sizes))
+        self.b_read = linear_init(rng, d_model, sum(self._sizes))
+
+    def forward(self, resid: Float[Tensor, "*shape d_model"]) -> Float[Tensor, "*shape d_out"]:
+        return self._by_unit(F.linear(resid, self.W_read.T, self.b_read))
+
+    @property
+    def W_U(self) -> Float[Tensor, "d_model d_out"]:
+        return self._by_unit(self.W_read)
+
+    @property
+    def b_U(self) -> Float[Tensor, " d_out"]:
+        return self._by_unit(self.b_read)
+
+    def _by_unit(self, read: Float[Tensor, "*shape column"]) -> Float[Tensor, "*shape d_out"]:
+        features, waves, kinds = read.split(self._sizes, dim=-1)
+        return torch.cat([features, waves @ self.basis.T, kinds], dim=-1)

@@ -2,11 +2,14 @@
 
 from torch import Tensor
 
-_PER_HEAD = ("hook_q", "hook_k", "hook_v", "hook_z", "hook_result", "_input")
+_PER_HEAD = (
+    *("hook_q", "hook_k", "hook_v", "hook_z", "hook_result"),
+    *("hook_rot_q", "hook_rot_k", "hook_attn_in", "_input"),
+)
 
 
 def layer_of(hook: str) -> int:
-    """-1 for the embeddings."""
+    """-1 outside the blocks: for the embeddings and the final norm."""
     return int(hook.split(".")[1]) if hook.startswith("blocks.") else -1
 
 

@@ -13,9 +13,9 @@ from interp.errors import InputError, check_choice, check_type
 from interp.network import inputs
 from interp.network.architecture import Architecture
 from interp.network.config import make_config
-from interp.network.embedding import Embed, PosEmbed, Unembed
+from interp.network.embedding import Embed, FourierPosEmbed, FourierUnembed, PosEmbed, Unembed
 from interp.network.inputs import Input
-from interp.network.layers import Block
+from interp.network.layers import Block, LayerNorm
 from interp.network.loss import loss_weights, token_losses
 from interp.network.passes import Pass, current_pass, running
 from interp.network.points import EditPoint, attached_edits, has_user_hooks, reaching
@@ -34,10 +34,12 @@ class Output(NamedTuple):
 
 @stock(settings=["architecture"], may_differ=("__init__", "to_tokens", "loss_fn"))
 class Network(HookedRootModule):
-    """The paper's model. `Transformer` adds the rest of HookedTransformer's surface."""
+    """The paper's model, or a variant. `Transformer` adds HookedTransformer's other methods."""
 
     hook_dict: dict[str, HookPoint]
     mod_dict: dict[str, nn.Module]
+    pos_embed: PosEmbed | FourierPosEmbed
+    unembed: Unembed | FourierUnembed
 
     def __init__(
         self, suite: Suite | None = None, architecture: Architecture | None = None, seed: int = 0
@@ -54,11 +56,19 @@ class Network(HookedRootModule):
         architecture.check_size(self.suite)
         self.embed = Embed(vocab, cfg.d_model, rng)
         self.hook_embed = EditPoint()
-        self.pos_embed = PosEmbed(vocab, cfg.d_model, rng, architecture.encoding == "sinusoidal")
-        self.hook_pos_embed = EditPoint()
+        is_fourier = architecture.label_basis == "fourier"
+        if architecture.has_labels:
+            self.pos_embed = (
+                FourierPosEmbed(vocab, cfg.d_model, rng)
+                if is_fourier
+                else PosEmbed(vocab, cfg.d_model, rng, architecture.encoding == "sinusoidal")
+            )
+            self.hook_pos_embed = EditPoint()
         blocks = [Block(cfg, n_heads, architecture.length_scaling, rng) for n_heads in cfg.heads]
         self.blocks: Any = nn.ModuleList(blocks)
-        self.unembed = Unembed(vocab, cfg.d_model, rng)
+        if cfg.norm == "pre":
+            self.ln_final = LayerNorm(cfg)
+        self.unembed = (FourierUnembed if is_fourier else Unembed)(vocab, cfg.d_model, rng)
         self.setup()
         self.blueprint = Blueprint(self)
 
@@ -130,17 +140,27 @@ class Network(HookedRootModule):
         resid: Float[Tensor, "batch pos d_model"] | None = None,
         layers: slice = slice(None),
     ) -> Float[Tensor, "batch pos d_model"]:
-        """The stream after `layers`, for a pass whose tokens have been checked."""
+        """The stream after `layers`, for a pass whose tokens have been checked.
+
+        If `layers` has no end, this is what the unembedding reads, so any final norm is applied.
+        """
         with running(this), reaching(self._points_in(layers, with_embeddings=resid is None)):
             if resid is None:
                 tokens = this.known_tokens
                 if this.memory is not None:
                     tokens = tokens.gather(1, this.memory.positions)
                 resid = self.hook_embed(self.embed(tokens))
-                resid = resid + self.hook_pos_embed(self.pos_embed(tokens))
+                if self.architecture.has_labels:
+                    resid = resid + self.hook_pos_embed(self.pos_embed(tokens))
             for block in list(self.blocks)[layers]:
                 resid = block(resid, this.memory)
-            return resid
+            return self.before_unembedding(resid) if layers.stop is None else resid
+
+    def before_unembedding(
+        self, resid: Float[Tensor, "*shape d_model"]
+    ) -> Float[Tensor, "*shape d_model"]:
+        """The last block's stream, through the final norm if there is one."""
+        return self.ln_final(resid) if self.cfg.norm == "pre" else resid
 
     def loss_fn(
         self,
@@ -193,7 +213,8 @@ class Network(HookedRootModule):
     @property
     def unit_embeddings(self) -> Float[Tensor, "unit d_model"]:
         """A token's embedding is the sum of its units' rows. See `suite.vocab.unit_names`."""
-        return self.embed.by_unit() + self.pos_embed.by_unit()
+        rows = self.embed.by_unit()
+        return rows + self.pos_embed.by_unit() if self.architecture.has_labels else rows
 
     @cached_property
     def rules(self) -> dict[str, str]:
@@ -282,6 +303,7 @@ class Network(HookedRootModule):
     def _points_in(self, layers: slice, with_embeddings: bool) -> list[HookPoint]:
         prefixes = [f"blocks.{layer}." for layer in range(len(self.blocks))[layers]]
         prefixes += ["hook_embed", "hook_pos_embed"] * with_embeddings
+        prefixes += ["ln_final."] * (layers.stop is None)
         return [point for name, point in self.hook_dict.items() if name.startswith(tuple(prefixes))]
 
     def _apply(self, fn: Callable, recurse: bool = True) -> Self:
@@ -302,8 +324,8 @@ def check_batch(model: Network, batch: Batch) -> None:
 def require_stock(model: Network, purpose: str, parts: Sequence[str]) -> None:
     """Refuse work that takes the stock code for granted in some `parts`, if that has changed.
 
-    A part is "embed", "pos_embed", "attn", "mlp", "ln1", "ln2", "unembed", or "wiring": the
-    model's and the blocks' own forward, which joins the others.
+    A part is "embed", "pos_embed", "attn", "mlp", "ln1", "ln2", "ln_final", "unembed", or
+    "wiring": the model's and the blocks' own forward, which joins the others.
     """
     for change in model.changes():
         path = [name for name in change.part.split(".") if name != "blocks" and not name.isdigit()]

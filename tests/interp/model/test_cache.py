@@ -131,7 +131,7 @@ def test_a_method_that_we_have_not_checked_refuses(cache):
     assert "apply_ln_to_stack" in others
     for name in others:
         with pytest.raises(NotImplementedError, match="norm"):
-            getattr(cache, name)()
+            getattr(cache, name)(*[cache.decompose_resid()] * (name == "apply_ln_to_stack"))
 
 
 @pytest.mark.parametrize(

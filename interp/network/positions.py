@@ -1,0 +1,43 @@
+"""Fixed functions of a position or a label: sinusoids, the Fourier basis, RoPE and ALiBi."""
+
+import math
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+FOURIER_FREQUENCIES = 20
+_BASE = 10_000
+
+
+def sinusoids(n_positions: int, d_model: int) -> Float[Tensor, "position d_model"]:
+    """The fixed table of Vaswani et al. (2017)."""
+    dimension = torch.arange(d_model)
+    angles = torch.arange(n_positions)[:, None] / _BASE ** (2 * (dimension // 2) / d_model)
+    return torch.where(dimension % 2 == 0, angles.sin(), angles.cos())
+
+
+def fourier_basis(n_labels: int) -> Float[Tensor, "label wave"]:
+    """Sines, then cosines. The slowest makes half a turn over all labels, so it orders them."""
+    slowest, fastest = math.log10(math.pi / n_labels), math.log10(0.9 * math.pi)
+    frequencies = torch.logspace(slowest, fastest, FOURIER_FREQUENCIES, dtype=torch.float64)
+    angles = torch.arange(n_labels)[:, None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], dim=1).to(torch.get_default_dtype())
+
+
+def rotated(
+    x: Float[Tensor, "*shape head d_head"], positions: Int[Tensor, "*#shape"], rotary_dim: int
+) -> Float[Tensor, "*shape head d_head"]:
+    """RoPE (Su et al., 2021), pairing dimension i with i + rotary_dim / 2 as GPT-NeoX does."""
+    half = rotary_dim // 2
+    # A narrow type cannot tell large angles apart.
+    pairs = torch.arange(half, device=x.device, dtype=torch.promote_types(x.dtype, torch.float32))
+    angles = positions[..., None, None] / _BASE ** (pairs / half)
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    first, second, rest = x.split([half, half, x.shape[-1] - rotary_dim], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def alibi_slopes(n_heads: int) -> tuple[float, ...]:
+    """What each head's score loses for a step of distance (Press et al., 2022)."""
+    return tuple(2 ** (-8 * (head + 1) / n_heads) for head in range(n_heads))
