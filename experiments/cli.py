@@ -97,15 +97,15 @@ def train(
 
     record = read_record(out)
     lines = [
-        {"lengths": "{}-{}".format(*split["lengths"]), "mode": mode, **split[mode]["all"]}
-        for split in record["metrics"].values()
+        {"lengths": "{}-{}".format(*split["lengths"]) + " held out" * (name == "held_out")}
+        | {"mode": mode, **split[mode]["all"]}
+        for name, split in record["metrics"].items()
         for mode in split
         if mode != "lengths"
     ]
     summary = {"folder": str(out), "seconds": record["seconds"], "metrics": record["metrics"]}
-    print(
-        json.dumps(summary) if as_json else f"{_text(pd.DataFrame(lines))}\nThe model is in {out}"
-    )
+    table = _text(pd.DataFrame(lines), missing="")
+    print(json.dumps(summary) if as_json else f"{table}\nThe model is in {out}")
 
 
 @app.command(**_example("sweep --preset table-s2 --seeds 0-3 --out runs/s2"))
@@ -158,6 +158,12 @@ def evaluate(
     sequences: Annotated[int, Option(help="How many, each under every task.")] = 500,
     task: Tasks = None,
     by: Annotated[str, Option(help="task, length or step (the place in the answer).")] = "task",
+    held_out: Annotated[
+        bool,
+        Option(
+            "--held-out", help="Sequences with a held-out item, by default of training lengths."
+        ),
+    ] = False,
     seed: Seed = 0,
     device: Device = "cpu",
     as_json: Json = False,
@@ -168,8 +174,9 @@ def evaluate(
 
     if not (chosen := name or model) or (name and model):
         raise InputError("Name one model, as in: sortlens evaluate six-task")
+    split = "held_out" if held_out else "seen"
     summary = commands.evaluate(
-        chosen, mode or ["teacher"], length, sequences, task, by, seed, device
+        chosen, mode or ["teacher"], length, sequences, task, by, seed, device, split
     )
     means = summary.pivot_table("mean", ["lengths", "mode", by], "metric", sort=False).reset_index()
     print(_json(summary) if as_json else _text(means))
@@ -274,8 +281,8 @@ def _command() -> str:
     return shlex.join(["sortlens", *sys.argv[1:]])
 
 
-def _text(table: Any) -> str:
-    return table.to_string(index=False, float_format="{:.4f}".format)
+def _text(table: Any, missing: str = "NaN") -> str:
+    return table.to_string(index=False, float_format="{:.4f}".format, na_rep=missing)
 
 
 def _json(table: Any) -> str:

@@ -3,6 +3,7 @@
 import itertools
 import re
 from collections.abc import Sequence
+from functools import partial
 
 import pandas as pd
 
@@ -15,6 +16,7 @@ from interp.model.storage import find_run, read_record
 from interp.tasks import PAD
 from interp.tasks.text import parse_prompt, token_names
 from training.config import stored_config
+from training.measures import HELD_OUT_SCORES, row_scores
 from training.snapshots import Spacing, check_spacing
 
 _MOST_SEEDS = 100_000
@@ -29,18 +31,23 @@ def evaluate(
     by: str,
     seed: int,
     device: str,
+    split: str = "seen",
 ) -> pd.DataFrame:
     """Means by `by`. By task, the task "all" comes first."""
     check_choice("grouping", by, ["task", "length", "step"])
     model = interp.load(name, device)
     low, high = model.suite.length_range(
-        _parse_range("--length", length) if length else _longer_lengths(name)
+        _parse_range("--length", length) if length else _scored_lengths(name, split)
     )
-    batch = model.suite.sample(sequences, (low, high), seed=seed, task=tasks, even_lengths=True)
+    batch = model.suite.sample(
+        sequences, (low, high), seed=seed, task=tasks, even_lengths=True, split=split
+    )
 
     score, metrics = interp.evaluate_tokens, ["item_accuracy", "label_accuracy"]
     if by != "step":
-        score, metrics = interp.evaluate, [*metrics, "exact", "items_95", "eos_accuracy"]
+        score = partial(row_scores, split=split)
+        metrics += ["exact", "items_95", "eos_accuracy"]
+        metrics += HELD_OUT_SCORES if split == "held_out" else []
     scores = pd.concat(score(model, batch, mode) for mode in check_choices("mode", modes, MODES))
     if by == "task":
         scores = pd.concat([scores.assign(task="all"), scores])
@@ -96,8 +103,9 @@ def _parse_range(option: str, text: str) -> tuple[int, int]:
     return low, high
 
 
-def _longer_lengths(name: str) -> tuple[int, int]:
+def _scored_lengths(name: str, split: str) -> tuple[int, int]:
     record = read_record(find_run(name))
     if "training" not in record:
         raise InputError(f"{name} does not say what lengths it was trained on. Pass --length.")
-    return list(stored_config(record).splits.values())[-1]
+    splits = stored_config(record).splits
+    return splits["training"] if split == "held_out" else splits.get("longer", splits["training"])

@@ -61,6 +61,11 @@ class Config(Settings):
             raise InputError(
                 f"longer_lengths must start above the training lengths, {self.recipe.lengths}."
             )
+        if self.suite.labels == "shuffled" and self.built[0].labels != "shuffled":
+            raise InputError(
+                f"The encoding {self.architecture.encoding!r} labels items by position, so its "
+                "labels cannot be shuffled. Use encoding='label', or drop labels='shuffled'."
+            )
         if self.suite.labels == "index" and self.architecture.encoding == "label":
             raise InputError("Labels by index need the 'learnable' or 'sinusoidal' encoding.")
         return self
@@ -78,11 +83,12 @@ class Config(Settings):
         ]:
             tokens = (rows + len(suite.tasks)) * size  # rounded up to every task
             limits.check_size(f"The tokens of {key}", tokens, limits.BATCH_TOKENS, "Lower it.")
-        items, remedy = (recipe.dataset_size or 0) * longest, "Lower dataset_size."
+        n_datasets = len(set(suite.held_out_items.groups(suite.task_indices(None))))
+        items, remedy = (recipe.dataset_size or 0) * n_datasets * longest, "Lower dataset_size."
         limits.check_size("The dataset's items", items, limits.STORED_VALUES, remedy)
-        if recipe.crowded_fraction:
+        if recipe.crowded_fraction or suite.held_out:
             weights, remedy = recipe.batch_size * suite.vocab.n_items, "Lower batch_size."
-            limits.check_size("A crowded batch's weights", weights, limits.STORED_VALUES, remedy)
+            limits.check_size("A batch's weights of items", weights, limits.STORED_VALUES, remedy)
 
     @property
     def built(self) -> tuple[Suite, Architecture]:

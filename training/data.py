@@ -33,7 +33,8 @@ def _fresh_sequences(config: Config, suite: Suite) -> Batches:
         tasks = (rows + rng.integers(len(suite.tasks))) % len(suite.tasks)
         fraction = recipe.crowded_fraction
         weights = _crowding(suite, lengths, fraction, rng) if fraction else ()
-        return Batch(suite, suite.draw(rng, lengths, *weights), rows, tasks)
+        left_out = suite.held_out_items.items[tasks] if suite.held_out else None
+        return Batch(suite, suite.draw(rng, lengths, *weights, left_out=left_out), rows, tasks)
 
     return batch
 
@@ -70,16 +71,17 @@ def _crowding(
 
 def _fixed_dataset(config: Config, suite: Suite) -> Batches:
     """The paper's: one dataset for all seeds, of which the training lengths are read in order."""
-    recipe, n_tasks = config.recipe, len(suite.tasks)
+    recipe = config.recipe
     low, high = recipe.lengths
     longest = max(end for _, end in config.splits.values())
     rng = stream(0, "dataset")
-    sequences = suite.draw(rng, rng.integers(low, longest + 1, recipe.dataset_size))
-    (trained_on,) = np.nonzero(sequences.lengths <= high)
+    lengths = rng.integers(low, longest + 1, recipe.dataset_size)
+    dataset = suite.draw_batch(rng, lengths, suite.task_indices(None))
+    (trained_on,) = np.nonzero(dataset.lengths <= high)
     if len(trained_on) == 0:
         raise InputError("The dataset has no sequence of a training length. Raise dataset_size.")
 
-    n_pairs, size = len(trained_on) * n_tasks, recipe.batch_size
+    n_pairs, size = len(trained_on), recipe.batch_size
 
     def batch(step: int) -> Batch:
         if recipe.restart_epochs:  # so an epoch's last batch may be short
@@ -87,6 +89,7 @@ def _fixed_dataset(config: Config, suite: Suite) -> Batches:
             pairs = np.arange(first, min(first + size, n_pairs))
         else:
             pairs = (step * size + np.arange(size)) % n_pairs
-        return Batch(suite, sequences, trained_on[pairs // n_tasks], pairs % n_tasks)
+        rows = trained_on[pairs]
+        return Batch(suite, dataset.sequences, dataset.sequence[rows], dataset.task[rows])
 
     return batch

@@ -1,11 +1,12 @@
 """Learning curves on a validation sample, and final scores on a separate test sample."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
-from interp import Batch, Suite, Transformer, evaluate
-from interp.evaluation.decoding import MODES, decode_answers
+from interp import Batch, Suite, Transformer
+from interp.evaluation.decoding import MODES, Answers, decode_answers
 from interp.evaluation.scores import row_table, token_table
 from interp.execution import chunks
 from interp.execution.routes import Route
@@ -13,12 +14,15 @@ from training.config import Config
 
 _CURVES = ["item_accuracy", "label_accuracy"]
 _SCORES = [*_CURVES, "exact", "items_exact", "items_95", "eos_accuracy", "eos_accuracy_paper"]
+# Most items of a held-out sequence are familiar. These count only the steps that want the others.
+HELD_OUT_SCORES = [f"held_out_{name}" for name in _CURVES]
 
 
 def validation_batches(config: Config, suite: Suite) -> dict[str, Batch]:
     rows = config.recipe.validation_rows
     return {
-        split: _sample(suite, rows, ends, "validation") for split, ends in config.splits.items()
+        split: _sample(suite, split, rows, lengths, "validation")
+        for split, lengths in _scored_splits(config).items()
     }
 
 
@@ -26,7 +30,9 @@ def curve_points(model: Transformer, batches: dict[str, Batch], step: int) -> li
     """Teacher-forced accuracy per split and task."""
     points = []
     for split, batch in batches.items():
-        means = evaluate(model, batch).groupby("task", sort=False)[_CURVES].mean()
+        table = row_scores(model, batch, "teacher", split)
+        names = [name for name in [*_CURVES, *HELD_OUT_SCORES] if name in table]
+        means = table.groupby("task", sort=False)[names].mean()
         for task, scores in means.iterrows():
             points.append({"step": step, "lengths": split, "task": task, **scores.to_dict()})
     return points
@@ -35,19 +41,33 @@ def curve_points(model: Transformer, batches: dict[str, Batch], step: int) -> li
 def selection_score(points: list[dict[str, Any]]) -> float:
     """Label accuracy on the longest lengths, which is what the paper picks checkpoints by."""
     table = pd.DataFrame(points)
-    return float(table["label_accuracy"][table["lengths"] == points[-1]["lengths"]].mean())
+    split = "longer" if (table["lengths"] == "longer").any() else "training"
+    return float(table["label_accuracy"][table["lengths"] == split].mean())
+
+
+def row_scores(
+    model: Transformer, batch: Batch, mode: str, split: str, decoded: Sequence[Answers] = ()
+) -> pd.DataFrame:
+    """What `interp.evaluate` gives, and in the split "held_out" also `HELD_OUT_SCORES`."""
+    if split != "held_out":
+        return row_table(model, batch, mode, decoded or decode_answers(model, batch, mode))
+    decoded = decoded or list(decode_answers(model, batch, mode))
+    is_held_out = batch.layout["next_held_out"][batch.layout.mask("predicting")] == 1
+    steps = token_table(model, batch, mode, decoded)[is_held_out]
+    means = steps.groupby("row")[_CURVES].mean().set_axis(HELD_OUT_SCORES, axis=1)
+    return row_table(model, batch, mode, decoded).join(means)
 
 
 def final_scores(model: Transformer, config: Config) -> tuple[dict[str, Any], pd.DataFrame]:
     """Means by split, mode and task (or "all"), and a table of them by length and by step."""
     metrics: dict[str, Any] = {}
     tables = []
-    for split, lengths in config.splits.items():
+    for split, lengths in _scored_splits(config).items():
         metrics[split] = {"lengths": lengths}
         for mode in MODES:
             rows = config.test_rows if mode == "teacher" else config.decoded_rows
-            batch = _sample(model.suite, rows, lengths, "test")
-            by_length, by_step = _totals(model, batch, mode)
+            batch = _sample(model.suite, split, rows, lengths, "test")
+            by_length, by_step = _totals(model, batch, mode, split)
             by_task = by_length.groupby("task", sort=False).sum()
             means = _means(by_task).round(6)
             metrics[split][mode] = {"all": means.mean().round(6).to_dict()} | means.to_dict("index")
@@ -58,7 +78,14 @@ def final_scores(model: Transformer, config: Config) -> tuple[dict[str, Any], pd
     return metrics, pd.concat(tables)[["lengths", "mode", "task", "by", "at", *means.columns]]
 
 
-def _totals(model: Transformer, batch: Batch, mode: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _scored_splits(config: Config) -> dict[str, tuple[int, int]]:
+    """Held-out items are scored at the training lengths, so that they alone are new."""
+    return config.splits | ({"held_out": config.recipe.lengths} if config.suite.held_out else {})
+
+
+def _totals(
+    model: Transformer, batch: Batch, mode: str, split: str
+) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Sums of scores by task and length, and by task and step. Only one part's logits are held.
 
     Hooks that took part in training cope with any rows, so a hooked model gets parts too.
@@ -66,8 +93,8 @@ def _totals(model: Transformer, batch: Batch, mode: str) -> tuple[pd.DataFrame, 
     by_length = by_step = None
     for rows, part in chunks.split_batch(Route.CHUNKED, batch, chunks.TOKENS_PER_DECODING):
         decoded = list(decode_answers(model, part, mode))
-        scores = row_table(model, part, mode, decoded).assign(row=rows)
-        by_length = _add_to_totals(by_length, scores, "length", _SCORES)
+        scores = row_scores(model, part, mode, split, decoded).assign(row=rows)
+        by_length = _add_to_totals(by_length, scores, "length", [*_SCORES, *HELD_OUT_SCORES])
         if mode != "free":  # which has no table by step
             tokens = token_table(model, part, mode, decoded)
             tokens["row"] = rows[tokens["row"]]
@@ -93,5 +120,6 @@ def _means(totals: pd.DataFrame) -> pd.DataFrame:
     return totals.drop(columns=["count", "row"]).div(totals["count"], axis=0)
 
 
-def _sample(suite: Suite, rows: int, lengths: tuple[int, int], purpose: str) -> Batch:
-    return suite.sample(-(-rows // len(suite.tasks)), lengths, even_lengths=True, purpose=purpose)
+def _sample(suite: Suite, split: str, rows: int, lengths: tuple[int, int], purpose: str) -> Batch:
+    n, drawn = -(-rows // len(suite.tasks)), "held_out" if split == "held_out" else "seen"
+    return suite.sample(n, lengths, even_lengths=True, purpose=purpose, split=drawn)

@@ -278,6 +278,8 @@ class Activations:
         if self.group not in self.meta:
             return np.arange(len(self))
         keys = [self.group, self.item] if self.item in self.meta else [self.group]
+        if self.suite and self.suite.repeats and self.item == "item" and "label" in self.meta:
+            keys.append("label")  # equal items are drawn independently, and their labels differ
         return self.meta.groupby(keys, dropna=False, observed=True).ngroup().to_numpy()
 
     def checked_baselines(self) -> Baselines:

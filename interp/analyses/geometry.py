@@ -81,6 +81,7 @@ def group_similarity(
     """The mean cosine between different items of a sequence that share a feature's value.
 
     A line per task, site and `shared` feature. "item" stands for any two items, as a baseline.
+    In a suite with repeats, two copies of an item count as two items.
     The sites default to the stream before the first layer and after each.
     """
     stream_sites = [f"blocks.{layer}.hook_resid_post" for layer in range(len(model.blocks))]
@@ -91,9 +92,9 @@ def group_similarity(
         raise InputError("An attention map has no direction per token. Choose another site.")
     tables = []
     for rows, part, recorded in record_chunks(model, batch, [site.hook for site in found]):
-        item = torch.from_numpy(part.layout["item"])
-        chosen = part.mask(role) & (item >= 0)
-        pairs = chosen[:, :, None] & chosen[:, None] & (item[:, :, None] != item[:, None])
+        label = torch.from_numpy(part.layout["label"])  # which tells even equal items apart
+        chosen = part.mask(role) & (label >= 0)
+        pairs = chosen[:, :, None] & chosen[:, None] & (label[:, :, None] != label[:, None])
         sharing = {"item": pairs}
         for name in batch.suite.feature_names:
             value = torch.from_numpy(part.layout[name])

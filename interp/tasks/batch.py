@@ -131,9 +131,9 @@ class Batch:
 
     def check_for(self, suite: SuiteDefinition) -> None:
         """Refuse a batch whose tokens would mean something else to a model of `suite`."""
-        differing = [
-            f for f in type(suite).model_fields if getattr(suite, f) != getattr(self.suite, f)
-        ]
+        # What is held out changes no token, so a model and its control can share a batch.
+        fields = [name for name in type(suite).model_fields if name != "held_out"]
+        differing = [name for name in fields if getattr(suite, name) != getattr(self.suite, name)]
         if differing:
             raise InputError(
                 f"This batch comes from a suite with other {' and '.join(differing)} than the "
@@ -152,7 +152,7 @@ class Batch:
                 return
         raise InputError(
             "batch.tokens was edited in place, so it no longer matches the batch's sequences. "
-            "Edit a clone and pass it to the model, or use suite.parse or suite.pairs."
+            "Edit a clone and pass it to the model, or use suite.batch or suite.pairs."
         )
 
     def _build_tokens(self) -> Int[Tensor, "batch pos"]:

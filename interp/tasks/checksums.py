@@ -33,7 +33,10 @@ def check_rules(suite: SuiteDefinition, known: Mapping[str, str]) -> None:
 def _checksum(suite: SuiteDefinition, task: int, function: KeyFunction) -> str:
     """Run folders store this, so the sample must never change. RandomState's stream is frozen."""
     rng, longest = np.random.RandomState(0), min(12, suite.max_length)
-    items = np.stack([rng.permutation(suite.vocab.n_items)[:longest] for _ in range(64)])
+    if suite.repeats:
+        items = rng.randint(suite.vocab.n_items, size=(64, longest))
+    else:
+        items = np.stack([rng.permutation(suite.vocab.n_items)[:longest] for _ in range(64)])
     lengths, tasks = np.resize([min(8, longest), longest], len(items)), np.full(len(items), task)
     order = suite.answer_order(items, lengths, tasks)
     for row in range(len(items)):

@@ -9,13 +9,21 @@ from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 from jaxtyping import Float, Int, Integer
-from pydantic import Field, field_validator, model_validator
+from pydantic import (
+    Field,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 from torch import Tensor
 
 from interp import limits
 from interp.errors import InputError, check_choice, check_choices
+from interp.seeds import stream
 from interp.settings import Count, Settings
 from interp.tasks import paper
+from interp.tasks.held_out import COLUMNS, HeldOut
 from interp.tasks.roles import RESERVED_NAMES
 from interp.tasks.rules import POSITION, Feature, Task, check_names, fold
 from interp.tasks.vocabulary import Vocabulary
@@ -24,6 +32,7 @@ TaskNames = str | Iterable[str] | None
 Size = TypeVar("Size", int, np.ndarray, Tensor)
 
 _PAPER_FEATURES = {feature.name for feature in paper.FEATURES}
+_TRIAL_SEQUENCES, _TRIAL_LENGTH = 32, 50
 
 
 class SuiteDefinition(Settings):
@@ -32,7 +41,17 @@ class SuiteDefinition(Settings):
     n_labels: Count = Field(default=50, le=limits.LABELS)
     task_tokens: bool = True
     # A model sets this from its encoding: the position baselines label items by input index.
-    labels: Literal["random", "index"] = "random"
+    labels: Literal["random", "shuffled", "index"] = "random"
+    repeats: bool = False
+    held_out: tuple[str, ...] = ()
+
+    @field_validator("held_out", mode="before")
+    @classmethod
+    def _one_or_several(cls, held_out: Any) -> Any:
+        descriptions = held_out if isinstance(held_out, list | tuple) else [held_out]
+        if not all(isinstance(description, str) for description in descriptions):
+            raise InputError('Describe items in words, as in ["red circle", "sort_shape: blue"].')
+        return descriptions
 
     @field_validator("tasks", mode="before")
     @classmethod
@@ -64,7 +83,42 @@ class SuiteDefinition(Settings):
             raise InputError("Without task tokens a suite holds one task. Set task_tokens=True.")
         pool = int(np.prod([len(feature.values) for feature in self.features], dtype=object))
         limits.check_size("The item pool", pool, limits.ITEM_POOL, "Use fewer feature values.")
+        if self.held_out:
+            self._check_held_out()
+        if self.labels == "shuffled":
+            self._check_needs_no_input_order()
         return self
+
+    def _check_held_out(self) -> None:
+        for name in set(COLUMNS) & set(self.feature_names):
+            raise InputError(f"Rename feature {name!r}: batch.meta uses that name for a column.")
+        _ = self.held_out_items  # which reads the descriptions
+
+    def _check_needs_no_input_order(self) -> None:
+        if self.repeats:
+            raise InputError(
+                "With repeats=True, equal items keep their input order under every task, and "
+                "shuffled labels do not show that order. Drop repeats, or labels='shuffled'."
+            )
+        with_keys = [task for task in self.tasks if task.keys is not None]
+        if names := [task.name for task in with_keys if not task.ranks_by(self.feature_names)]:
+            raise _needs_input_order(names)
+        # A function is tried now to refuse it early. `answer_order` checks every real answer too.
+        rng, length = stream(0, "input order"), min(_TRIAL_LENGTH, self.max_length)
+        rows = [
+            rng.choice(self.vocab.n_items, length, replace=False) for _ in range(_TRIAL_SEQUENCES)
+        ]
+        for index, task in enumerate(self.tasks):
+            if task.function:
+                self.answer_order(
+                    np.stack(rows), np.full(len(rows), length), np.full(len(rows), index)
+                )
+
+    @model_serializer(mode="wrap")
+    def _without_unused_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A paused run is known by a checksum of its suite, which a new field must not change."""
+        unused = [key for key in ("repeats", "held_out") if not getattr(self, key)]
+        return {key: value for key, value in serialize(self).items() if key not in unused}
 
     @property
     def feature_names(self) -> list[str]:
@@ -76,7 +130,15 @@ class SuiteDefinition(Settings):
 
     @property
     def max_length(self) -> int:
-        return min(self.n_labels, self.vocab.n_items)
+        """The most items in a sequence: each needs a label, and without repeats its own item."""
+        if self.repeats:
+            return self.n_labels
+        return min(self.n_labels, self.held_out_items.fewest_left)
+
+    @cached_property
+    def held_out_items(self) -> HeldOut:
+        """For the library: `held_out`, as a table of tasks and items."""
+        return HeldOut(self.held_out, self.features, self.task_names)
 
     @cached_property
     def vocab(self) -> Vocabulary:
@@ -116,6 +178,32 @@ class SuiteDefinition(Settings):
         tasks: Integer[np.ndarray, " batch"],
     ) -> Int[np.ndarray, "batch item"]:
         """The input position of each answer item, under each row's own task."""
+        order = self._order(items, lengths, tasks)
+        if self.labels == "shuffled" and any(task.keys is None for task in self.tasks):
+            self._check_same_from_sorted_input(items, lengths, tasks, order)
+        return order
+
+    def _check_same_from_sorted_input(
+        self,
+        items: Integer[np.ndarray, "batch item"],
+        lengths: Integer[np.ndarray, " batch"],
+        tasks: Integer[np.ndarray, " batch"],
+        order: Int[np.ndarray, "batch item"],
+    ) -> None:
+        """An answer that passes is the same for every order of its input that passes."""
+        is_real = np.arange(items.shape[1]) < lengths[:, None]
+        sorted_input = np.take_along_axis(items, np.lexsort([items, ~is_real]), axis=1)
+        expected = np.take_along_axis(sorted_input, self._order(sorted_input, lengths, tasks), 1)
+        differs = (is_real & (np.take_along_axis(items, order, 1) != expected)).any(axis=1)
+        if differs.any():
+            raise _needs_input_order([self.task_names[task] for task in np.unique(tasks[differs])])
+
+    def _order(
+        self,
+        items: Integer[np.ndarray, "batch item"],
+        lengths: Integer[np.ndarray, " batch"],
+        tasks: Integer[np.ndarray, " batch"],
+    ) -> Int[np.ndarray, "batch item"]:
         position = np.broadcast_to(np.arange(items.shape[1]), items.shape)
         columns = self.feature_values(items) | {POSITION: position}
         order = position.copy()
@@ -146,8 +234,17 @@ class SuiteDefinition(Settings):
             raise InputError(f"The length range {length!r} is empty. Write it as (low, high).")
         if high > self.max_length:
             pool = "labels" if high > self.n_labels else "distinct items"
+            pool += " that are not held out" if self.held_out and high <= self.n_labels else ""
             raise InputError(
                 f"Length {high} needs more {pool} than the suite has. "
                 f"Use a length of at most {self.max_length}."
             )
         return low, high
+
+
+def _needs_input_order(task_names: list[str]) -> InputError:
+    return InputError(
+        f"The answers of {', '.join(task_names)} depend on the order of the input, which shuffled "
+        "labels do not show. Pass tasks= that sort by every feature and so leave no ties, as "
+        "sort_shape and sort_color do."
+    )

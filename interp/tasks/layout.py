@@ -13,6 +13,7 @@ from torch import Tensor
 
 from interp.errors import InputError, check_choice
 from interp.tasks.definition import SuiteDefinition
+from interp.tasks.held_out import COLUMNS as HELD_OUT_COLUMNS
 from interp.tasks.roles import PREDICTING, ROLES, SEGMENTS, Roles, check_roles
 from interp.tasks.vocabulary import NA, PAD
 
@@ -73,7 +74,9 @@ class Layout:
             table[column] = np.array(self.names(column), dtype=object)[self[column][row, pos]]
         values = [*self.suite.feature_names, "label"]
         nullable = [*values, *(f"next_{name}" for name in values)]
-        for column in [*nullable, "item", "next_item", "group", "rank", "step"]:
+        nullable += ["item", "next_item", "group", "rank", "step"]
+        nullable += HELD_OUT_COLUMNS if self.suite.held_out else ()
+        for column in nullable:
             table[column] = pd.arrays.IntegerArray(
                 self[column][row, pos], self[column][row, pos] < 0
             )
@@ -108,6 +111,9 @@ class Layout:
             if task.group_by:
                 group[self.tasks == index] = columns[task.group_by][self.tasks == index]
         item = np.where(ids >= vocab.first_item, (ids - vocab.first_item) // vocab.n_labels, NA)
+        if self.suite.held_out:
+            is_held_out = self.suite.held_out_items.items[self.tasks[:, None], item]
+            columns["held_out"] = np.where(item == NA, NA, is_held_out)
         return columns | {"item": item, "group": group}
 
     @property
@@ -130,6 +136,7 @@ class Layout:
             return np.take_along_axis(self[name][:, inputs], order, axis=1)
 
         names = [*self.suite.feature_names, "label", "item"]
+        names += ["held_out"] if self.suite.held_out else []
         columns = {f"next_{name}": at_step(sort(name)) for name in names}
 
         rank = np.full(step.shape, NA)

@@ -32,17 +32,19 @@ def make_pairs(batch: Batch, change: str, seed: int, to: str | None) -> Pairs:
         raise InputError(f"`to` names a task, so it cannot go with change={change!r}.")
     rng = stream(seed, "pairs")
     if change == "task":
-        return Pairs(batch, replace(batch, task=_other_tasks(batch, rng, to)), change)
+        source = replace(batch, task=_other_tasks(batch, rng, to))
+        _check_nothing_becomes_held_out(batch, source)
+        return Pairs(batch, source, change)
 
     # A sequence gets the same change under each of its tasks.
     used, old = np.unique(batch.sequence), batch.sequences
-    own = Sequences(old.items[used].astype(int), old.labels[used].astype(int), old.lengths[used])
+    edited = Sequences(old.items[used].astype(int), old.labels[used].astype(int), old.lengths[used])
     if change == "label":
-        _move_one_label(batch, own, rng)
+        _move_one_label(batch, edited, rng)
     else:
-        _change_one_value(batch, own, change, rng)
+        _change_one_value(batch, edited, change, rng)
     new = Sequences(old.items.copy(), old.labels.copy(), old.lengths)
-    new.items[used], new.labels[used] = own.items, own.labels
+    new.items[used], new.labels[used] = edited.items, edited.labels
     return Pairs(batch, replace(batch, sequences=new), change)
 
 
@@ -58,39 +60,63 @@ def _other_tasks(batch: Batch, rng: np.random.Generator, to: str | None) -> Int[
     return np.full(len(batch), target)
 
 
-def _move_one_label(batch: Batch, own: Sequences, rng: np.random.Generator) -> None:
+def _check_nothing_becomes_held_out(base: Batch, source: Batch) -> None:
+    """A patch from such a row would measure the unfamiliar item as well as the task."""
+    if not base.suite.held_out:
+        return
+    held_out, items = base.suite.held_out_items.items, base.sequences.items[base.sequence]
+    is_new = held_out[source.task[:, None], items] & ~held_out[base.task[:, None], items]
+    if (is_new & _real(base.sequences)[base.sequence]).any():
+        raise InputError(
+            "Some rows hold an item that their new task holds out. Sample the batch under every "
+            "task with split='shared', and select its rows. To compare the two on purpose, use "
+            "interp.Pairs(base, source, 'task')."
+        )
+
+
+def _move_one_label(batch: Batch, edited: Sequences, rng: np.random.Generator) -> None:
     if batch.suite.labels == "index":
         raise InputError("This suite labels items by position, so a label cannot change alone.")
-    held = _held(own.labels, own, batch.suite.n_labels)
+    held = _held(edited.labels, edited, batch.suite.n_labels)
     new = _pick(~held, rng, "uses every label. Sample shorter sequences")
+    if batch.suite.labels == "shuffled":
+        edited.labels[np.arange(len(edited)), rng.integers(edited.lengths)] = new
+        return
     below = (held & (np.arange(held.shape[1]) < new[:, None])).sum(axis=1)
-    neighbour = (below - rng.integers(2, size=len(own))).clip(0, own.lengths - 1)
-    own.labels[np.arange(len(own)), neighbour] = new
+    neighbour = (below - rng.integers(2, size=len(edited))).clip(0, edited.lengths - 1)
+    edited.labels[np.arange(len(edited)), neighbour] = new
 
 
-def _change_one_value(batch: Batch, own: Sequences, name: str, rng: np.random.Generator) -> None:
-    suite, rows = batch.suite, np.arange(len(own))
+def _change_one_value(batch: Batch, edited: Sequences, name: str, rng: np.random.Generator) -> None:
+    suite, rows = batch.suite, np.arange(len(edited))
     sizes = [len(feature.values) for feature in suite.features]
-    values = {key: value[..., None] for key, value in suite.feature_values(own.items).items()}
+    values = {key: value[..., None] for key, value in suite.feature_values(edited.items).items()}
     values[name] = np.arange(suite.vocab.field_sizes[name])
     variants = np.ravel_multi_index(list(values.values()), sizes)  # [sequence, item, value]
 
-    # Each sequence gets numbers of its own, so that no table of the whole pool is needed.
-    offsets = rows[:, None] * suite.vocab.n_items
-    is_new = ~np.isin(variants + offsets[..., None], (own.items + offsets)[_real(own)])
-    allowed = is_new & _real(own)[..., None]
-    choice = _pick(allowed.reshape(len(own), -1), rng, f"has no item whose {name} can change")
+    if suite.repeats:
+        is_new = variants != edited.items[..., None]
+    else:
+        # Each sequence gets numbers of its own, so that no table of the whole pool is needed.
+        offsets = rows[:, None] * suite.vocab.n_items
+        is_new = ~np.isin(variants + offsets[..., None], (edited.items + offsets)[_real(edited)])
+    allowed = is_new & _real(edited)[..., None]
+    for task in np.unique(batch.task) if suite.held_out else ():
+        held_out = suite.held_out_items.items[task]
+        has_task = np.isin(np.unique(batch.sequence), batch.sequence[batch.task == task])
+        allowed[has_task] &= (held_out[edited.items][..., None] | ~held_out[variants])[has_task]
+    choice = _pick(allowed.reshape(len(edited), -1), rng, f"has no item whose {name} can change")
     item, value = np.divmod(choice, variants.shape[-1])
-    own.items[rows, item] = variants[rows, item, value]
+    edited.items[rows, item] = variants[rows, item, value]
 
 
 def _real(sequences: Sequences) -> Bool[np.ndarray, "sequence item"]:
     return np.arange(sequences.items.shape[1]) < sequences.lengths[:, None]
 
 
-def _held(values: np.ndarray, own: Sequences, pool: int) -> Bool[np.ndarray, "sequence pool"]:
-    held = np.zeros((len(own), pool), dtype=bool)
-    held[np.nonzero(_real(own))[0], values[_real(own)]] = True
+def _held(values: np.ndarray, edited: Sequences, pool: int) -> Bool[np.ndarray, "sequence pool"]:
+    held = np.zeros((len(edited), pool), dtype=bool)
+    held[np.nonzero(_real(edited))[0], values[_real(edited)]] = True
     return held
 
 

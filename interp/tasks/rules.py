@@ -60,6 +60,11 @@ class Task(Settings):
         first = self.keys[0].removeprefix("-") if self.keys else POSITION
         return None if first == POSITION else first
 
+    def ranks_by(self, features: Sequence[str]) -> bool:
+        """Whether each of these features is a sort key before "position" is."""
+        keys = [key.removeprefix("-") for key in (*(self.keys or ()), POSITION)]
+        return set(features) <= set(keys[: keys.index(POSITION)])
+
     def order(
         self, columns: Items, lengths: Int[np.ndarray, " sequence"], names: ValueNames
     ) -> Int[np.ndarray, "sequence item"]:

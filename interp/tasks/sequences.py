@@ -1,7 +1,8 @@
 """Sequences of labelled items, before any task is applied, and how they are drawn."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float, Int, Integer
@@ -22,6 +23,49 @@ class Sequences:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+
+def joined(parts: Sequence[Sequences]) -> Sequences:
+    """One after the other. They must be equally wide."""
+    if len(parts) == 1:
+        return parts[0]
+    return Sequences(
+        np.concatenate([part.items for part in parts]),
+        np.concatenate([part.labels for part in parts]),
+        np.concatenate([part.lengths for part in parts]),
+    )
+
+
+def draw_with_repeats(
+    rng: np.random.Generator,
+    lengths: Integer[np.ndarray, " sequence"],
+    pool: int,
+    log_weights: Float[np.ndarray, "sequence pool"] | None = None,
+) -> Integer[np.ndarray, "sequence item"]:
+    """For each row, independent values of 0..pool-1."""
+    shape, dtype = (len(lengths), lengths.max()), np.min_scalar_type(pool)
+    if log_weights is None:
+        return rng.integers(pool, size=shape, dtype=dtype)
+    drawn = np.empty(shape, dtype)
+    for row, logs in enumerate(log_weights):
+        weights = np.exp(logs - logs.max())
+        drawn[row] = rng.choice(pool, shape[1], p=weights / weights.sum())
+    return drawn
+
+
+def with_one_of(
+    rng: np.random.Generator,
+    sequences: Sequences,
+    candidates: Int[np.ndarray, " candidate"],
+    repeats: bool,
+) -> Sequences:
+    """Each sequence gets one of these items at a random place, unless that would repeat it."""
+    items, lengths = sequences.items.copy(), sequences.lengths
+    chosen, places = rng.choice(candidates, len(items)), rng.integers(lengths)
+    is_real = np.arange(items.shape[1]) < lengths[:, None]
+    (rows,) = np.nonzero(repeats | ~(is_real & (items == chosen[:, None])).any(axis=1))
+    items[rows, places[rows]] = chosen[rows]
+    return replace(sequences, items=items)
 
 
 def draw_distinct(

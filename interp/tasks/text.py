@@ -8,11 +8,13 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from interp.errors import InputError, check_choice, unknown
+from interp.errors import InputError, check_choice
+from interp.tasks.arrays import as_sequences
 from interp.tasks.batch import Batch
 from interp.tasks.definition import SuiteDefinition, TaskNames
 from interp.tasks.rules import fold
 from interp.tasks.sequences import Sequences
+from interp.tasks.words import read_words
 
 
 def token_names(suite: SuiteDefinition, tokens: Int[Tensor, " pos"]) -> list[str]:
@@ -70,19 +72,16 @@ def _parse_sequences(suite: SuiteDefinition, texts: Sequence[str]) -> Sequences:
     if not parsed or not all(parsed):
         example = " ".join(feature.values[0] for feature in suite.features)
         raise InputError(f"A sequence is empty. Type items such as '{example}', between commas.")
-    lengths = np.array([len(sequence) for sequence in parsed])
-    suite.length_range(lengths.max())
-
-    items, labels = np.zeros((2, len(texts), lengths.max()), dtype=int)
-    for row, (text, sequence) in enumerate(zip(texts, parsed, strict=True)):
-        ids = [item for item, _ in sequence]
-        for place, item in enumerate(ids):
-            if item in ids[:place]:
-                piece = _split(suite, text)[place]
-                raise InputError(f"{piece!r} appears twice. Items must be distinct.")
-        items[row, : len(ids)] = ids
-        labels[row, : len(ids)] = _labels(suite, [label for _, label in sequence])
-    return Sequences(items, labels, lengths)
+    items = [[item for item, _ in sequence] for sequence in parsed]
+    for text, numbers in zip(texts, items, strict=True):
+        for place, item in enumerate(numbers):
+            if not suite.repeats and item in numbers[:place]:
+                raise InputError(
+                    f"{_split(suite, text)[place]!r} appears twice. Items must be distinct, unless "
+                    "the suite has repeats=True."
+                )
+    labels = [[label for _, label in sequence if label is not None] for sequence in parsed]
+    return as_sequences(suite, items, labels)
 
 
 def _special_names(suite: SuiteDefinition) -> list[str]:
@@ -101,47 +100,19 @@ def _split(suite: SuiteDefinition, text: str) -> list[str]:
 
 def _parse_item(suite: SuiteDefinition, piece: str) -> tuple[int, int | None]:
     """An item's number in the pool, and its label if it has one."""
-    meanings: dict[str, list[tuple[str, int]]] = {}
-    for feature in suite.features:
-        for index, value in enumerate(feature.values):
-            for word in (value, f"{feature.name}={value}"):
-                meanings.setdefault(fold(word), []).append((feature.name, index))
-    # Longest first, so that "light blue" is not read as "light" and "blue".
-    phrases = "|".join(map(re.escape, sorted(meanings, key=len, reverse=True)))
-
-    found: dict[str, int] = {}
-    for word in re.findall(rf"(?:{phrases})(?!\S)|\S+", piece):
-        if word not in meanings and not re.fullmatch(r"#?[0-9]{1,9}", word):
-            raise unknown("word", word, [value for f in suite.features for value in f.values])
-        (field, index), *others = meanings.get(word) or [("label", int(word.lstrip("#")))]
-        if others:
-            raise InputError(f"{word!r} is a value of several features. Write '{field}={word}'.")
-        if field in found:
+    named: dict[str, int] = {}
+    for field, index in read_words(suite.features, piece):
+        if field in named:
             raise InputError(f"{piece!r} gives {field} twice. Put a comma between items.")
-        found[field] = index
+        named[field] = index
 
     for feature in suite.features:
-        if feature.name not in found:
+        if feature.name not in named:
             raise InputError(
                 f"{piece!r} has no {feature.name}. Add one of: {', '.join(feature.values)}."
             )
-    if found.get("label", 0) >= suite.n_labels:
+    if named.get("label", 0) >= suite.n_labels:
         raise InputError(f"The label in {piece!r} is too large: the last is {suite.n_labels - 1}.")
-    values = [found[name] for name in suite.feature_names]
+    values = [named[name] for name in suite.feature_names]
     sizes = [len(feature.values) for feature in suite.features]
-    return int(np.ravel_multi_index(values, sizes)), found.get("label")
-
-
-def _labels(suite: SuiteDefinition, typed: list[int | None]) -> list[int]:
-    n, given = len(typed), [label for label in typed if label is not None]
-    if suite.labels == "index":
-        if given and given != list(range(n)):
-            raise InputError(f"This suite labels items by position, not {given}. Leave labels out.")
-        return list(range(n))
-    if not given:
-        return [(2 * place + 1) * suite.n_labels // (2 * n) for place in range(n)]
-    if len(given) < n or given != sorted(set(given)):
-        raise InputError(
-            f"Labels {given} will not do: give each item one, ascending, or give none."
-        )
-    return given
+    return int(np.ravel_multi_index(values, sizes)), named.get("label")
