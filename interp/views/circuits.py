@@ -1,90 +1,126 @@
-"""Plots of circuits, and of the attention that the weights spell out."""
+"""Plots of circuits."""
 
 from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from interp.analyses import Circuit
-from interp.views import style
-from interp.views.style import COLORS, GREY, Figure, plain
+from interp.errors import InputError
+from interp.views import marks, style, tables
+from interp.views.panels import Room, Size, Target, panels
+from interp.views.style import Look, plain
+
+_FAINT = "#999999"
 
 
-def plot_circuit(circuits: Circuit | Mapping[str, Circuit]) -> Figure:
-    """One circuit, or several by name. A line joins a head to each relation that it keeps."""
-    named = {"circuit": circuits} if isinstance(circuits, Circuit) else circuits
-    tables = [circuit.table for circuit in named.values()]
-    relations = pd.concat(tables).query("relation != ''").drop_duplicates("relation")
-    figure, axes = style.panels(list(named), (3.4, 0.27 * len(relations) + 0.5))
-    for axis, table in zip(axes, tables, strict=True):
-        _draw_circuit(axis, table, relations)
-    figure.supxlabel("grey: ablated    * computed from the true answer", fontsize=8, color=GREY)
-    return figure
+def plot_circuit(
+    circuits: Circuit | Mapping[str, Circuit], *, size: Size = None, ax: Target = None
+) -> Figure:
+    """A line from each head to each relation that it keeps. What is ablated is grey.
+
+    Args:
+        circuits: What `find_circuit` returned, or several by name, which get a panel each.
+        size: The figure's (width, height) in inches.
+        ax: Axes to draw in: one for each panel, or one to divide.
+
+    Returns:
+        The figure.
+
+    Raises:
+        InputError: For anything but circuits.
+    """
+    edges = _tables(circuits)
+    relations = pd.concat(edges.values()).query("relation != ''").drop_duplicates("relation")
+    names = [
+        f"{name} *" if uses_answer else name
+        for name, uses_answer in relations[["relation", "uses_answer"]].to_numpy()
+    ]
+    n_lines = max(len(names), *(table["component"].nunique() for table in edges.values()))
+    width = marks.room_for(names or [""]) + 1.35
+    room = Room(width, 0.185 * n_lines + 0.3, beside=0.0, below=0.25, widest=width + 1.2)
+    with panels(list(edges), room, size, ax) as page:
+        for axis, table in zip(page.axes, edges.values(), strict=True):
+            _draw_circuit(axis, table, dict(zip(relations["relation"], names, strict=True)))
+        starred = "    * computed from the true answer" if relations["uses_answer"].any() else ""
+        page.note(f"grey: ablated{starred}")
+    return page.figure
 
 
-def _draw_circuit(axis: Axes, table: pd.DataFrame, relations: pd.DataFrame) -> None:
-    def heights(names: pd.Series) -> dict[str, float]:
-        return dict(zip(names.unique(), np.linspace(1, 0, names.nunique()), strict=True))
+def plot_shared_edges(
+    circuits: Mapping[str, Circuit], *, size: Size = None, ax: Target = None
+) -> Figure:
+    """Which of several circuits keep each edge, with the most shared first.
 
-    left, right = heights(relations["relation"]), heights(table["component"])
-    kept = table[table["kept"]]
-    colors = {name: COLORS[index % len(COLORS)] for index, name in enumerate(right)}
-    for name, relation in kept.query("relation != ''")[["component", "relation"]].to_numpy():
-        axis.plot([0, 1], [left[relation], right[name]], color=colors[name], lw=1.5)
-    for name, marked in relations[["relation", "uses_answer"]].to_numpy():
-        ink = "k" if name in set(kept["relation"]) else "#AAAAAA"
-        label = plain(name) + " *" * marked
-        axis.text(-0.03, left[name], label, ha="right", va="center", fontsize=8, color=ink)
-    for name, height in right.items():
-        used = name in set(kept["component"])
-        box = {"boxstyle": "round", "fc": "w", "ec": colors[name] if used else "#DDDDDD", "lw": 1.5}
-        ink = "k" if used else "#AAAAAA"
-        axis.text(1.03, height, name, va="center", fontsize=8, color=ink, bbox=box)
-    axis.set(xlim=(-1.05, 1.55), ylim=(-0.07, 1.07))
-    axis.axis("off")
+    Args:
+        circuits: What `find_circuit` returned for each, by name.
+        size: The figure's (width, height) in inches.
+        ax: The axes to draw in.
 
+    Returns:
+        The figure.
 
-def plot_shared_edges(circuits: Mapping[str, Circuit]) -> Figure:
-    """Which of several circuits keep each edge, with the most shared first."""
-    table = pd.concat({name: each.table for name, each in circuits.items()}, names=["circuit"])
-    table = table.reset_index().assign(edge=lambda t: t["component"] + " " + t["relation"])
-    cells = style.grid(table, "circuit", "edge", "kept").eq(True)
+    Raises:
+        InputError: For anything but circuits.
+    """
+    table = pd.concat(_tables(circuits), names=["circuit"]).reset_index()
+    table["edge"] = (table["component"] + " " + table["relation"]).str.strip()
+    cells = tables.grid(table, "circuit", "edge", "kept").eq(True)
     cells = cells[cells.sum()[cells.any()].sort_values(ascending=False, kind="stable").index]
-    size = (0.3 * cells.shape[1] + 0.5, 0.28 * len(cells) + 1.5)
-    figure, (axis,) = style.panels(["edges kept"], size)
-    rows, columns = np.nonzero(cells.to_numpy())
-    axis.plot(columns, rows, "o", color=COLORS[0], ms=8)
-    axis.set_xticks(range(cells.shape[1]), map(plain, cells), **style.SLANTED)
-    axis.set_yticks(range(len(cells)), map(plain, cells.index))
-    axis.set(ylim=(len(cells) - 0.5, -0.5), axisbelow=True)
-    axis.grid(color="#EEEEEE")
-    return figure
+    names, edges = list(cells.index), list(cells.columns) or ["none"]
+    room = Room(
+        width=max(0.11 * len(edges), 1.0),
+        height=0.19 * len(names) + 0.35,
+        beside=marks.room_for(names),
+        below=marks.room_for(edges),
+        widest=0.3 * len(edges) + 1,
+    )
+    with panels(["edges kept"], room, size, ax) as page:
+        (axis,), (rows, columns) = page.axes, np.nonzero(cells.to_numpy())
+        axis.plot(columns, rows, "o", color=style.color(0), ms=5.5)
+        marks.name_x(page, axis, edges)
+        marks.name_y(axis, names)
+        axis.set_axisbelow(True)
+        axis.grid(color="#EEEEEE")
+    return page.figure
 
 
-def plot_attention_tables(tables: pd.DataFrame) -> Figure:
-    """`attention_tables`, with a block for each two fields. The largest 1% saturate the colours."""
-    style.require(tables, "head", "query_field", "key_field", "score")
-    sides = {s: tables[f"{s}_field"] + ": " + tables[f"{s}_value"] for s in ("query", "key")}
-    parts = style.split(tables.assign(**sides), ["head"])
-    figure, axes = style.panels(list(parts), (7.0, 7.0), columns=2)
-    for axis, part in zip(axes, parts.values(), strict=True):
-        cells, largest = (
-            style.grid(part, "query", "key", "score"),
-            part["score"].abs().quantile(0.99),
+def _tables(circuits: Circuit | Mapping[str, Circuit]) -> dict[str, pd.DataFrame]:
+    """Each circuit's table, with its relations in words."""
+    named = circuits if isinstance(circuits, Mapping) else {"circuit": circuits}
+    if not named or not all(isinstance(circuit, Circuit) for circuit in named.values()):
+        raise InputError("Pass what find_circuit returned, or several circuits in a dict.")
+    return {
+        str(name): circuit.table.assign(
+            relation=tables.names("relation", circuit.table["relation"])
         )
-        image = axis.imshow(cells, cmap="RdBu_r", vmin=-largest, vmax=largest, aspect="auto")
-        for side, along, divide in (
-            ("query", axis.yaxis, axis.axhline),
-            ("key", axis.xaxis, axis.axvline),
-        ):
-            units = part.drop_duplicates(side).reset_index(drop=True)
-            field, value = units[f"{side}_field"], units[f"{side}_value"]
-            named = (field != "label") | value.str.endswith("0")
-            names = value.mask(field == "label", "label " + value)[named].map(plain)
-            along.set_ticks(names.index, names, fontsize=6, rotation=90 * (side == "key"))
-            along.set_label_text(side)
-            for start in field.drop_duplicates().index[1:]:
-                divide(start - 0.5, color="k", lw=0.6)
-        figure.colorbar(image, label="score", shrink=0.6, extend="both")
-    return figure
+        for name, circuit in named.items()
+    }
+
+
+def _draw_circuit(axis: Axes, table: pd.DataFrame, relations: dict[str, str]) -> None:
+    """The names stand outside the axes, so that the layout makes room for them."""
+    left, right = _heights(list(relations)), _heights(list(table["component"].unique()))
+    kept = table[table["kept"]]
+    colors = {name: style.color(index) for index, name in enumerate(right)}
+    for name, relation in kept.query("relation != ''")[["component", "relation"]].to_numpy():
+        axis.plot([0, 1], [left[relation], right[name]], color=colors[name])
+
+    text: Look = {"va": "center", "size": style.font_size(), "textcoords": "offset points"}
+    for relation, name in relations.items():
+        ink = style.ink() if relation in set(kept["relation"]) else _FAINT
+        spaced = f"   {plain(name)}"  # from the panel before
+        axis.annotate(spaced, (0, left[relation]), (-3, 0), ha="right", color=ink, **text)
+    for name, height in right.items():
+        is_kept = name in set(kept["component"])
+        box = {"boxstyle": "round,pad=0.2", "fc": "none", "ec": colors[name] if is_kept else "none"}
+        ink = style.ink() if is_kept else _FAINT
+        axis.annotate(plain(name), (1, height), (2, 0), color=ink, bbox=box, **text)
+    axis.set(xlim=(0, 1), ylim=(-0.06, 1.06), xticks=[], yticks=[])
+    axis.set_frame_on(False)
+
+
+def _heights(names: list[str]) -> dict[str, float]:
+    return dict(zip(names, np.linspace(1, 0, len(names)), strict=True))

@@ -1,66 +1,119 @@
 """Plots of probes' scores. Accuracy and r2 never share a panel."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from interp.errors import InputError
-from interp.views import style
-from interp.views.style import COLORS, MARKERS, Figure, Look, entry
+from interp.views import marks, style, tables, words
+from interp.views.heatmaps import room_for_grids
+from interp.views.panels import Room, Size, Target, entry, panels
 
 _METRICS = ("accuracy", "r2")
-_BASELINES = ("embedding", "untrained", "control", "chance")
+_BASELINES = {
+    "embedding": "embeddings",
+    "untrained": "untrained model",
+    "control": "control task",
+    "chance": "chance",
+}
 _NOT_BASELINES = (*_METRICS, "low", "high", "task", "target", "train_task", "train_target")
 
 
-def plot_probes(probes: pd.DataFrame) -> Figure:
-    """`probe`, `cross_decode` or `sweep_probes`: each score with its interval and its baselines."""
+def plot_probes(probes: pd.DataFrame, *, size: Size = None, ax: Target = None) -> Figure:
+    """Each probe's score with its interval, beside its baselines.
+
+    Args:
+        probes: What `probe`, `cross_decode` or `sweep_probes` returned. With several sites, they
+            run along the x axis, and each task and target gets a panel.
+        size: The figure's (width, height) in inches.
+        ax: Axes to draw in: one for each panel, or one to divide.
+
+    Returns:
+        The figure.
+
+    Raises:
+        InputError: For a table without scores.
+    """
     by_metric = _by_metric(probes)
-    swept = probes["site"].nunique() > 1
-    panels = [
-        (metric, title, part)
-        for metric, table in by_metric.items()
-        for title, part in style.split(
-            table, ["role", "task", "target"] if swept else ["role", "site"]
-        ).items()
+    is_swept = probes["site"].nunique() > 1
+    by = ["role", "task", "target"] if is_swept else ["role", "site"]
+    parts = [(name, part) for name, lines in by_metric.items() for part in tables.split(lines, by)]
+    names = [
+        tables.names("site", part.table["site"]) if is_swept else list(_questions(part.table))
+        for _, part in parts
     ]
-    widest = max(len(part) for _, _, part in panels)
-    figure, axes = style.panels(
-        [title for _, title, _ in panels], (max(3.2, 0.5 * widest), 3.4), sharey=len(by_metric) == 1
+    are_alike = all(other == names[0] for other in names)
+    below = 0.7 * max(map(marks.room_for, names))
+    room = Room(
+        width=max(1.4, 0.28 * max(map(len, names))),
+        height=(1.8 if len(parts) < 3 else 1.4) + below * (not are_alike),
+        below=0.45 + below * are_alike,
     )
-    baselines = _baseline_names(probes)
-    for axis, (metric, _, part) in zip(axes, panels, strict=True):
-        names = part["site"] if swept else _questions(part)
-        places = np.arange(len(style.name_axis(axis, names)))
-        look: Look = {"marker": "o", "color": COLORS[0], "label": entry("probe")}
-        style.dots(axis, places, part[metric], part, **look)
-        for index, name in enumerate(baselines, start=1):
-            marker, color = MARKERS[index % len(MARKERS)], COLORS[index % len(COLORS)]
-            look = {"marker": marker, "color": color, "label": entry(name)}
-            axis.plot(places + 0.07 * (index + 0.5), part[name], ls="", ms=4, mfc="none", **look)
-        axis.set_ylabel(metric, fontsize=9)
-        if metric == "accuracy":
-            axis.set_ylim(0, 1.04)
-    style.legend(figure, axes)
-    return figure
+    with panels([part.title() for _, part in parts], room, size, ax) as page:
+        page.share("y" if len(by_metric) == 1 else "")
+        baselines = _baseline_names(probes)
+        for axis, (metric, part), along in zip(page.axes, parts, names, strict=True):
+            entries = _draw_probes(axis, part.table, metric, baselines)
+            marks.name_x(page, axis, along, show=page.is_bottom(axis) or not are_alike)
+            if page.is_left(axis) or len(by_metric) > 1:
+                page.label_y(axis, words.value("metric", metric))
+        page.legend(entries)
+    return page.figure
 
 
-def plot_cross_decoding(matrix: pd.DataFrame) -> Figure:
-    """`cross_decoding_matrix`: what each probe was trained on, by what it was tested on."""
+def plot_cross_decoding(matrix: pd.DataFrame, *, size: Size = None, ax: Target = None) -> Figure:
+    """What each probe was trained on, by what it was tested on.
+
+    Args:
+        matrix: What `cross_decoding_matrix` returned.
+        size: The figure's (width, height) in inches.
+        ax: Axes to draw in: one for accuracy and one for r2, if the table has both.
+
+    Returns:
+        The figure.
+
+    Raises:
+        InputError: For another table, or if two lines share a cell.
+    """
     grids = {}
     for metric, table in _by_metric(matrix).items():
-        style.require(table, "train_task", "train_target")
+        tables.require(table, "train_task", "train_target")
         named = table.assign(trained=_questions(table, "train_"), tested=_questions(table))
-        grids[metric] = style.grid(named, "trained", "tested", metric)
-    height, width = np.max([cells.shape for cells in grids.values()], axis=0)
-    figure, axes = style.panels(list(grids), (0.42 * width + 1.2, 0.3 * height + 1.5))
-    for axis, cells in zip(axes, grids.values(), strict=True):
-        style.heatmap(axis, cells, 0, 1)
-        axis.set(xlabel="tested on", ylabel="trained on")
-    return figure
+        grids[words.value("metric", metric)] = tables.grid(named, "trained", "tested", metric)
+    room = room_for_grids(list(grids.values()))
+    room = replace(room, height=room.height + room.below, below=0.1, columns=1)
+    with panels([""] * len(grids), room, size, ax) as page:
+        for axis, (metric, cells) in zip(page.axes, grids.items(), strict=True):
+            image = marks.heatmap(axis, cells, 0, 1)
+            page.colorbar(image, [axis], metric, extend="min" if cells.min(axis=None) < 0 else None)
+            marks.name_x(page, axis, list(cells.columns))
+            marks.name_y(axis, list(cells.index))
+            axis.set(xlabel="tested on", ylabel="trained on")
+    return page.figure
+
+
+def _draw_probes(
+    axis: Axes, scores: pd.DataFrame, metric: str, baselines: list[str]
+) -> list[tuple[str, Line2D]]:
+    places = np.arange(len(scores))
+    look: style.Look = {"marker": "o", "color": style.color(0), "label": "probe"}
+    entries = [("probe", marks.dots(axis, places - 0.15, scores[metric], scores, **look))]
+    for index, column in enumerate(baselines, start=1):
+        name, beside = _BASELINES.get(column, column), places - 0.1 + 0.4 * index / len(baselines)
+        look = {"marker": style.marker(index), "color": style.color(index), "label": entry(name)}
+        (line,) = axis.plot(beside, marks.numbers(scores[column]), ls="", mfc="none", **look)
+        entries.append((name, line))
+    if metric == "accuracy":
+        axis.set_ylim(0, 1.05)
+    return entries
 
 
 def _by_metric(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    style.require(table, "task", "target", "site")
+    tables.require(table, "task", "target", "site")
     parts = {metric: table[table[metric].notna()] for metric in _METRICS if metric in table}
     parts = {metric: part for metric, part in parts.items() if len(part)}
     if not parts:
@@ -79,4 +132,4 @@ def _baseline_names(probes: pd.DataFrame) -> list[str]:
 
 
 def _questions(table: pd.DataFrame, prefix: str = "") -> pd.Series:
-    return table[f"{prefix}task"].astype(str) + ": " + table[f"{prefix}target"].astype(str)
+    return table[f"{prefix}task"].map(str) + ": " + table[f"{prefix}target"].map(str)

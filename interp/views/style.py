@@ -1,26 +1,44 @@
-"""What every figure shares. Nothing here touches pyplot or matplotlib's global settings."""
+"""Colours, fonts and saving. A setting that the user has changed in `rcParams` always wins."""
 
 import io
-import itertools
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
+import matplotlib as mpl
 import matplotlib.figure
-import numpy as np
-import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.image import AxesImage
-
-from interp.errors import InputError, check_choice
+from matplotlib.font_manager import FontProperties
 
 # Okabe and Ito's colours, which readers with a colour-vision deficiency can tell apart.
 COLORS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
-GREY = "#666666"
-DPI = 130
+GREY = "#777777"
+DIVERGING = "RdBu_r"
+DPI = 160
+FONT_SIZE = 8.0
+SMALLEST_FONT = 6.0
 
 Look = dict[str, Any]
-SLANTED: Look = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
+
+_FOR_A_PAGE: Look = {
+    "axes.titlesize": "medium",
+    "axes.titlepad": 4.0,
+    "axes.linewidth": 0.6,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "legend.frameon": False,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 4.0,
+    **{f"{side}tick.major.size": 2.5 for side in "xy"},
+    **{f"{side}tick.major.width": 0.6 for side in "xy"},
+    **{f"{side}tick.major.pad": 2.0 for side in "xy"},
+}
+_SMALL_FONTS: Look = {
+    "font.size": FONT_SIZE,
+    **dict.fromkeys(["xtick.labelsize", "ytick.labelsize", "legend.fontsize"], 7.0),
+}
 
 
 class Figure(matplotlib.figure.Figure):
@@ -31,114 +49,95 @@ class Figure(matplotlib.figure.Figure):
 
 
 def render(figure: matplotlib.figure.Figure, format: str) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format=format, dpi=DPI)
-    return buffer.getvalue()
+    return render_all(figure, [format])[format]
 
 
-def panels(
-    titles: Sequence[Any], size: tuple[float, float] = (3.6, 2.8), columns: int = 3, **options: Any
-) -> tuple[Figure, list[Axes]]:
-    """A figure with a titled panel of this size, in inches, for each of `titles`."""
-    columns = 2 if (columns, len(titles)) == (3, 4) else min(columns, len(titles))
-    rows = -(-len(titles) // columns)
-    figure = Figure(figsize=(size[0] * columns + 1.4, size[1] * rows + 0.4), layout="constrained")
-    axes = list(np.ravel(figure.subplots(rows, columns, squeeze=False, **options)))
-    for axis, title in itertools.zip_longest(axes, titles):
-        axis.set_visible(title is not None)
-        axis.set_title(plain(title), fontsize=10)
-        axis.tick_params(labelsize=8)
-        axis.spines[["top", "right"]].set_visible(False)
-    return figure, axes[: len(titles)]
+def render_all(figure: matplotlib.figure.Figure, formats: Iterable[str]) -> dict[str, bytes]:
+    """The figure's file in each format. Laying it out is half of the work, and is done once."""
+    files, engine, dpi = {}, figure.get_layout_engine(), figure.dpi
+    try:
+        if engine is not None:
+            figure.set_dpi(DPI)
+            engine.execute(figure)
+            with mpl.rc_context(
+                {"figure.autolayout": False, "figure.constrained_layout.use": False}
+            ):
+                figure.set_layout_engine(None)
+        for format in formats:
+            buffer = io.BytesIO()
+            figure.savefig(buffer, format=format, dpi=DPI)
+            files[format] = buffer.getvalue()
+    finally:
+        figure.set_dpi(dpi)
+        if engine is not None:
+            figure.set_layout_engine(engine)
+    return files
 
 
-def split(table: pd.DataFrame, by: Iterable[str]) -> dict[str, pd.DataFrame]:
-    """`table` by those of these columns that it has, under readable titles."""
-    keys = [name for name in by if name in table]
-    groups = table.groupby(keys, sort=False, observed=True) if keys else [((), table)]
-    return {", ".join(map(readable, keys, values)): group for values, group in groups}
+def is_set(name: Any) -> bool:
+    """Whether the user has changed this entry of `rcParams`."""
+    return mpl.rcParams[name] != mpl.rcParamsDefault[name]
 
 
-def readable(column: str, value: object) -> str:
-    if column == "recipe":
-        return f"{value} recipe"
-    return str(value).replace("_", " ") if column == "metric" else str(value)
+def for_a_page() -> AbstractContextManager[None]:
+    """Settings that suit a figure 5.5 inches wide, wherever the user has none."""
+    settings: Any = _FOR_A_PAGE if is_set("font.size") else _FOR_A_PAGE | _SMALL_FONTS
+    return mpl.rc_context({name: value for name, value in settings.items() if not is_set(name)})
+
+
+def colors() -> list[Any]:
+    theirs = mpl.rcParams["axes.prop_cycle"].by_key().get("color")
+    return theirs if theirs and is_set("axes.prop_cycle") else list(COLORS)
+
+
+def color(index: int) -> Any:
+    cycle = colors()
+    return cycle[index % len(cycle)]
+
+
+def marker(index: int) -> str:
+    return MARKERS[index % len(MARKERS)]
+
+
+def dashes(index: int) -> str:
+    """Neighbours differ, and so do two lines of one colour."""
+    rounds, place = divmod(index, len(colors()))
+    return ("-", "--", ":", "-.")[(place % 2 + rounds) % 4]
+
+
+def sequential() -> Any:
+    return mpl.rcParams["image.cmap"] if is_set("image.cmap") else "Blues"
+
+
+def ink() -> Any:
+    return mpl.rcParams["text.color"]
+
+
+def font_size(name: Any = "xtick.labelsize") -> float:
+    """An entry of `rcParams` in points, though it may be a word such as "small"."""
+    return FontProperties(size=mpl.rcParams[name]).get_size_in_points()
+
+
+def text_width(text: str, points: float) -> float:
+    """In inches, roughly: asking the renderer would cost more than drawing."""
+    return max(map(len, text.split("\n"))) * 0.56 * points / 72
+
+
+def wrapped(text: str, inches: float, points: float) -> str:
+    """Broken into lines of this width, after a comma where there is one. Words stay whole."""
+    letters = max(1, int(inches / text_width("x", points)))
+    if len(text) <= letters or "\n" in text:
+        return text
+    *leading, last = text.split(", ")
+    lines: list[str] = []
+    for phrase in [*(f"{phrase}," for phrase in leading), last]:
+        if lines and len(lines[-1]) + len(phrase) < letters:
+            lines[-1] += f" {phrase}"
+        else:
+            lines += textwrap.wrap(phrase, letters, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(lines)
 
 
 def plain(text: object) -> str:
     """Names stay text: matplotlib would read what is between dollar signs as mathematics."""
     return str(text).replace("$", r"\$")
-
-
-def legend(figure: Figure, axes: Iterable[Axes], title: str | None = None) -> None:
-    # Not get_legend_handles_labels, which drops a name that starts with an underscore.
-    artists: list[Any] = [
-        each for axis in axes for each in (*axis.lines, *axis.containers, *axis.collections)
-    ]
-    named = {str(each.get_label()): each for each in artists}
-    named = {label: each for label, each in named.items() if label.startswith(" ")}
-    if named:
-        options: Look = {"fontsize": 8, "title_fontsize": 9, "frameon": False}
-        figure.legend(named.values(), named, loc="outside right center", title=title, **options)
-
-
-def entry(name: object) -> str:
-    """The label that puts an artist in `legend`."""
-    return f" {plain(name)}"
-
-
-def grid(table: pd.DataFrame, rows: str, columns: str, values: str) -> pd.DataFrame:
-    """A pivot that keeps the table's order, and never averages."""
-    require(table, rows, columns, values)
-    if table.duplicated([rows, columns]).any():
-        raise InputError(f"Several lines share a {rows} and a {columns}. Filter the table first.")
-    cells = table.pivot(index=rows, columns=columns, values=values)
-    return cells.loc[table[rows].unique(), table[columns].unique()]
-
-
-def heatmap(
-    axis: Axes, cells: pd.DataFrame, low: float, high: float, form: str = ".2f"
-) -> AxesImage:
-    """Diverging colours if `low` is negative. Cells show their numbers when there is room."""
-    values = cells.to_numpy(dtype=float)
-    colors = "RdBu_r" if low < 0 else "Blues"
-    image = axis.imshow(values, cmap=colors, vmin=low, vmax=high, aspect="auto")
-    axis.set_xticks(range(cells.shape[1]), map(plain, cells.columns), **SLANTED)
-    axis.set_yticks(range(cells.shape[0]), map(plain, cells.index))
-    axis.spines[:].set_visible(False)
-    axis.tick_params(length=0)
-    for (y, x), value in np.ndenumerate(values if max(values.shape) <= 20 else values[:0]):
-        depth = abs(value) / high if low < 0 else (value - low) / (high - low)
-        text = "" if np.isnan(value) else format(value, f"z{form}")
-        axis.text(
-            x, y, text, ha="center", va="center", fontsize=7, color="w" if depth > 0.6 else "k"
-        )
-    return image
-
-
-def require(table: pd.DataFrame, *columns: str) -> None:
-    if not isinstance(table, pd.DataFrame) or table.empty:
-        raise InputError("There is nothing to plot. Pass the table that the analysis returned.")
-    for name in columns:
-        check_choice("column", name, table.columns)
-
-
-def with_metrics(table: pd.DataFrame, metric: str | Iterable[str] | None) -> pd.DataFrame:
-    require(table, "metric", "mean")
-    names = [metric] if isinstance(metric, str) else metric
-    for name in names or ():
-        check_choice("metric", name, table["metric"].unique())
-    return table if names is None else table[table["metric"].isin(names)]
-
-
-def name_axis(axis: Axes, names: Iterable[object]) -> pd.Index:
-    index = pd.Index(list(names))
-    labels = [plain(name).replace("blocks.", "L").replace(".hook_", " ") for name in index]
-    axis.set_xticks(range(len(index)), labels, **SLANTED)
-    axis.set_xlim(-0.5, len(index) - 0.5)
-    return index
-
-
-def dots(axis: Axes, places: np.ndarray, means: pd.Series, ends: pd.DataFrame, **look: Any) -> None:
-    axis.vlines(places, ends["low"], ends["high"], color=look["color"], lw=1)
-    axis.plot(places, means, ls="", ms=4.5, **look)

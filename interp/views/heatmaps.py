@@ -1,0 +1,163 @@
+"""Heat maps of means: effects, attributions, attention scores and similarities."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from interp.views import marks, tables, words
+from interp.views.panels import Panels, Room, Size, Target, panels
+from interp.views.tables import Metrics
+
+
+def plot_effects(
+    effects: pd.DataFrame, metric: Metrics = None, *, size: Size = None, ax: Target = None
+) -> Figure:
+    """Components by tasks, with a panel for each mode and metric, and a scale for each metric.
+
+    Args:
+        effects: What `ablation_effects` or `patching_effects` returned.
+        metric: The metrics to draw. By default item accuracy, or for patching "log_prob_diff".
+        size: The figure's (width, height) in inches.
+        ax: Axes to draw in: one for each panel, or one to divide.
+
+    Returns:
+        The figure.
+
+    Raises:
+        InputError: For an unknown metric, or if two lines share a cell.
+    """
+    tables.require(effects, "metric", "mean", "component", "task")
+    default = "log_prob_diff" if "log_prob_diff" in set(effects["metric"]) else "item_accuracy"
+    effects = tables.with_metrics(effects, metric or default)
+    if "effect" in effects:
+        names = tables.names("metric", effects["metric"])
+        effects = effects.assign(metric=effects["effect"].astype(str) + " in " + names)
+    parts = tables.split(effects, ["mode", "method", "metric"])
+    grids = _grids(effects, parts, "component", "task")
+
+    metrics = [part.names["metric"] for part in parts]
+    room = room_for_grids(grids, n_scales=len(set(metrics)))
+    with panels([part.title() for part in parts], room, size, ax) as page:
+        for name in dict.fromkeys(metrics):
+            chosen = [index for index, other in enumerate(metrics) if other == name]
+            end = max(marks.largest(grids[index]) for index in chosen)
+            axes = [page.axes[index] for index in chosen]
+            images = [marks.heatmap(page.axes[i], grids[i], -end, end) for i in chosen]
+            page.colorbar(images[0], axes)
+        _name_outer(page, grids[0])
+    return page.figure
+
+
+def plot_attribution(attribution: pd.DataFrame, *, size: Size = None, ax: Target = None) -> Figure:
+    """Components by tasks, with a panel for each field, all on one scale.
+
+    Args:
+        attribution: What `logit_attribution` returned.
+        size: The figure's (width, height) in inches.
+        ax: Axes to draw in: one for each panel, or one to divide.
+
+    Returns:
+        The figure.
+
+    Raises:
+        InputError: For another table, or if two lines share a cell.
+    """
+    tables.require(attribution, "component", "task", "mean")
+    parts = tables.split(attribution, ["field"])
+    grids, end = _grids(attribution, parts, "component", "task"), marks.largest(attribution["mean"])
+    with panels([part.title() for part in parts], room_for_grids(grids), size, ax) as page:
+        _draw_on_one_scale(page, grids, -end, end, "added to the right logit", decimals=1)
+    return page.figure
+
+
+def plot_head_scores(scores: pd.DataFrame, *, size: Size = None, ax: Target = None) -> Figure:
+    """Heads by relations, above what uniform attention would score, with a panel for each task.
+
+    Args:
+        scores: What `score_heads` returned.
+        size: The figure's (width, height) in inches.
+        ax: Axes to draw in: one for each panel, or one to divide.
+
+    Returns:
+        The figure. A cell is grey where a task has no such relation.
+
+    Raises:
+        InputError: For another table, or if two lines share a cell.
+    """
+    tables.require(scores, "task", "head", "relation", "mean", "uniform", "uses_answer")
+    uniform = scores.drop_duplicates(["task", "relation"])
+    both = pd.concat([scores, uniform.assign(head="uniform", mean=uniform["uniform"])])
+    parts = tables.split(both, ["task"])
+    marked = {words.value("relation", name) for name in scores["relation"][scores["uses_answer"]]}
+    grids = [
+        cells.rename(columns={name: f"{name} *" for name in marked})
+        for cells in _grids(both, parts, "head", "relation")
+    ]
+    with panels([part.title() for part in parts], room_for_grids(grids), size, ax) as page:
+        _draw_on_one_scale(page, grids, 0, 1, "attention")
+        if marked:
+            page.note("* computed from the true answer")
+    return page.figure
+
+
+def plot_task_similarity(
+    similarity: pd.DataFrame, *, size: Size = None, ax: Target = None
+) -> Figure:
+    """The cosine between each two tasks' embeddings.
+
+    Args:
+        similarity: What `task_similarity` returned.
+        size: The figure's (width, height) in inches.
+        ax: The axes to draw in.
+
+    Returns:
+        The figure.
+
+    Raises:
+        InputError: For another table, or if two lines share a cell.
+    """
+    grids = [tables.grid(similarity, "task", "other", "cosine").rename(index=str, columns=str)]
+    with panels(["task embeddings"], room_for_grids(grids, row_height=0.3), size, ax) as page:
+        _draw_on_one_scale(page, grids, -1, 1, "cosine similarity")
+    return page.figure
+
+
+def room_for_grids(
+    grids: Sequence[pd.DataFrame], n_scales: int = 1, row_height: float = 0.17
+) -> Room:
+    n_rows, n_columns = (max(cells.shape[side] for cells in grids) for side in (0, 1))
+    return Room(
+        width=max(0.19 * n_columns, 1.2) + 0.45 * (n_scales > 1),
+        height=max(row_height * n_rows, 0.7) + 0.35,
+        beside=max(marks.room_for(list(cells.index)) for cells in grids) + 0.55,
+        below=0.7 * max(marks.room_for(list(cells.columns)) for cells in grids) + 0.2,
+        widest=max(0.42 * n_columns, 2.2),
+    )
+
+
+def _grids(table: pd.DataFrame, parts: list[tables.Part], y: str, x: str) -> list[pd.DataFrame]:
+    """Each part's means, all with the same rows and columns, which are named in words."""
+    rows, columns = table[y].unique(), table[x].unique()
+    return [
+        tables.grid(part.table, y, x, "mean")
+        .reindex(index=rows, columns=columns)
+        .set_axis(tables.names(y, rows))
+        .set_axis(tables.names(x, columns), axis=1)
+        for part in parts
+    ]
+
+
+def _draw_on_one_scale(
+    page: Panels, grids: list[pd.DataFrame], low: float, high: float, label: str, decimals: int = 2
+) -> None:
+    for axis, cells in zip(page.axes, grids, strict=True):
+        image = marks.heatmap(axis, cells, low, high, decimals)
+    page.colorbar(image, page.axes, label)
+    _name_outer(page, grids[0])
+
+
+def _name_outer(page: Panels, cells: pd.DataFrame) -> None:
+    for axis in page.axes:
+        marks.name_x(page, axis, list(cells.columns), show=page.is_bottom(axis))
+        marks.name_y(axis, list(cells.index), show=page.is_left(axis))

@@ -1,0 +1,59 @@
+"""Check a table, and cut it into what each panel shows. Nothing is averaged or left out."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import pandas as pd
+
+from interp.errors import InputError, check_choice, check_choices
+from interp.views import words
+
+Metrics = str | Iterable[str] | None
+
+
+class Part(NamedTuple):
+    """One panel's lines of a table, and what they have in common, in words, by column."""
+
+    names: dict[str, str]
+    table: pd.DataFrame
+
+    def title(self, without: str | None = None) -> str:
+        return ", ".join(name for column, name in self.names.items() if column != without)
+
+
+def require(table: pd.DataFrame, *columns: str) -> None:
+    if not isinstance(table, pd.DataFrame) or table.empty:
+        raise InputError("There is nothing to plot. Pass the table that the analysis returned.")
+    for name in columns:
+        check_choice("column", name, table.columns)
+
+
+def with_metrics(table: pd.DataFrame, metric: Metrics) -> pd.DataFrame:
+    require(table, "metric", "mean")
+    if metric is None:
+        return table
+    return table[table["metric"].isin(check_choices("metric", metric, table["metric"].unique()))]
+
+
+def split(table: pd.DataFrame, by: Iterable[str]) -> list[Part]:
+    """`table` by those of these columns that it has, in its own order."""
+    keys = [name for name in dict.fromkeys(by) if name in table]
+    if not keys:
+        return [Part({}, table)]
+    return [
+        Part({key: words.value(key, value) for key, value in zip(keys, values, strict=True)}, lines)
+        for values, lines in table.groupby(keys, sort=False, observed=True, dropna=False)
+    ]
+
+
+def grid(table: pd.DataFrame, rows: str, columns: str, values: str) -> pd.DataFrame:
+    """A pivot that keeps the table's order."""
+    require(table, rows, columns, values)
+    if table.duplicated([rows, columns]).any():
+        raise InputError(f"Several lines share a {rows} and a {columns}. Filter the table first.")
+    cells = table.pivot(index=rows, columns=columns, values=values)
+    return cells.loc[table[rows].unique(), table[columns].unique()]
+
+
+def names(column: str, values: Iterable[object]) -> list[str]:
+    return [words.value(column, value) for value in values]
