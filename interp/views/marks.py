@@ -86,8 +86,10 @@ def largest(values: Any) -> float:
 def image(axis: Axes, values: np.ndarray, low: float, high: float) -> AxesImage:
     """Diverging colours if `low` is negative. A missing value is grey, so it is not taken for 0."""
     colors = style.DIVERGING if low < 0 else style.sequential()
-    # Without interpolation, a PDF gets one sharp pixel a cell.
-    options: Look = {"aspect": "auto", "interpolation": "none", "origin": "upper"}
+    # Without interpolation a PDF gets one sharp pixel a cell, but a PNG could skip narrow cells.
+    has_pixels = (values.shape[::-1] <= 100 * axis.bbox.size / axis.figure.dpi).all()
+    interpolation = "none" if has_pixels else "antialiased"
+    options: Look = {"aspect": "auto", "interpolation": interpolation, "origin": "upper"}
     drawn = axis.imshow(values, cmap=colors, vmin=low, vmax=high, **options)
     drawn.set_cmap(drawn.get_cmap().with_extremes(bad="#BBBBBB"))
     axis.grid(False)

@@ -104,7 +104,7 @@ def test_the_users_settings_win_and_outlast_their_context(drawn):
 
 
 def test_one_subplot_is_divided_among_the_panels():
-    figure = Figure((12, 3), layout="constrained")
+    figure = Figure((18, 3), layout="constrained")
     left, right = figure.subfigures(1, 2)[1].subplots(1, 2)
     assert interp.plot_summary(SUMMARY, ax=right, sharey=True) is figure
     figure.draw_without_rendering()
