@@ -10,24 +10,61 @@ from torch import Tensor
 
 from interp.evaluation.decoding import Answers, decode_answers
 from interp.model import Transformer
-from interp.tasks import Batch
+from interp.tasks import NA, Batch
 from interp.tasks.vocabulary import Vocabulary
 
 Columns = dict[str, Tensor]
 
 
 def evaluate(model: Transformer, batch: Batch, mode: str = "teacher") -> pd.DataFrame:
-    """One line per row of `batch`. docs/concepts.md defines the modes and the columns.
+    """Score each row's answer. docs/concepts.md defines the modes and the columns.
 
-    "teacher" feeds the true answer, "rollout" feeds the model's own items but tells it the
-    length, and under "free" the model must also emit the task token and EOS.
+    Args:
+        model: The model, with whatever hooks and interventions are on.
+        batch: The rows to score.
+        mode: "teacher" feeds the true answer. "rollout" feeds the model's own items, but tells it
+            the length. Under "free" the model must also emit the task token and EOS.
+
+    Returns:
+        A line per row: its `sequence`, `task` and `length`, its scores, and the `mode` and
+        `intervention` that it was measured under.
+
+    Raises:
+        InputError: For an unknown mode, a batch of another suite, or logits that hold NaN.
     """
     return row_table(model, batch, mode, decode_answers(model, batch, mode))
 
 
 def evaluate_tokens(model: Transformer, batch: Batch, mode: str = "teacher") -> pd.DataFrame:
-    """One line per answer item. `step` is its place in the answer, from 0."""
+    """Score each answer item, and say what was wanted and what was predicted.
+
+    Args:
+        model: The model, with whatever hooks and interventions are on.
+        batch: The rows to score.
+        mode: As in `evaluate`.
+
+    Returns:
+        A line per answer item: its `row`, its `step` in the answer from 0, and `evaluate`'s scores
+        for items. Each feature and the label also have a `wanted_` and a `predicted_` column, with
+        integers as in `batch.meta`. Under "free", a prediction is NA where the model gave no item.
+
+    Raises:
+        InputError: For an unknown mode, a batch of another suite, or logits that hold NaN.
+
+    >>> import interp
+    >>> model = interp.constructed_model()
+    >>> batch = model.suite.parse("red circle solid 3, blue star dotted 8", task="reverse")
+    >>> evaluate_tokens(model, batch)[["step", "wanted_label", "predicted_label"]]
+       step  wanted_label  predicted_label
+    0     0             8                8
+    1     1             3                3
+    """
     return token_table(model, batch, mode, decode_answers(model, batch, mode))
+
+
+def item_fields(model: Transformer) -> list[str]:
+    """What the model must get right in an answer item. They come first among a token's fields."""
+    return [*model.suite.feature_names, "label"]
 
 
 def row_table(
@@ -48,13 +85,17 @@ def token_table(
     vocab, parts = model.suite.vocab, []
     for answers in decoded:
         is_item = answers.targets >= vocab.first_item
-        scores = _item_scores(vocab, answers, mode) | {
-            "row": torch.tensor(answers.rows)[answers.owner]
-        }
-        parts.append(pd.DataFrame({name: each[is_item].numpy() for name, each in scores.items()}))
+        values = _values(vocab, answers, mode)
+        columns = _item_scores(vocab, answers, mode) | values
+        columns["row"] = torch.tensor(answers.rows)[answers.owner]
+        parts.append(pd.DataFrame({name: columns[name][is_item].numpy() for name in columns}))
     table = pd.concat(parts).sort_values("row", kind="stable").set_index("row")
     table.insert(0, "step", table.groupby("row").cumcount())
-    return with_conditions(batch.rows.join(table).reset_index(), model, mode)
+    table = with_conditions(batch.rows.join(table).reset_index(), model, mode)
+    for name in values:  # they go last
+        column = table.pop(name).to_numpy()
+        table[name] = pd.arrays.IntegerArray(column, column == NA)
+    return table
 
 
 def with_conditions(
@@ -71,6 +112,19 @@ def with_conditions(
 def _fields_right(vocab: Vocabulary, answers: Answers) -> Bool[Tensor, "token field"]:
     emitted = ~answers.logits[:, :1].isnan()
     return emitted & (vocab.best_values(answers.logits) == vocab.decode(answers.targets))
+
+
+def _values(vocab: Vocabulary, answers: Answers, mode: str) -> Columns:
+    """Each token's wanted and predicted value in each field of an item."""
+    wanted, predicted = vocab.decode(answers.targets), vocab.best_values(answers.logits)
+    if mode == "free":
+        has_stopped = answers.logits[:, 0].isnan()
+        predicted[has_stopped | (predicted[:, -1] != vocab.item_kind)] = NA
+    return {
+        f"{side}_{field}": values[:, index]
+        for side, values in {"wanted": wanted, "predicted": predicted}.items()
+        for index, field in enumerate(list(vocab.fields)[:-1])
+    }
 
 
 def _item_scores(vocab: Vocabulary, answers: Answers, mode: str) -> Columns:

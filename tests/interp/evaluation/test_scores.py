@@ -110,3 +110,30 @@ def test_mistakes_are_named(model, batch):
 def test_the_papers_eos_measure_is_left_out_where_it_cannot_fail(make_model):
     model = make_model(interp.Suite(tasks="copy", task_tokens=False))
     assert "eos_accuracy_paper" not in interp.evaluate(model, model.suite.sample(2, 3))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_predicted_values_are_those_of_a_plain_loop(make_model, other_suite, mode):
+    model = make_model(other_suite)
+    with torch.no_grad():
+        model.b_U[-2:] += 1.5  # so that some rows stop early and some run on
+    batch, vocab = model.suite.sample(4, (2, 5), seed=0), model.suite.vocab
+    fields, expected = [*other_suite.feature_names, "label"], []
+    for truth in map(plain.real, batch.tokens):
+        fed = list(truth[: len(truth) // 2])
+        for wanted in truth[len(fed) :]:
+            logits = plain.fields(other_suite, plain.logits(model, fed)[-1])
+            values = torch.stack([field.argmax() for field in logits])
+            if mode != "free":
+                values[-1] = vocab.decode(torch.tensor(wanted))[-1]
+            is_item = values[-1] == vocab.item_kind and fed.count(vocab.eos) < 2
+            if wanted >= vocab.first_item:
+                expected.append(values[:-1].tolist() if is_item else [-1] * len(fields))
+            fed.append(wanted if mode == "teacher" else int(vocab.encode(values)))
+
+    tokens = interp.evaluate_tokens(model, batch, mode)
+    predicted = tokens[[f"predicted_{field}" for field in fields]]
+    assert predicted.fillna(-1).to_numpy().tolist() == expected
+    assert predicted.isna().any(axis=None) == (mode == "free")
+    assert tokens["wanted_size"].tolist() == batch.meta["next_size"].dropna().tolist()
+    assert not interp.summarize(tokens)["metric"].str.startswith(("wanted", "predicted")).any()
