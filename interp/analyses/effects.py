@@ -1,31 +1,28 @@
 """What ablating or patching each component does to the answer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 
-from interp.errors import InputError, check_choices
+from interp.analyses.estimates import estimate_rises
+from interp.errors import InputError, check_choice, check_choices
 from interp.evaluation import evaluate, summarize
 from interp.evaluation.decoding import MODES, decode_answers
 from interp.evaluation.intervals import UNBOUNDED
+from interp.evaluation.pairs import LOG_PROBS, PAIR_METRICS, pair_scores
 from interp.evaluation.scores import with_conditions
 from interp.interventions import ablate, patch, patch_path
-from interp.interventions.patching import check_pairs, find_senders
+from interp.interventions.patching import check_pairs, find_receivers, find_senders, patch_note
+from interp.interventions.replacing import chosen_roles
+from interp.limits import check_whole
 from interp.model import Transformer
-from interp.model.sites import SiteNames, components, find_components, find_sites
-from interp.network.loss import is_scored
+from interp.model.sites import Site, SiteNames, components, find_components, find_sites
 from interp.tasks import Batch, Pairs, Roles
 
-_PAIR_METRICS = [
-    "base_accuracy",
-    "source_accuracy",
-    "base_log_prob",
-    "source_log_prob",
-    "log_prob_diff",
-]
+_STEPS = 8
 
 
 def ablation_effects(
@@ -37,51 +34,59 @@ def ablation_effects(
     seed: int = 0,
     **options: Any,
 ) -> pd.DataFrame:
-    """The drop in each score when one head or MLP at a time is ablated, per task and mode.
+    """The drop in each score when one head or MLP at a time is ablated.
 
-    `mean`, `low` and `high` describe the drop, taken row by row, and `baseline` is the score
-    without the ablation. `options` go to `ablate`.
+    Args:
+        model: The model. Interventions that are on stay on.
+        batch: The rows to score.
+        sites: Heads and MLPs. By default, all.
+        mode: One of `evaluate`'s modes, or several.
+        seed: For the ablation and the intervals.
+        **options: Passed to `ablate`.
+
+    Returns:
+        A line per `component`, `task`, `metric` and `mode`. `mean`, `low` and `high` describe the
+        drop, taken row by row, and `baseline` is the score without the ablation.
+
+    Raises:
+        InputError: For an unknown site or mode, or an option that `ablate` refuses.
     """
-    names = [
-        site.name for site in find_components(model, components(model) if sites is None else sites)
-    ]
+    ablated = find_components(model, components(model) if sites is None else sites)
     summaries = []
-    for each_mode in check_choices("mode", mode, MODES):
-        metrics = ["item_accuracy", "label_accuracy", "exact"] + ["log_prob"] * (
-            each_mode == "teacher"
-        )
-        intact = evaluate(model, batch, each_mode)
-        baseline = intact.groupby("task")[metrics].mean().rename_axis(columns="metric").stack()
-        for name in names:
-            with ablate(model, name, seed=seed, **options):
-                drops = evaluate(model, batch, each_mode).assign(component=name)
+    for mode_name in check_choices("mode", mode, MODES):
+        intact = evaluate(model, batch, mode_name)
+        metrics = list(intact.filter(["item_accuracy", "label_accuracy", "exact", "log_prob"]))
+        for site in ablated:
+            with ablate(model, site.name, seed=seed, **options):
+                drops = evaluate(model, batch, mode_name).assign(component=site.name)
             drops[metrics] = intact[metrics].astype(float) - drops[metrics].astype(float)
-            summary = _summarize_changes(drops, metrics, seed)
-            summaries.append(summary.join(baseline.rename("baseline"), on=["task", "metric"]))
+            summaries.append(_summarize_changes(drops, intact, metrics, seed))
     return _labelled(summaries, "drop")
 
 
 def evaluate_pairs(model: Transformer, pairs: Pairs) -> pd.DataFrame:
     """Teacher-force `pairs.base`, and score it against both answers where they differ.
 
-    A line per row, with means over the answer items that differ (NaN if none does). An accuracy
-    needs the whole item and its label, and `log_prob_diff` is the source's less the base's.
+    Args:
+        model: The model, usually under a patch.
+        pairs: From `model.suite.pairs`.
+
+    Returns:
+        A line per row, with means over the answer items that differ, or NaN if none does.
+        `base_accuracy` and `source_accuracy` need the whole item and its label. `log_prob_diff` is
+        `source_log_prob` less `base_log_prob`.
+
+    Raises:
+        InputError: If the pairs are of another suite, or the logits hold NaN.
     """
     check_pairs(model, pairs)
-    vocab, columns = model.suite.vocab, np.empty((len(pairs.base), len(_PAIR_METRICS)))
+    columns = np.empty((len(pairs.base), len(PAIR_METRICS)))
     for answers in decode_answers(model, pairs.base, "teacher"):
-        tokens = pairs.source[answers.rows].tokens
-        both = torch.stack([answers.targets, tokens[:, 1:][is_scored(vocab, tokens)]])
-        differs = (both[0] != both[1]) & (both[0] >= vocab.first_item)
-        right = (vocab.best_values(answers.logits) == vocab.decode(both))[..., :-1].all(-1)
-        log_probs = vocab.log_probs(answers.logits.expand(2, -1, -1), both)[..., :-1].sum(-1)
-        by_token = torch.cat([right, log_probs, log_probs.diff(dim=0)]).T.double()
-        sums = by_token.new_zeros(len(tokens), len(_PAIR_METRICS))
-        sums.index_add_(0, answers.owner[differs], by_token[differs])
-        counts = torch.bincount(answers.owner[differs], minlength=len(tokens))
-        columns[answers.rows] = (sums / counts[:, None]).numpy()
+        base, source = pairs.base[answers.rows].tokens, pairs.source[answers.rows].tokens
+        scores = pair_scores(model.suite.vocab, answers.logits, base, source)
+        columns[answers.rows] = torch.stack(list(scores.values()), dim=1).numpy()
     table = pairs.base.rows.assign(source_task=pairs.source.rows["task"])
-    table[_PAIR_METRICS] = columns
+    table[PAIR_METRICS] = columns
     return with_conditions(table, model, "teacher")
 
 
@@ -92,42 +97,129 @@ def patching_effects(
     *,
     to: SiteNames | None = None,
     role: Roles = None,
+    method: str = "exact",
+    steps: int | None = None,
+    along: str | None = None,
     seed: int = 0,
 ) -> pd.DataFrame:
     """The rise in each of `evaluate_pairs`'s scores when one site at a time is patched.
 
-    With `to`, only the site's direct path to those receivers is patched. The sites default to
-    every head and MLP (that comes before them). `baseline` is the score without patching.
+    docs/interventions.md says how well the estimates rank the exact effects, and at what cost.
+
+    Args:
+        model: The model. Interventions that are on stay on.
+        pairs: From `model.suite.pairs`.
+        sites: What `patch` takes, or with `to`, what `patch_path` takes as senders. By default,
+            every head and MLP, or every sender that comes before a receiver.
+        to: Patch only each site's direct path to these receivers.
+        role: Patch only the positions with this role, or with any of several.
+        method: "exact" runs each patch. "gradient" estimates them all from the slope at the base.
+            "integrated" averages that slope over several points between base and source.
+        steps: For "integrated", the number of points. By default 8.
+        along: For "integrated", what moves from base to source. With "site", the default, each
+            site does in turn, and the estimate tends to the exact effect as `steps` grows. With
+            "input", the embeddings do: all sites share those passes, but it does not tend to it.
+        seed: For the intervals.
+
+    Returns:
+        A line per `component`, `task` and `metric`. `mean`, `low` and `high` describe the rise,
+        taken row by row, and `baseline` is the score without patching. An estimate says that it is
+        one in `effect`, `intervention` and `method`. It has no accuracies, which have no gradient,
+        and its interval covers the choice of sequences but not its own error.
+
+    Raises:
+        InputError: For an unknown site, receiver or method; for `steps` or `along` with another
+            method; if no pair's answers differ; or if no gradient reaches the sites.
+
+    >>> import interp
+    >>> model = interp.constructed_model()
+    >>> pairs = model.suite.pairs(model.suite.sample(4, length=5), "task")
+    >>> effects = interp.patching_effects(model, pairs, "L0H0", method="gradient")
+    >>> set(effects["effect"]), effects["metric"].unique().tolist()
+    ({'estimated rise'}, ['base_log_prob', 'source_log_prob', 'log_prob_diff'])
     """
+    along, steps = _check_method(method, along, steps)
     if to is None:
-        names = [
-            site.name for site in find_sites(model, components(model) if sites is None else sites)
-        ]
+        patched = find_sites(model, components(model) if sites is None else sites)
     else:
-        names = [site.name for site in find_senders(model, sites, to)]
+        patched = find_senders(model, sites, to)
     intact = evaluate_pairs(model, pairs)
     if intact["log_prob_diff"].isna().all():
         raise InputError("The two answers are the same in every pair. Sample longer sequences.")
-    baseline = intact.groupby("task")[_PAIR_METRICS].mean().rename_axis(columns="metric").stack()
 
-    summaries = []
-    for name in names:
+    if method == "exact":
+        metrics, effect = PAIR_METRICS, "rise"
+        rises = _exact_rises(model, pairs, patched, to, role, intact)
+    else:
+        metrics, effect = LOG_PROBS, "estimated rise"
+        rises = _estimated_rises(model, pairs, patched, to, role, intact, along, steps)
+    summaries = [_summarize_changes(table, intact, metrics, seed) for table in rises]
+    return _labelled(summaries, effect).assign(method=method)
+
+
+def _check_method(method: str, along: str | None, steps: int | None) -> tuple[str | None, int]:
+    """The line to integrate along, if any, and the number of points on it."""
+    check_choice("method", method, ["exact", "gradient", "integrated"])
+    if method != "integrated":
+        if steps is not None or along is not None:
+            raise InputError(f"method={method!r} takes no steps or along. Pass 'integrated'.")
+        return None, 1
+    along = "site" if along is None else along
+    check_choice("along", along, ["site", "input"])
+    return along, check_whole("steps", _STEPS if steps is None else steps)
+
+
+def _exact_rises(
+    model: Transformer,
+    pairs: Pairs,
+    sites: Sequence[Site],
+    to: SiteNames | None,
+    role: Roles,
+    intact: pd.DataFrame,
+) -> Iterator[pd.DataFrame]:
+    for site in sites:
         with (
-            patch(model, pairs, name, role=role)
+            patch(model, pairs, site.name, role=role)
             if to is None
-            else patch_path(model, pairs, name, to, role=role)
+            else patch_path(model, pairs, site.name, to, role=role)
         ):
-            changes = evaluate_pairs(model, pairs).assign(component=name)
-        changes[_PAIR_METRICS] -= intact[_PAIR_METRICS]
-        summary = _summarize_changes(changes, _PAIR_METRICS, seed)
-        summaries.append(summary.join(baseline.rename("baseline"), on=["task", "metric"]))
-    return _labelled(summaries, "rise")
+            rises = evaluate_pairs(model, pairs).assign(component=site.name)
+        rises[PAIR_METRICS] -= intact[PAIR_METRICS]
+        yield rises
 
 
-def _summarize_changes(changes: pd.DataFrame, metrics: list[str], seed: int) -> pd.DataFrame:
-    """A change can have either sign, though a sample may show only one."""
+def _estimated_rises(
+    model: Transformer,
+    pairs: Pairs,
+    sites: Sequence[Site],
+    to: SiteNames | None,
+    role: Roles,
+    intact: pd.DataFrame,
+    along: str | None,
+    steps: int,
+) -> Iterator[pd.DataFrame]:
+    estimates = estimate_rises(model, pairs, sites, to, role, along, steps)
+    estimates[:, intact["log_prob_diff"].isna()] = np.nan
+    estimator = f"{steps} gradients along the {along}" if along else "the gradient"
+    roles = chosen_roles(model.suite, role)
+    receivers = [] if to is None else find_receivers(model, to)
+    already_on = [] if model.intervention == "none" else [model.intervention]
+    for site, by_row in zip(sites, estimates, strict=True):
+        # A name of its own, so that `summarize` never pools an estimate with an exact effect.
+        note = f"{patch_note(pairs, [site], roles, receivers)}, estimated from {estimator}"
+        rises = intact.assign(component=site.name, intervention="; ".join([*already_on, note]))
+        rises[LOG_PROBS] = by_row
+        yield rises
+
+
+def _summarize_changes(
+    changes: pd.DataFrame, intact: pd.DataFrame, metrics: list[str], seed: int
+) -> pd.DataFrame:
+    # A change can have either sign, though a sample may show only one.
     bounds = {name: UNBOUNDED if "log_prob" in name else (-1.0, 1.0) for name in metrics}
-    return summarize(changes, ["component", "task"], metrics, bounds=bounds, seed=seed)
+    summary = summarize(changes, ["component", "task"], metrics, bounds=bounds, seed=seed)
+    baseline = intact.groupby("task")[metrics].mean().rename_axis(columns="metric").stack()
+    return summary.join(baseline.rename("baseline"), on=["task", "metric"])
 
 
 def _labelled(summaries: list[pd.DataFrame], effect: str) -> pd.DataFrame:

@@ -42,25 +42,37 @@ from interp.network.points import Edit, attached_edits
 from interp.tasks import PAD, Pairs, Roles
 
 _PATH_EDITS: WeakSet[Edit] = WeakSet()
-_EMBED = Site("embed", "blocks.0.hook_resid_pre")
+EMBED = Site("embed", "blocks.0.hook_resid_pre")
 
 
 def patch(
     model: Transformer, pairs: Pairs, sites: SiteNames, *, role: Roles = None, subspace: Any = None
 ) -> AbstractContextManager[None]:
-    """Patch heads, MLPs, head inputs ("L1H0.q") or whole hooks, everywhere or at `role`.
+    """Put the source's activations in place of the base's.
 
-    With `subspace`, a direction or a [units, rank] matrix of orthonormal columns, only that part
-    is patched. Gradients reach a subspace that requires them. The source is a constant, from a
-    copy of the model without hooks or interventions.
+    The source is a constant, from a copy of the model without hooks or interventions.
+
+    Args:
+        model: The model to patch. Run it on `pairs.base`.
+        pairs: From `model.suite.pairs`.
+        sites: Heads ("L1H0"), MLPs ("L0MLP"), head inputs ("L1H0.q") or hooks' names.
+        role: Patch only the positions with this role, or with any of several.
+        subspace: A direction, or a [width, rank] matrix of orthonormal columns. Only that part is
+            patched. Gradients reach a subspace that requires them.
+
+    Returns:
+        A context manager, within which the patch is on.
+
+    Raises:
+        InputError: For an unknown site or role, or if the model is then run on other rows.
     """
-    found, roles = find_sites(model, sites), chosen_roles(model.suite, role)
-    values = _from_source(unhooked(model), pairs, found)
-    note = f"patch {describe((site.name for site in found), roles)} {_origin(pairs)}"
+    patched, roles = find_sites(model, sites), chosen_roles(model.suite, role)
+    values = from_source(unhooked(model), pairs, patched)
+    note = patch_note(pairs, patched, roles)
     if subspace is None:
-        return editing(model, replacing(found, roles, values), note)
+        return editing(model, replacing(patched, roles, values), note)
     part = Subspace(subspace)
-    edits = replacing(found, roles, part.within(values))
+    edits = replacing(patched, roles, part.within(values))
     return editing(model, edits, lambda: f"{note}, in {part.name()}")
 
 
@@ -74,21 +86,43 @@ def patch_path(
 ) -> AbstractContextManager[None]:
     """Patch only what `senders` pass straight to `receivers`, through no other head or MLP.
 
-    A sender is a head, an MLP or "embed", and `role` chooses its positions. A receiver is a head,
-    one of its inputs ("L1H0.k"), an MLP or "logits". Layer norms on the way are recomputed.
-    The change is measured under the library's other interventions, but without your own hooks.
+    Layer norms on the way are recomputed. The change is measured under the library's other
+    interventions, but without your own hooks.
+
+    Args:
+        model: The model to patch. Run it on `pairs.base`.
+        pairs: From `model.suite.pairs`.
+        senders: Heads, MLPs or "embed".
+        receivers: Heads, their inputs ("L1H0.k"), MLPs or "logits".
+        role: Patch only the senders' positions with this role, or with any of several.
+
+    Returns:
+        A context manager, within which the patch is on.
+
+    Raises:
+        InputError: If a sender comes after every receiver, or another path patch is on.
     """
     clean, roles = model.copy().requires_grad_(False), chosen_roles(model.suite, role)
-    sending, receiving = find_senders(model, senders, receivers), _find_receivers(model, receivers)
-    names = [site.name for site in sending]
-    sent = replacing(sending, roles, _from_source(unhooked(model), pairs, sending))
+    sending, receiving = find_senders(model, senders, receivers), find_receivers(model, receivers)
+    sent = replacing(sending, roles, from_source(unhooked(model), pairs, sending))
+    edits = path_edits(model, clean, [sent], receiving)
+    return editing(model, edits, patch_note(pairs, sending, roles, receiving))
+
+
+def path_edits(
+    model: Transformer,
+    clean: Transformer,
+    sent: Sequence[Mapping[str, Edit]],
+    receivers: Sequence[Site],
+) -> dict[str, Edit]:
+    """Edits that hand `receivers` what the edits in `sent` would pass straight to them."""
     everything = find_components(model, components(model))
-    read = [site.hook for site in receiving]
+    read = [site.hook for site in receivers]
     latest: tuple[Pass | None, Recorded] = (None, {})
 
-    def changes(this: Pass) -> Recorded:
+    def changes(forward_pass: Pass) -> Recorded:
         """How each receiver's input changes when the senders change and all else is frozen."""
-        if this.attention_mask is not None:
+        if forward_pass.attention_mask is not None:
             raise InputError("A path patch cannot follow an attention_mask. Use interp.knock_out.")
         attached = attached_edits(model)
         if len({other.turn for _, other in attached if other.edit in _PATH_EDITS}) > 1:
@@ -99,39 +133,52 @@ def patch_path(
             with ExitStack() as stack:
                 for edits in (*first, *others):
                     stack.enter_context(editing(clean, edits))
-                return trace(clean, this.known_tokens, hooks, this.rows)
+                return trace(clean, forward_pass.known_tokens, hooks, forward_pass.rows)
 
         before = run([*read, *(site.hook for site in everything)])
-        after = run(read, replacing(everything, None, lambda hook, *_: before[hook]), sent)
+        after = run(read, replacing(everything, None, lambda hook, *_: before[hook]), *sent)
         return {hook: after[hook] - before[hook] for hook in read}
 
-    def values(hook: str, activation: Tensor, this: Pass) -> Tensor:
+    def values(hook: str, activation: Tensor, forward_pass: Pass) -> Tensor:
         nonlocal latest
-        if latest[0] is not this:
-            latest = (this, changes(this))
+        if latest[0] is not forward_pass:
+            latest = (forward_pass, changes(forward_pass))
+        change = take(latest[1][hook], np.arange(len(activation)), forward_pass.positions)
         # Added, not put in place, so that a user's hooks upstream still count.
-        return activation + take(latest[1][hook], np.arange(len(activation)), this.positions)
+        return activation + change
 
-    targets = ", ".join(dict.fromkeys(site.name for site in receiving))
-    note = f"patch the path from {describe(names, roles)} to {targets} {_origin(pairs)}"
-    edits = replacing(receiving, None, values)
+    edits = replacing(receivers, None, values)
     _PATH_EDITS.update(edits.values())
-    return editing(model, edits, note)
+    return edits
+
+
+def patch_note(
+    pairs: Pairs,
+    sites: Sequence[Site],
+    roles: Sequence[str] | None,
+    receivers: Sequence[Site] = (),
+) -> str:
+    """What results call a patch of `sites`, or of their paths to `receivers`."""
+    patched = describe((site.name for site in sites), roles)
+    if receivers:
+        targets = ", ".join(dict.fromkeys(site.name for site in receivers))
+        patched = f"the path from {patched} to {targets}"
+    return f"patch {patched} {_origin(pairs)}"
 
 
 def find_senders(model: Transformer, senders: SiteNames | None, receivers: SiteNames) -> list[Site]:
     """The senders named, or all that come before a receiver."""
-    last = max(_find_receivers(model, receivers), key=_depth)
-    known = {site.name: site for site in [_EMBED, *find_components(model, components(model))]}
+    last = max(find_receivers(model, receivers), key=_depth)
+    known = {site.name: site for site in [EMBED, *find_components(model, components(model))]}
     if senders is None:
         return [site for site in known.values() if _depth(site) < _depth(last)]
-    found = [known[name] for name in check_choices("sender", senders, known)]
-    for site in found:
+    named = [known[name] for name in check_choices("sender", senders, known)]
+    for site in named:
         if _depth(site) >= _depth(last):
             raise InputError(
                 f"No path leads from {site.name} to {last.name}. Choose a later receiver."
             )
-    return found
+    return named
 
 
 def check_pairs(model: Transformer, pairs: Pairs) -> None:
@@ -158,27 +205,27 @@ class _Source:
         return self._rows.searchsorted(rows)
 
 
-def _from_source(clean: Transformer, pairs: Pairs, sites: Sequence[Site]) -> Values:
+def from_source(clean: Transformer, pairs: Pairs, sites: Sequence[Site]) -> Values:
+    """The source's activations at `sites`, for whichever rows and positions a pass computes."""
     check_pairs(clean, pairs)
-
     source = _Source(clean, pairs, [site.hook for site in sites])
 
-    def values(hook: str, activation: Tensor, this: Pass) -> Tensor:
-        rows = np.arange(len(activation)) if this.rows is None else this.rows
+    def values(hook: str, activation: Tensor, forward_pass: Pass) -> Tensor:
+        rows = np.arange(len(activation)) if forward_pass.rows is None else forward_pass.rows
         mistake = InputError("While patching, run the model on pairs.base, with its rows in order.")
         if rows.max() >= len(pairs.base):
             raise mistake
         lines = source.lines_of(rows)
         prompts = source.prompts[lines]
-        tokens = _resized(this.known_tokens.cpu(), prompts.shape[1])
+        tokens = _resized(forward_pass.known_tokens.cpu(), prompts.shape[1])
         if not torch.equal(tokens.masked_fill(prompts == PAD, PAD), prompts):
             raise mistake
-        taken = take(positions_first(hook, source.recorded[hook]), lines, this.positions)
+        taken = take(positions_first(hook, source.recorded[hook]), lines, forward_pass.positions)
         if is_attention_map(hook):
             taken = _resized(taken, activation.shape[-1], -torch.inf if "scores" in hook else 0.0)
         # Where generation runs past the source's end, there is nothing to patch in.
         source_sizes = pairs.source.suite.row_size(pairs.source.lengths[rows])
-        beyond = torch.from_numpy(this.positions >= source_sizes[:, None])
+        beyond = torch.from_numpy(forward_pass.positions >= source_sizes[:, None])
         return torch.where(
             beyond[(..., *[None] * (taken.ndim - 2))].to(taken.device), activation, taken
         )
@@ -186,7 +233,7 @@ def _from_source(clean: Transformer, pairs: Pairs, sites: Sequence[Site]) -> Val
     return values
 
 
-def _find_receivers(model: Transformer, receivers: SiteNames) -> list[Site]:
+def find_receivers(model: Transformer, receivers: SiteNames) -> list[Site]:
     last = len(model.blocks) - 1
     known = {"logits": [Site("logits", f"blocks.{last}.hook_resid_post")]}
     for layer in range(last + 1):
@@ -199,7 +246,7 @@ def _find_receivers(model: Transformer, receivers: SiteNames) -> list[Site]:
 
 def _depth(site: Site) -> int:
     """Three steps a layer: heads, the MLP, the stream after them."""
-    if site is _EMBED:
+    if site is EMBED:
         return -1
     return 3 * site.layer + (2 if site.name == "logits" else "mlp" in site.hook)
 

@@ -26,16 +26,16 @@ Values = Callable[[str, Tensor, Pass], Tensor]
 def replacing(
     sites: Sequence[Site], roles: Sequence[str] | None, values: Values
 ) -> dict[str, Edit]:
-    def edit(hook: str, heads: list[int | None], activation: Tensor, this: Pass) -> Tensor:
+    def edit(hook: str, heads: list[int | None], activation: Tensor, forward_pass: Pass) -> Tensor:
         activation = positions_first(hook, activation)
         chosen = torch.ones([1] * activation.ndim, dtype=torch.bool, device=activation.device)
         if None not in heads:
             is_chosen = [head in heads for head in range(activation.shape[2])]
             chosen = chosen & torch.tensor(is_chosen, device=chosen.device)[:, None]
         if roles is not None:
-            chosen = chosen & this.has_role(roles)[(..., *[None] * (activation.ndim - 2))]
-        edited = torch.where(chosen, values(hook, activation, this).to(activation), activation)
-        return positions_first(hook, edited)
+            chosen = chosen & forward_pass.has_role(roles)[(..., *[None] * (activation.ndim - 2))]
+        replacement = values(hook, activation, forward_pass).to(activation)
+        return positions_first(hook, torch.where(chosen, replacement, activation))
 
     return {
         hook: partial(edit, hook, [site.head for site in sites if site.hook == hook])

@@ -1,0 +1,32 @@
+"""Score one pass against the two answers of a pair, at the items where they differ."""
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from interp.network.loss import is_scored
+from interp.tasks.vocabulary import Vocabulary
+
+ACCURACIES = ["base_accuracy", "source_accuracy"]
+LOG_PROBS = ["base_log_prob", "source_log_prob", "log_prob_diff"]
+PAIR_METRICS = ACCURACIES + LOG_PROBS
+
+
+def pair_scores(
+    vocab: Vocabulary,
+    logits: Float[Tensor, "scored d_out"],
+    base: Int[Tensor, "batch pos"],
+    source: Int[Tensor, "batch pos"],
+) -> dict[str, Float[Tensor, " batch"]]:
+    """Each row's means, or NaN if its answers do not differ. The log-probabilities keep a graph."""
+    scored = is_scored(vocab, base)
+    targets = torch.stack([base[:, 1:][scored], source[:, 1:][scored]])
+    differs = (targets[0] != targets[1]) & (targets[0] >= vocab.first_item)
+    owner, targets, logits = scored.nonzero()[differs, 0], targets[:, differs], logits[differs]
+
+    right = (vocab.best_values(logits) == vocab.decode(targets))[..., :-1].all(-1)
+    log_probs = vocab.log_probs(logits.expand(2, -1, -1), targets)[..., :-1].sum(-1)
+    by_token = torch.cat([right, log_probs, log_probs.diff(dim=0)]).double()
+    sums = by_token.new_zeros(len(PAIR_METRICS), len(base)).index_add(1, owner, by_token)
+    means = sums / torch.bincount(owner, minlength=len(base))
+    return dict(zip(PAIR_METRICS, means, strict=True))
