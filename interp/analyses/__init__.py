@@ -7,6 +7,7 @@ from interp.analyses.circuits import Circuit, find_circuit
 from interp.analyses.collecting import collect, collect_many, input_embeddings
 from interp.analyses.comparison import compare_representations
 from interp.analyses.effects import ablation_effects, evaluate_pairs, patching_effects
+from interp.analyses.explaining import explain
 from interp.analyses.fitted import Probe
 from interp.analyses.geometry import (
     group_similarity,
@@ -50,6 +51,7 @@ __all__ = [
     "cross_decode",
     "cross_decoding_matrix",
     "evaluate_pairs",
+    "explain",
     "feature_subspace",
     "find_circuit",
     "fit_probe",
