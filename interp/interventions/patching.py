@@ -235,9 +235,11 @@ def from_source(clean: Transformer, pairs: Pairs, sites: Sequence[Site]) -> Valu
 
 def find_receivers(model: Transformer, receivers: SiteNames) -> list[Site]:
     last = len(model.blocks) - 1
+    # Under pre-norm the final norm comes after this hook, so it too is recomputed.
     known = {"logits": [Site("logits", f"blocks.{last}.hook_resid_post")]}
-    for layer in range(last + 1):
-        known[f"L{layer}MLP"] = [Site(f"L{layer}MLP", f"blocks.{layer}.mlp.hook_pre")]
+    for site in find_components(model, components(model)):
+        if site.head is None:
+            known[site.name] = [Site(site.name, f"blocks.{site.layer}.mlp.hook_pre")]
     for head in heads(model):
         known[head] = find_sites(model, [f"{head}.{part}" for part in "qkv"])
         known |= {site.name: [site] for site in known[head]}

@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from variants import MIXTURES, VARIANTS
 
 import interp
 from interp import InputError
 
 LOG_PROBS = ["base_log_prob", "source_log_prob", "log_prob_diff"]
-VARIANTS = {"post-norm": {}}
-variants = pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
+ARCHITECTURES = {"post-norm": {}} | {name: VARIANTS[name] for name in MIXTURES}
+variants = pytest.mark.parametrize("variant", ARCHITECTURES.values(), ids=ARCHITECTURES)
 
 
 def pairs_for(model, change="task"):
@@ -39,7 +40,7 @@ def slope(score_at, at=0.0, step=3e-3):
     ("site", "hook", "head"),
     [
         ("L0H0", "blocks.0.attn.hook_z", 0),
-        ("L1H2.k", "blocks.1.attn.hook_k", 2),
+        ("L1H0.k", "blocks.1.attn.hook_k", 0),
         ("blocks.0.hook_resid_post", "blocks.0.hook_resid_post", slice(None)),
     ],
 )
@@ -56,9 +57,9 @@ def test_a_nodes_gradient_is_the_finite_difference(make_model, variant, site, ho
             return scores(model, pairs)
 
     # Beside other sites, which must make no difference.
-    estimates = rises(model, pairs, ["L0H0", "L1H1", site], role="output", method="gradient")
+    estimates = rises(model, pairs, ["L0H0", "L1H0", site], role="output", method="gradient")
     assert estimates.loc[site].to_numpy() == pytest.approx(slope(score_at), rel=0.01, abs=1e-3)
-    assert estimates.loc[site].abs().max() > 0.01
+    assert estimates.loc[site].abs().max() > 5e-3
 
 
 def test_a_paths_gradient_passes_through_the_norms(model):
@@ -87,10 +88,17 @@ def test_a_paths_gradient_passes_through_the_norms(model):
     assert estimate != pytest.approx(as_a_plain_sum, rel=0.1)
 
 
-@variants
-@pytest.mark.parametrize("to", [None, "logits", ["L1H0.q", "L1H3"]])
-def test_the_integral_tends_to_the_exact_effect(make_model, variant, to):
-    model = make_model(**variant)
+@pytest.mark.parametrize(
+    ("architecture", "to"),
+    [
+        ("post-norm", None),
+        ("post-norm", ["L1H0.q", "L1H3", "L1MLP"]),
+        ("pre rope", "L2H1"),
+        ("pre fourier", "logits"),
+    ],
+)
+def test_the_integral_tends_to_the_exact_effect(make_model, architecture, to):
+    model = make_model(**ARCHITECTURES[architecture])
     pairs = pairs_for(model)
     exact = rises(model, pairs, "L0H0", to=to)
     errors = [

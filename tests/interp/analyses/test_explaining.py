@@ -5,11 +5,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from variants import MIXTURES, VARIANTS
 
 import interp
 from interp import InputError
 
-VARIANTS = {"post-norm": {}}
+ARCHITECTURES = {"post-norm": {}} | {name: VARIANTS[name] for name in MIXTURES}
 
 
 @pytest.fixture
@@ -123,7 +124,7 @@ def test_under_an_intervention_the_head_that_it_harms_is_named(known, rows, inte
     assert tokens["label_accuracy"][3, explanation.step] == 1
 
 
-@pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
+@pytest.mark.parametrize("variant", ARCHITECTURES.values(), ids=ARCHITECTURES)
 def test_the_tables_agree_with_plain_hooks(make_model, other_suite, variant):
     model = make_model(other_suite, **{"heads": (1, 2)} | variant).requires_grad_(False)
     batch, vocab = model.suite.sample(2, (4, 6), seed=1), model.suite.vocab

@@ -1,6 +1,7 @@
 import pandas as pd
 import pytest
 import torch
+from variants import MIXTURES, VARIANTS
 
 import interp
 from interp import InputError
@@ -128,3 +129,41 @@ def test_mistakes_are_named(model, pairs):
         interp.patch_path(model, pairs, "L1H0", "L0MLP")
     with pytest.raises(InputError, match="switched off"):
         interp.patch(model, pairs, "blocks.1.attn.hook_result")
+
+
+@pytest.mark.parametrize("name", [*MIXTURES, "attention only"])
+def test_a_variants_path_to_the_logits_freezes_everything_between(make_model, name):
+    model = make_model(**VARIANTS[name])
+    pairs = model.suite.pairs(model.suite.sample(1, 4), "color")
+    base, source = (model.run_with_cache(batch)[1] for batch in (pairs.base, pairs.source))
+
+    def hold(activation, hook):
+        held = base[hook.name].clone()
+        if hook.name == "blocks.0.attn.hook_z":
+            held[:, :, 0] = source[hook.name][:, :, 0]
+        return held
+
+    writers = [(hook, hold) for hook in base if hook.endswith(("hook_z", "hook_mlp_out"))]
+    expected = model.run_with_hooks(pairs.base, fwd_hooks=writers)
+    with interp.patch_path(model, pairs, "L0H0", "logits"):
+        assert_same_where_real(model(pairs.base), expected, pairs.base)
+    assert not torch.allclose(model(pairs.base), expected, atol=1e-3)
+
+
+def test_a_pre_norm_path_to_a_key_passes_the_norm_and_the_rotation(make_model):
+    model = make_model(**VARIANTS["pre rope"])
+    pairs = model.suite.pairs(model.suite.sample(1, 4), "color")
+    base, source = (model.run_with_cache(batch)[1] for batch in (pairs.base, pairs.source))
+    change = (source["z", 0] - base["z", 0])[:, :, 1] @ model.blocks[0].attn.W_O[1]
+
+    def receive(keys, hook):
+        keys[:, :, 0] += change
+
+    split = model.copy()
+    split.set_use_split_qkv_input(True)
+    expected = split.run_with_hooks(pairs.base, fwd_hooks=[("blocks.2.hook_k_input", receive)])
+    with interp.patch_path(model, pairs, "L0H1", "L2H0.k"):
+        assert_same_where_real(model(pairs.base), expected, pairs.base)
+    assert not torch.allclose(model(pairs.base), expected, atol=1e-3)
+    with pytest.raises(InputError, match="Unknown receiver 'L1MLP'"):
+        interp.patch_path(model, pairs, "L0H1", "L1MLP")
