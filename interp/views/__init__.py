@@ -9,14 +9,18 @@ from interp.views.heatmaps import (
     plot_task_similarity,
 )
 from interp.views.maps import plot_attention
+from interp.views.pages import View
 from interp.views.probes import plot_cross_decoding, plot_probes
 from interp.views.representations import plot_label_modes, plot_label_order, plot_projection
 from interp.views.summaries import plot_group_similarity, plot_logit_lens, plot_summary
+from interp.views.tokens import TokenView, view_tokens
 from interp.views.variance import plot_partition
 from interp.views.weights import plot_attention_tables
 
 __all__ = [
     "AttentionView",
+    "TokenView",
+    "View",
     "plot_attention",
     "plot_attention_tables",
     "plot_attribution",
@@ -35,4 +39,5 @@ __all__ = [
     "plot_summary",
     "plot_task_similarity",
     "view_attention",
+    "view_tokens",
 ]

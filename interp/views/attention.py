@@ -1,39 +1,55 @@
-"""Attention, as a figure and as circuitsvis's interactive view."""
+"""Attention in circuitsvis: every head of one condition, or two conditions and their difference."""
 
-from __future__ import annotations
-
-import html
 from dataclasses import dataclass
-from functools import cache
-from importlib import resources
-from pathlib import Path
+
+import numpy as np
+import pandas as pd
 
 from interp.analyses import AttentionMaps, attention_maps
-from interp.errors import InputError
-from interp.files import PathLike, write_atomically
+from interp.errors import check_type
 from interp.model import Transformer
 from interp.model.sites import SiteNames
 from interp.tasks import Batch
 from interp.tasks.text import parse_prompt
-from interp.views.html import render
+from interp.views.conditions import condition_names, lined_up
+from interp.views.pages import View, circuitsvis_bundle
+
+__all__ = ["AttentionView", "circuitsvis_bundle", "view_attention"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class AttentionView:
-    """circuitsvis's view of some heads. It needs no network, saved or in a notebook."""
+class AttentionView(View):
+    """circuitsvis's views of some heads. They need no network, saved or in a notebook.
+
+    Attributes:
+        maps: The attention that is shown.
+        against: Another condition's, with the same heads and order of tokens, or None.
+    """
+
+    title = "Attention heads"
+    template = "attention_view.html"
 
     maps: AttentionMaps
+    against: AttentionMaps | None = None
 
-    def save(self, path: PathLike) -> Path:
-        return write_atomically(path, self.page())
+    def __post_init__(self) -> None:
+        if self.against is not None:
+            object.__setattr__(self, "against", lined_up(self.against, self.maps))
 
-    def page(self) -> str:
-        return render("heads.html", view=self, bundle=circuitsvis_bundle())
+    @property
+    def table(self) -> pd.DataFrame:
+        """`maps.table`. A comparison adds `against`, and the `difference` from that."""
+        table = self.maps.table
+        if self.against is None:
+            return table
+        against = self.against.patterns.ravel()
+        return table.assign(against=against, difference=table["attention"] - against)
 
     @property
     def props(self) -> dict[str, object]:
+        """What circuitsvis's `AttentionHeads` takes."""
         return {
-            "attention": self.maps.patterns.astype(float).round(4).tolist(),
+            "attention": _rounded(self.maps.patterns),
             # circuitsvis drops the spaces in a token.
             "tokens": [token.replace(" ", "·") for token in self.maps.tokens],
             "attentionHeadNames": self.maps.heads,
@@ -41,13 +57,24 @@ class AttentionView:
             "maskUpperTri": self.maps.order == "input",
         }
 
-    def __repr__(self) -> str:
-        return f"AttentionView({', '.join(self.maps.heads)}; {len(self.maps.tokens)} tokens)"
+    @property
+    def comparison(self) -> dict[str, object] | None:
+        """For the page: the conditions' names, the other condition, and the difference."""
+        if self.against is None:
+            return None
+        difference = self.maps.patterns - self.against.patterns
+        return {
+            "names": condition_names(self.maps, self.against),
+            "against": _rounded(self.against.patterns),
+            "difference": _rounded(difference),
+            "largest": _rounded(np.abs(difference).max(axis=(1, 2))),
+        }
 
-    def _repr_html_(self) -> str:
-        # A frame of its own keeps the script away from the notebook's page.
-        size = "width: 100%; height: 1100px; border: 0"
-        return f'<iframe srcdoc="{html.escape(self.page())}" style="{size}"></iframe>'
+    def __repr__(self) -> str:
+        about = f"{', '.join(self.maps.heads)}; {len(self.maps.tokens)} tokens"
+        if self.against is not None:
+            about += "; {} against {}".format(*condition_names(self.maps, self.against))
+        return f"AttentionView({about})"
 
 
 def view_attention(
@@ -57,19 +84,40 @@ def view_attention(
     *,
     order: str = "input",
     heads: SiteNames | None = None,
+    against: AttentionMaps | AttentionView | None = None,
 ) -> AttentionView:
-    """All heads of all layers on one row, or on text such as "copy: red circle solid, ...".
+    """Heads' attention on one row, as maps and as tokens to hover over.
 
-    The true answer follows the prompt. `order="output"` puts the input items in answer order.
+    Args:
+        model: The model, under any intervention that is active.
+        batch: A batch, or text such as "copy: red circle solid, ...". The true answer follows it.
+        row: Which row of the batch.
+        order: "output" puts the input items in the order of the answer.
+        heads: By default all, or all that `against` has.
+        against: `attention_maps` or a view of the same tokens, in either order, from another
+            condition or model. The two are shown side by side, with this one less `against`.
+
+    Returns:
+        A view that shows in a notebook, and has `save(path)` and `table`.
+
+    Raises:
+        InputError: For an unknown row or head, or if `against` is of other tokens or lacks a head.
+
+    >>> import interp
+    >>> model = interp.load("six-task")
+    >>> batch = model.suite.sample(1, 5, task="copy")
+    >>> intact = interp.attention_maps(model, batch, heads="L1H0")
+    >>> with interp.ablate(model, "L0H0"):
+    ...     interp.view_attention(model, batch, against=intact)
+    AttentionView(L1H0; 14 tokens; zero ablation of L0H0 against no intervention)
     """
+    other = against.maps if isinstance(against, AttentionView) else against
+    if other is not None:
+        check_type(other, AttentionMaps, "against= what interp.attention_maps returned")
+        heads = other.heads if heads is None else heads
     batch = parse_prompt(model.suite, batch) if isinstance(batch, str) else batch
-    return AttentionView(attention_maps(model, batch, row, order=order, heads=heads))
+    return AttentionView(attention_maps(model, batch, row, order=order, heads=heads), other)
 
 
-@cache
-def circuitsvis_bundle() -> str:
-    """The script that circuitsvis's `local_src` inlines, safe inside a script element."""
-    bundle = resources.files("circuitsvis").joinpath("dist/cdn/iife.js")
-    if not bundle.is_file():
-        raise InputError("This circuitsvis has no bundled script. Reinstall it.")
-    return bundle.read_text(encoding="utf-8").replace("</script", r"<\/script")
+def _rounded(values: np.ndarray) -> list:
+    return values.astype(float).round(4).tolist()
