@@ -107,7 +107,7 @@ class _PartialPatches:
             route = choose_route(model, "score")
             logits = answer_logits(model, route, tokens.to(model.cfg.device), rows).float().cpu()
 
-        scores = pair_scores(model.suite.vocab, logits, tokens, self.pairs.source[rows].tokens)
+        scores = pair_scores(model, logits, tokens, self.pairs.source[rows].tokens)
         of_base, of_source = (_gradient(scores[name], amounts) for name in LOG_PROBS[:2])
         return torch.stack([of_base, of_source, of_source - of_base], dim=-1)
 

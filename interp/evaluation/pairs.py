@@ -4,8 +4,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.evaluation.scores import item_fields
+from interp.model import Transformer
 from interp.network.loss import is_scored
-from interp.tasks.vocabulary import Vocabulary
 
 ACCURACIES = ["base_accuracy", "source_accuracy"]
 LOG_PROBS = ["base_log_prob", "source_log_prob", "log_prob_diff"]
@@ -13,19 +14,21 @@ PAIR_METRICS = ACCURACIES + LOG_PROBS
 
 
 def pair_scores(
-    vocab: Vocabulary,
+    model: Transformer,
     logits: Float[Tensor, "scored d_out"],
     base: Int[Tensor, "batch pos"],
     source: Int[Tensor, "batch pos"],
 ) -> dict[str, Float[Tensor, " batch"]]:
     """Each row's means, or NaN if its answers do not differ. The log-probabilities keep a graph."""
+    vocab, fields = model.suite.vocab, slice(len(item_fields(model)))
     scored = is_scored(vocab, base)
     targets = torch.stack([base[:, 1:][scored], source[:, 1:][scored]])
-    differs = (targets[0] != targets[1]) & (targets[0] >= vocab.first_item)
+    values = vocab.decode(targets)[..., fields]
+    differs = (values[0] != values[1]).any(1)
     owner, targets, logits = scored.nonzero()[differs, 0], targets[:, differs], logits[differs]
 
-    right = (vocab.best_values(logits) == vocab.decode(targets))[..., :-1].all(-1)
-    log_probs = vocab.log_probs(logits.expand(2, -1, -1), targets)[..., :-1].sum(-1)
+    right = (vocab.best_values(logits)[:, fields] == values[:, differs]).all(-1)
+    log_probs = vocab.log_probs(logits.expand(2, -1, -1), targets)[..., fields].sum(-1)
     by_token = torch.cat([right, log_probs, log_probs.diff(dim=0)]).double()
     sums = by_token.new_zeros(len(PAIR_METRICS), len(base)).index_add(1, owner, by_token)
     means = sums / torch.bincount(owner, minlength=len(base))

@@ -27,7 +27,8 @@ def evaluate(model: Transformer, batch: Batch, mode: str = "teacher") -> pd.Data
 
     Returns:
         A line per row: its `sequence`, `task` and `length`, its scores, and the `mode` and
-        `intervention` that it was measured under.
+        `intervention` that it was measured under. For a model without labels, `label_accuracy` is
+        NaN, and no other score counts the label.
 
     Raises:
         InputError: For an unknown mode, a batch of another suite, or logits that hold NaN.
@@ -45,8 +46,9 @@ def evaluate_tokens(model: Transformer, batch: Batch, mode: str = "teacher") -> 
 
     Returns:
         A line per answer item: its `row`, its `step` in the answer from 0, and `evaluate`'s scores
-        for items. Each feature and the label also have a `wanted_` and a `predicted_` column, with
-        integers as in `batch.meta`. Under "free", a prediction is NA where the model gave no item.
+        for items. Each feature has a `wanted_` and a `predicted_` column, with integers as in
+        `batch.meta`, and so has the label if the model has labels. Under "free", a prediction is NA
+        where the model gave no item.
 
     Raises:
         InputError: For an unknown mode, a batch of another suite, or logits that hold NaN.
@@ -64,7 +66,8 @@ def evaluate_tokens(model: Transformer, batch: Batch, mode: str = "teacher") -> 
 
 def item_fields(model: Transformer) -> list[str]:
     """What the model must get right in an answer item. They come first among a token's fields."""
-    return [*model.suite.feature_names, "label"]
+    features = model.suite.feature_names
+    return [*features, "label"] if model.architecture.has_labels else features
 
 
 def row_table(
@@ -72,7 +75,7 @@ def row_table(
 ) -> pd.DataFrame:
     columns: dict[str, np.ndarray] = {}
     for answers in decoded:
-        for name, scores in _row_scores(model.suite.vocab, answers, mode).items():
+        for name, scores in _row_scores(model, answers, mode).items():
             if name not in columns:
                 columns[name] = np.empty(len(batch), scores.numpy().dtype)
             columns[name][answers.rows] = scores.numpy()
@@ -85,8 +88,8 @@ def token_table(
     vocab, parts = model.suite.vocab, []
     for answers in decoded:
         is_item = answers.targets >= vocab.first_item
-        values = _values(vocab, answers, mode)
-        columns = _item_scores(vocab, answers, mode) | values
+        values = _values(model, answers, mode)
+        columns = _item_scores(model, answers, mode) | values
         columns["row"] = torch.tensor(answers.rows)[answers.owner]
         parts.append(pd.DataFrame({name: columns[name][is_item].numpy() for name in columns}))
     table = pd.concat(parts).sort_values("row", kind="stable").set_index("row")
@@ -114,8 +117,9 @@ def _fields_right(vocab: Vocabulary, answers: Answers) -> Bool[Tensor, "token fi
     return emitted & (vocab.best_values(answers.logits) == vocab.decode(answers.targets))
 
 
-def _values(vocab: Vocabulary, answers: Answers, mode: str) -> Columns:
+def _values(model: Transformer, answers: Answers, mode: str) -> Columns:
     """Each token's wanted and predicted value in each field of an item."""
+    vocab = model.suite.vocab
     wanted, predicted = vocab.decode(answers.targets), vocab.best_values(answers.logits)
     if mode == "free":
         has_stopped = answers.logits[:, 0].isnan()
@@ -123,35 +127,40 @@ def _values(vocab: Vocabulary, answers: Answers, mode: str) -> Columns:
     return {
         f"{side}_{field}": values[:, index]
         for side, values in {"wanted": wanted, "predicted": predicted}.items()
-        for index, field in enumerate(list(vocab.fields)[:-1])
+        for index, field in enumerate(item_fields(model))
     }
 
 
-def _item_scores(vocab: Vocabulary, answers: Answers, mode: str) -> Columns:
+def _item_scores(model: Transformer, answers: Answers, mode: str) -> Columns:
     """Scores per token. They mean something only where the target is an item."""
+    vocab = model.suite.vocab
     right = _fields_right(vocab, answers)
     if mode == "free":
         right = right & right[:, -1:]
     right = right.double()
+    if not model.architecture.has_labels:
+        right[:, -2] = torch.nan
     scores = {"item_accuracy": right[:, :-2].mean(1), "label_accuracy": right[:, -2]}
     scores |= {f"{feature.name}_accuracy": right[:, i] for i, feature in enumerate(vocab.features)}
     if mode == "teacher":
-        scores["log_prob"] = (
-            vocab.log_probs(answers.logits, answers.targets)[:, :-1].sum(1).double()
-        )
+        log_probs = vocab.log_probs(answers.logits, answers.targets)
+        scores["log_prob"] = log_probs[:, : len(item_fields(model))].sum(1).double()
     return scores
 
 
-def _row_scores(vocab: Vocabulary, answers: Answers, mode: str) -> Columns:
+def _row_scores(model: Transformer, answers: Answers, mode: str) -> Columns:
+    vocab = model.suite.vocab
     is_item, is_eos = answers.targets >= vocab.first_item, answers.targets == vocab.eos
 
     def total(values: Tensor) -> Tensor:
         return torch.bincount(answers.owner, values.double(), len(answers.rows))
 
-    items = _item_scores(vocab, answers, mode)
-    means = {name: total(each.where(is_item, 0)) / total(is_item) for name, each in items.items()}
+    items = _item_scores(model, answers, mode)
+    means = {name: total(items[name].where(is_item, 0)) / total(is_item) for name in items}
     kind_right = _fields_right(vocab, answers)[:, -1]
-    exact = (means["item_accuracy"] == 1) & (means["label_accuracy"] == 1)
+    exact = means["item_accuracy"] == 1
+    if model.architecture.has_labels:
+        exact &= means["label_accuracy"] == 1
     # The paper's decoder knows that the last step is no item, so "item" cannot win there.
     special = vocab.split(answers.logits[is_eos])["kind"][:, : vocab.item_kind]
     paper_eos = (special.argmax(1) == vocab.eos_kind) & ~special[:, 0].isnan()
