@@ -25,6 +25,7 @@ Seed = Annotated[int, Option(help="The seed of every sample.")]
 Device = Annotated[str, Option(help="A torch device, such as cpu or cuda.")]
 Only = Annotated[list[str] | None, Option(help="Run only this experiment. May be repeated.")]
 Runs = Annotated[Path | None, Option(help="A sweep's folder. [default: the shipped runs]")]
+StartFrom = Annotated[str | None, Option(help=f"Fine-tune this model. {_MODEL_HELP}")]
 Tasks = Annotated[list[str] | None, Option("--task", help="Only this task. May be repeated.")]
 
 
@@ -56,6 +57,7 @@ def train(
         int | None, Option(help="Seeds the weights and the batches. [default: 0]")
     ] = None,
     steps: Annotated[int | None, Option(help="In place of the recipe's steps.")] = None,
+    start_from: StartFrom = None,
     out: Annotated[
         Path | None, Option(help="The run folder. [default: runs/NAME-RECIPE-SEED]")
     ] = None,
@@ -74,7 +76,7 @@ def train(
     import pandas as pd
 
     import training
-    from experiments.commands import parse_spacing
+    from experiments.options import parse_spacing
     from interp import InputError
     from interp.files import as_path
     from interp.model.storage import read_record
@@ -83,7 +85,9 @@ def train(
     if preset and config:
         raise InputError('Pass --preset or --config, not both. A file can say preset = "NAME".')
     out = out and as_path(out)
-    settled = resolve_config(config or preset, recipe, seed, steps, out if resume else None)
+    settled = resolve_config(
+        config or preset, recipe, seed, steps, out if resume else None, start_from
+    )
     out = out or Path("runs") / settled.run_name
     training.train(
         settled,
@@ -117,6 +121,14 @@ def sweep(
     seeds: Annotated[str, Option(help="Such as 0, 0-3 or 1,5.")] = "0-3",
     recipe: Annotated[str | None, Option(help=_RECIPE_HELP)] = None,
     steps: Annotated[int | None, Option(help="In place of the recipe's steps.")] = None,
+    start_from: StartFrom = None,
+    grid: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KEY=VALUES",
+            help="Such as learning_rate=1e-3,3e-3 or 'heads=[1,4],[2,2]'. May be repeated.",
+        ),
+    ] = None,
     out: Annotated[Path, Option(help="Gets a folder for each run.")] = Path("runs/sweep"),
     processes: Annotated[int | None, Option(help="Runs at once. [default: one a core]")] = None,
     scheduler: Annotated[str | None, Option(help="Run on this Dask scheduler.")] = None,
@@ -124,16 +136,18 @@ def sweep(
     device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
-    """Train presets x seeds. Run it again to skip finished runs and resume the rest."""
+    """Train presets x grid x seeds. Run it again to skip finished runs and resume the rest."""
     import training
-    from experiments.commands import parse_seeds
+    from experiments.options import parse_grid, parse_seeds
 
     outcomes = training.sweep(
         [*(preset or []), *(config or [])],
         parse_seeds(seeds),
         out,
+        grid=parse_grid(grid or []),
         recipe=recipe,
         steps=steps,
+        start_from=start_from,
         processes=processes,
         scheduler=scheduler,
         keep_weights=weights,
@@ -250,6 +264,9 @@ def report(
     processes: Annotated[
         int | None, Option(help="Experiments at once. [default: one a core, up to 4]")
     ] = None,
+    full: Annotated[
+        bool, Option("--full", help="Also run the slow parts, and use larger samples.")
+    ] = False,
 ) -> None:
     """Test the paper's claims, and write them with their figures as one offline page."""
     from experiments.report import built_in, run_with_progress
@@ -257,7 +274,9 @@ def report(
     name = Path(model).resolve().name if model else "other" if runs or only else "main"
     out = out or Path("reports", name)
     found = built_in(model, runs)
-    print(run_with_progress(found, only or [], model, runs, out, seed, processes=processes))
+    print(
+        run_with_progress(found, only or [], model, runs, out, seed, processes=processes, full=full)
+    )
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """The tables that the command line prints."""
 
 import itertools
-import re
 from collections.abc import Sequence
 from functools import partial
 
@@ -9,17 +8,14 @@ import pandas as pd
 
 import interp
 import training
+from experiments.options import parse_range
 from interp.errors import InputError, check_choice, check_choices
 from interp.evaluation.decoding import MODES
-from interp.limits import check_size
 from interp.model.storage import find_run, read_record
 from interp.tasks import PAD
 from interp.tasks.text import parse_prompt, token_names
 from training.config import stored_config
 from training.measures import HELD_OUT_SCORES, row_scores
-from training.snapshots import Spacing, check_spacing
-
-_MOST_SEEDS = 100_000
 
 
 def evaluate(
@@ -37,7 +33,7 @@ def evaluate(
     check_choice("grouping", by, ["task", "length", "step"])
     model = interp.load(name, device)
     low, high = model.suite.length_range(
-        _parse_range("--length", length) if length else _scored_lengths(name, split)
+        parse_range("--length", length) if length else _scored_lengths(name, split)
     )
     batch = model.suite.sample(
         sequences, (low, high), seed=seed, task=tasks, even_lengths=True, split=split
@@ -78,29 +74,6 @@ def presets() -> pd.DataFrame:
         | config.architecture.model_dump(mode="json", include={"heads", "d_model", "encoding"})
         for config in configs
     )
-
-
-def parse_seeds(text: str) -> list[int]:
-    seeds: list[int] = []
-    for part in text.split(","):
-        low, high = _parse_range("--seeds", part)
-        check_size("The seeds", high - low + 1, _MOST_SEEDS, "Sweep them in parts.")
-        seeds += range(low, high + 1)
-    return seeds
-
-
-def parse_spacing(text: str | None) -> Spacing | None:
-    is_number = text is not None and re.fullmatch(r"\s*[+-]?[0-9]{1,18}\s*", text)
-    return check_spacing(int(text) if text and is_number else text)
-
-
-def _parse_range(option: str, text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", text)):
-        raise InputError(f"{option} takes a number or a range such as 3-7, not {text!r}.")
-    low, high = int(match[1]), int(match[2] or match[1])
-    if low > high:
-        raise InputError(f"{option} {text} is an empty range. Write it as {high}-{low}.")
-    return low, high
 
 
 def _scored_lengths(name: str, split: str) -> tuple[int, int]:

@@ -21,11 +21,12 @@ from interp.model.storage import (
     read_record,
 )
 from training.conditions import check_same_interventions, current_conditions, resumed_conditions
-from training.config import Config, Source, is_file_name, preset, read_config, stored_config
-from training.folder import awaits_scoring, existing_run, is_finished
+from training.config import Config, ConfigFile, Source, is_file_name, preset, stored_config
+from training.folder import awaits_scoring, existing_run, holds_weights, is_finished
 from training.loop import Run
 from training.recipes import RECIPES, Recipe, named_recipe
 from training.snapshots import Spacing
+from training.start import StartSource, carry_over, warn_of_surprises
 
 
 def train(
@@ -34,6 +35,7 @@ def train(
     recipe: str | Recipe | None = None,
     seed: int | None = None,
     steps: int | None = None,
+    start_from: StartSource | None = None,
     out: PathLike | None = None,
     resume: bool = False,
     device: str | torch.device | None = None,
@@ -44,24 +46,56 @@ def train(
     progress: bool = True,
     command: str | None = None,
 ) -> interp.Transformer:
-    """Train a preset, a `Config` or a TOML file, and return the model in eval mode.
+    """Train a model, or fine-tune one.
 
-    `recipe`, `seed` and `steps` replace the configuration's own. With `out` the run is written to
-    that folder, and `resume` continues what is there, with the threads, frozen weights and
-    interventions that it began with.
-    `snapshot_every` is a number of steps, or "log" for ten snapshots a decade.
-    After `pause_after` seconds it writes a checkpoint and raises `Paused`.
-    `model` is trained in place of a new one, with any hooks and changes that it has.
-    `command` is recorded.
+    Args:
+        config: A preset's name, a `Config` or a TOML file. By default "six-task", or else what
+            `start_from` or the resumed run has.
+        recipe: In place of the configuration's.
+        seed: In place of the configuration's.
+        steps: In place of the recipe's.
+        start_from: A shipped model's name, a run folder or a model, whose weights the run begins
+            with. It is left unchanged. Tasks are matched by name, and the weights of new ones are
+            drawn from the seed. Weights that are frozen in it stay so.
+        out: The run folder. Without one, nothing is written or scored.
+        resume: Continue the run in `out`, with the threads and frozen weights that it began with.
+        device: Where to train. By default the CPU.
+        threads: CPU threads. By default torch's.
+        snapshot_every: Keep a loadable model every so many steps, or with "log" at ten steps a
+            decade. See `interp.over_training`.
+        pause_after: Seconds after which to write a checkpoint and raise `Paused`.
+        model: Is itself trained in place of a new model, with any hooks and changes that it has.
+        progress: Show a bar.
+        command: Is recorded as what made the run.
+
+    Returns:
+        The trained model, in eval mode.
+
+    Raises:
+        InputError: If the configuration, the start or the model do not fit each other, or `out`
+            holds something else.
+        DivergedError: If the loss stops being finite.
+        Paused: After `pause_after` seconds.
     """
     folder = None if out is None else as_path(out)
     if folder is None and (resume or snapshot_every or pause_after is not None):
         raise InputError("Resuming, pausing and snapshots need a run folder. Pass out=.")
-    config = resolve_config(config, recipe, seed, steps, folder if resume else None)
-    model_was_given, model = model is not None, _model_for(config, model)
+    config = resolve_config(config, recipe, seed, steps, folder if resume else None, start_from)
+    model_was_given = model is not None
+    if model is None:
+        model = _new_model(config, is_under_way=bool(resume and folder and holds_weights(folder)))
+    else:
+        _check_given_model(config, model)
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise InputError(
+            "Every weight of this model is frozen, so there is nothing to train. "
+            "Call requires_grad_(True) on the parts that should learn."
+        )
     if folder:
         check_storable(model)
-    conditions = current_conditions(config, model, device or "cpu", threads, snapshot_every)
+    conditions = current_conditions(
+        config, model, model_was_given, device or "cpu", threads, snapshot_every
+    )
     if folder and not (resume and (folder / RECORD).exists()):
         existing_run(folder, config, resume)  # before the lock adds a file to someone's folder
 
@@ -77,7 +111,9 @@ def train(
         stored = config.model_dump(mode="json", exclude={"suite", "architecture"})
         if folder and record:
             conditions = resumed_conditions(folder, record, conditions, model, device is not None)
-            stored, command = stored | {"name": record["training"]["name"]}, record["command"]
+            names = [key for key in ("name", "start_from") if key in stored]
+            stored |= {key: record["training"][key] for key in names}
+            command = record["command"]
         details: Record = {"training": stored, "conditions": conditions, "command": command}
 
         stack.enter_context(_threads(conditions["threads"]))
@@ -102,16 +138,10 @@ def resolve_config(
     seed: int | None = None,
     steps: int | None = None,
     resumed: Path | None = None,
+    start_from: StartSource | None = None,
 ) -> Config:
-    if is_file_name(config):
-        config = read_config(config)
-    if config is None and resumed:
-        if not (resumed / RECORD).is_file():
-            raise InputError(f"{resumed} holds no run to resume. Name a preset or a configuration.")
-        config = stored_config(read_record(resumed))
-    is_preset = not isinstance(config, Config)
-    if not isinstance(config, Config):
-        config = preset("six-task" if config is None else str(config))
+    is_preset = not (isinstance(config, Config) or is_file_name(config) or (resumed and not config))
+    config = _base_config(config, resumed, start_from)
     # Naming the recipe that it already has keeps the configuration's changes to that recipe.
     if recipe not in (None, config.recipe.name):
         if isinstance(recipe, str) and not is_preset:
@@ -119,6 +149,27 @@ def resolve_config(
         config = config.replace(recipe=recipe)
     config = config if seed is None else config.replace(seed=seed)
     return config if steps is None else config.replace(recipe=config.recipe.replace(steps=steps))
+
+
+def _base_config(
+    source: Source | None, resumed: Path | None, start_from: StartSource | None
+) -> Config:
+    if is_file_name(source):
+        return ConfigFile(source).single(start_from)
+    if source is None and resumed:
+        if not (resumed / RECORD).is_file():
+            raise InputError(f"{resumed} holds no run to resume. Name a preset or a configuration.")
+        source = stored_config(read_record(resumed))
+    if isinstance(source, Config):
+        return source if start_from is None else source.replace(start_from=start_from)
+    if start_from is None:
+        return preset("six-task" if source is None else str(source))
+
+    # The preset's name would pass the run off as one of the preset's own seeds.
+    config = (Config() if source is None else preset(str(source))).replace(start_from=start_from)
+    assert config.start_from is not None
+    name = f"from-{Path(config.start_from.source).resolve().name}"
+    return config.replace(name=name if source is None else f"{source}-{name}")
 
 
 def _check_nothing_is_lost(config: Config, replacement: str) -> None:
@@ -131,10 +182,22 @@ def _check_nothing_is_lost(config: Config, replacement: str) -> None:
         )
 
 
-def _model_for(config: Config, given: interp.Transformer | None) -> interp.Transformer:
-    if given is None:
-        with torch.inference_mode(False):
-            return interp.Transformer(*config.built, config.seed)
+@torch.inference_mode(False)
+def _new_model(config: Config, is_under_way: bool) -> interp.Transformer:
+    """A run that is under way has its own weights, so it needs no start that is not at hand."""
+    model, start = interp.Transformer(*config.built, config.seed), config.start_from
+    if start and not start.model and not is_under_way:
+        start = config.replace(start_from=start.reread()).start_from  # which checks that it fits
+    if start and start.model:
+        carry_over(start.model, model)
+        if not is_under_way:
+            warn_of_surprises(start.model, model)
+    return model
+
+
+def _check_given_model(config: Config, given: interp.Transformer) -> None:
+    if config.start_from:
+        raise InputError("Pass start_from or model=, not both: each gives the first weights.")
     if config.recipe.objective == "authors":
         raise InputError(
             "The authors' objective draws its own embeddings and has output units of its own, so "
@@ -145,12 +208,6 @@ def _model_for(config: Config, given: interp.Transformer | None) -> interp.Trans
             "The model's suite or architecture differs from the configuration's, to which a recipe "
             "may add length_scaling. Build it with interp.Transformer(*config.built, config.seed)."
         )
-    if not any(weight.requires_grad for weight in given.parameters()):
-        raise InputError(
-            "Every weight of this model is frozen, so there is nothing to train. "
-            "Call requires_grad_(True) on the parts that should learn."
-        )
-    return given
 
 
 @contextmanager

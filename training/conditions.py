@@ -1,34 +1,37 @@
 """What a run depends on beyond its configuration, and what resuming it must keep."""
 
-import platform
 import warnings
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from interp import Transformer
 from interp.errors import InputError
 from interp.limits import THREADS, check_size, check_whole
-from interp.model.storage import Record, check_device, checksum, library_versions, weight_bytes
+from interp.model.fingerprints import (
+    checksum,
+    has_other_kernels,
+    processor,
+    sketch,
+    sketches_agree,
+    weight_bytes,
+)
+from interp.model.storage import Record, check_device
 from interp.network.network import USER_HOOKS
 from interp.network.points import hook_tables, is_hooked
-from interp.seeds import stream
 from training.config import Config
-from training.folder import CHECKPOINT, frozen_in_checkpoint
+from training.folder import CHECKPOINT, frozen_in_checkpoint, holds_weights
 from training.learner import choose_precision
 from training.snapshots import Spacing, check_spacing
 
 Conditions = dict[str, Any]
 
-# Torch's kernels draw weights that differ by about 1e-7 of their size.
-_SKETCH_TOLERANCE = 1e-5
-
 
 def current_conditions(
     config: Config,
     model: Transformer,
+    model_was_given: bool,
     device: str | torch.device,
     threads: int | None,
     snapshot_every: Spacing | None,
@@ -42,9 +45,10 @@ def current_conditions(
         "precision": choose_precision(config.recipe.precision, check_device(device)),
         "dtype": str(model.cfg.dtype),
         "threads": threads or torch.get_num_threads(),
-        "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+        "processor": processor(),
         "initial_weights_sha256": checksum(weight_bytes(model)),
-        "initial_weights_sketch": _sketch(model),
+        "initial_weights_sketch": sketch(model),
+        "own_weights": model_was_given and not _has_seeded_weights(model, config),
         "frozen": [name for name, weight in model.named_parameters() if not weight.requires_grad],
         "hooked": is_hooked(model),
         "intervention": model.intervention,
@@ -90,6 +94,10 @@ def check_same_interventions(before: Conditions, now: Conditions) -> None:
         )
 
 
+def _has_seeded_weights(model: Transformer, config: Config) -> bool:
+    return weight_bytes(model) == weight_bytes(Transformer(*config.built, config.seed))
+
+
 def _interventions(conditions: Conditions) -> str:
     if not conditions["hooked"]:
         return "no hooks"
@@ -106,11 +114,12 @@ def _check_same_start(folder: Path, record: Record, now: Conditions) -> None:
         )
     if before["initial_weights_sha256"] == now["initial_weights_sha256"]:
         return
+    if "start_from" in record["training"] and holds_weights(folder):
+        return  # the configurations agree on the start, whose weights are no longer needed
     if "initial_weights_sketch" in before:
-        distance = np.subtract(before["initial_weights_sketch"], now["initial_weights_sketch"])
-        if np.abs(distance).max() < _SKETCH_TOLERANCE:
+        if sketches_agree(before["initial_weights_sketch"], now["initial_weights_sketch"]):
             return
-    elif _has_other_kernels(record, now):
+    elif has_other_kernels(record):
         # Format 1 cannot tell other kernels from another model. Its checkpoint holds every weight.
         if (folder / CHECKPOINT).exists():
             return
@@ -119,19 +128,3 @@ def _check_same_start(folder: Path, record: Record, now: Conditions) -> None:
             "checkpoint. Nothing is lost if you train it again into another folder."
         )
     raise InputError("This run began from other weights. Pass the model= that it had.")
-
-
-def _has_other_kernels(record: Record, now: Conditions) -> bool:
-    before = record["conditions"]["processor"], record["versions"]["torch"]
-    return before != (now["processor"], library_versions()["torch"])
-
-
-def _sketch(model: Transformer) -> list[float]:
-    """A few random projections of the weights. Unlike a checksum, they survive rounding."""
-    rng, totals = stream(0, "sketch"), np.zeros(4)
-    for _, weight in sorted(model.state_dict().items()):
-        values = weight.float().cpu().numpy().ravel()
-        for index in range(len(totals)):
-            projection = (values * (rng.random(len(values), np.float32) - 0.5)).sum(dtype=float)
-            totals[index] += projection / np.sqrt(len(values))
-    return np.nan_to_num(totals).tolist()

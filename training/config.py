@@ -7,7 +7,14 @@ import warnings
 from pathlib import Path
 from typing import Any, Never, Self, TypeGuard
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from interp import Architecture, Suite, limits
 from interp.errors import InputError, check_choice
@@ -16,10 +23,26 @@ from interp.model.storage import RECORD, Record
 from interp.settings import AMBIGUOUS_NUMBER, Count, Settings, Whole
 from training.presets import PRESETS
 from training.recipes import Recipe, named_recipe
+from training.start import Start, StartSource, check_fits, with_inherited
 
 
 class Config(Settings):
-    """`recipe` is a name, a `Recipe`, or a dict of changes to the recipe that its "name" gives.
+    """Everything that decides a run's weights and scores.
+
+    Args:
+        name: Names the run. `interp.Runs` takes runs of one name and recipe for seeds of one thing.
+        suite: A `Suite`, or a dict of its fields.
+        architecture: An `Architecture`, or a dict of its fields.
+        recipe: A name, a `Recipe`, or a dict of changes to the recipe that its "name" gives.
+        seed: Draws the weights and the batches.
+        longer_lengths: The lengths that test generalisation.
+        test_rows: The rows of the teacher-forced test sample, for each split.
+        decoded_rows: The same for rollout and free decoding.
+        start_from: A shipped model's name, a run folder or a model to fine-tune. It is read at
+            once. What is not given of the suite and the architecture is taken from it.
+
+    Raises:
+        InputError: For an unknown key, a value out of range, or parts that do not fit together.
 
     >>> Config(recipe={"name": "paper", "steps": 10}).recipe.learning_rate
     0.0005
@@ -35,10 +58,26 @@ class Config(Settings):
     # For each of the training and the longer lengths. Rollout and free decoding cost more.
     test_rows: Count = Field(default=6_000, le=1_000_000)
     decoded_rows: Count = Field(default=1_200, le=1_000_000)
+    start_from: Start | None = None
 
     def __init__(self, /, *unnamed: Never, **fields: Any) -> None:
         _check_places(fields)
+        if not isinstance(fields.get("start_from"), Start | dict | None):
+            start = Start.of(fields["start_from"])
+            assert start.model is not None
+            fields = with_inherited(fields, start.model) | {"start_from": start}
         super().__init__(*unnamed, **fields)
+
+    def replace(self, /, **changes: Any) -> Self:
+        """A checked copy with some fields changed."""
+        # A part that was never given stays so, for a later start_from to fill in.
+        unset = {"suite", "architecture"} - self.model_fields_set
+        return type(self)(**{key: value for key, value in self if key not in unset} | changes)
+
+    @model_serializer(mode="wrap")
+    def _without_unused_start(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = serialize(self)
+        return {key: value for key, value in fields.items() if (key, value) != ("start_from", None)}
 
     @field_validator("recipe", mode="before")
     @classmethod
@@ -68,6 +107,13 @@ class Config(Settings):
             )
         if self.suite.labels == "index" and self.architecture.encoding == "label":
             raise InputError("Labels by index need the 'learnable' or 'sinusoidal' encoding.")
+        if self.start_from and self.recipe.objective == "authors":
+            raise InputError(
+                "The authors' objective draws its own embeddings, so it cannot start from a "
+                "trained model. Drop start_from, or use the recipe 'paper'."
+            )
+        if self.start_from and self.start_from.model:
+            check_fits(self.start_from.model, *self.built)
         return self
 
     def _check_sizes(self) -> None:
@@ -99,7 +145,13 @@ class Config(Settings):
     @property
     def run_name(self) -> str:
         """The default name of its folder."""
-        return re.sub(r"[^\w-]+", "-", f"{self.name}-{self.recipe.name}-{self.seed}")
+        return self.folder_name("")
+
+    def folder_name(self, label: str) -> str:
+        """With a grid's label, which is kept as it is, after the name."""
+        if label:
+            return f"{_slug(self.name)}{label}{_slug(f'-{self.recipe.name}-{self.seed}')}"
+        return _slug(f"{self.name}-{self.recipe.name}-{self.seed}")
 
     @property
     def splits(self) -> dict[str, tuple[int, int]]:
@@ -110,6 +162,13 @@ class Config(Settings):
         return {"training": self.recipe.lengths} | ({"longer": longer} if has_longer else {})
 
 
+# What holds the keys of each table of a file. The top has no name.
+TABLES: dict[str, type[Settings]] = {
+    "": Config,
+    "recipe": Recipe,
+    "suite": Suite,
+    "architecture": Architecture,
+}
 # A preset's name, a TOML file, or the configuration itself.
 Source = str | Path | Config
 
@@ -118,16 +177,14 @@ def is_file_name(source: object) -> TypeGuard[str | Path]:
     return isinstance(source, Path) or (isinstance(source, str) and source.endswith(".toml"))
 
 
+def _slug(text: str) -> str:
+    return re.sub(r"[^\w-]+", "-", text)
+
+
 def _check_places(fields: dict[str, Any]) -> None:
     """A key of another table is a likelier mistake than a misspelling of one of this table's."""
-    kinds: dict[str, type[Settings]] = {
-        "": Config,
-        "recipe": Recipe,
-        "suite": Suite,
-        "architecture": Architecture,
-    }
-    homes = {key: table for table, kind in reversed(kinds.items()) for key in kind.model_fields}
-    for table, kind in kinds.items():
+    homes = {key: table for table, kind in reversed(TABLES.items()) for key in kind.model_fields}
+    for table, kind in TABLES.items():
         given = fields.get(table) if table else fields
         for key in given if isinstance(given, dict) else ():
             if key in homes and key not in kind.model_fields:
@@ -136,39 +193,90 @@ def _check_places(fields: dict[str, Any]) -> None:
 
 
 def preset(name: str) -> Config:
-    """A row of the paper's Table S2 or S3, "six-task-exact" or "six-task-long"."""
+    """A configuration by name.
+
+    Args:
+        name: One of `PRESETS`, such as a row of the paper's Table S2 or S3.
+
+    Returns:
+        The configuration, with seed 0.
+
+    Raises:
+        InputError: If there is no such preset.
+    """
     check_choice("preset", name, PRESETS)
-    return Config(name=name, **PRESETS[name])
+    return Config(name=name, **{"suite": {}, "architecture": {}} | PRESETS[name])
 
 
 def read_config(path: PathLike) -> Config:
-    """A TOML file. Its keys are `Config`'s, and `preset` names a configuration to start from."""
-    path = as_path(path)
-    content = read_bytes(path)
-    try:
-        text = content.decode(json.detect_encoding(content))
-        fields = tomllib.loads(text, parse_float=_float_unless_ambiguous)
-        if not fields:
-            raise InputError('It sets nothing. Start with a line such as: preset = "six-task"')
-        if "preset" in fields:
-            check_choice("preset", name := fields.pop("preset"), PRESETS)
-            for key, base in PRESETS[name].items():
-                own = fields.setdefault(key, base)
-                if isinstance(base, dict) and isinstance(own, dict):
-                    fields[key] = base | own
-        config = Config(**{"name": path.stem} | fields)
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, InputError) as error:
-        raise InputError(f"{path}: {error}") from None
-    is_switched_off = fields.get("architecture", {}).get("length_scaling") is False
-    if is_switched_off and config.recipe.length_scaling:
-        warnings.warn(
-            f"{path}: the recipe {config.recipe.name!r} turns length_scaling on. To train without "
-            "it, set length_scaling = false under [recipe].",
-            stacklevel=2,
-        )
-    return config
+    """Read a configuration from a file.
+
+    Args:
+        path: A TOML file. Its keys are `Config`'s, and `preset` names a configuration to change.
+
+    Returns:
+        The configuration, by default named after the file.
+
+    Raises:
+        InputError: For a mistake in the file, or if it has a grid, which is for `sweep`.
+    """
+    return ConfigFile(path).single()
+
+
+class ConfigFile:
+    """A TOML file: one configuration, and perhaps a `grid` of changes to it."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = as_path(path)
+        content = read_bytes(self.path)
+        try:
+            text = content.decode(json.detect_encoding(content))
+            self._fields = tomllib.loads(text, parse_float=_float_unless_ambiguous)
+        except UnicodeDecodeError:
+            raise InputError(f"{self.path} is not UTF-8 text. Save it as UTF-8.") from None
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(f"{self.path}: {error}") from None
+        if not self._fields:
+            raise InputError(
+                f'{self.path}: It sets nothing. Start with a line such as: preset = "six-task"'
+            )
+        self.grid = self._fields.pop("grid", {})
+
+    def single(self, start_from: StartSource | None = None) -> Config:
+        if self.grid:
+            raise InputError(
+                f"{self.path} has a grid, so it stands for several runs. Pass it to a sweep."
+            )
+        return self.base(start_from)
+
+    def base(self, start_from: StartSource | None = None) -> Config:
+        """The configuration apart from its grid. `start_from` replaces the file's own."""
+        fields = {"name": self.path.stem} | self._fields
+        fields |= {} if start_from is None else {"start_from": start_from}
+        try:
+            config = _changed_preset(fields) if "preset" in fields else Config(**fields)
+        except InputError as error:
+            raise InputError(f"{self.path}: {error}") from None
+        is_switched_off = fields.get("architecture", {}).get("length_scaling") is False
+        if is_switched_off and config.recipe.length_scaling:
+            warnings.warn(
+                f"{self.path}: the recipe {config.recipe.name!r} turns length_scaling on. To train "
+                "without it, set length_scaling = false under [recipe].",
+                stacklevel=2,
+            )
+        return config
+
+
+def _changed_preset(changes: dict[str, Any]) -> Config:
+    fields = dict(changes)
+    check_choice("preset", name := fields.pop("preset"), PRESETS)
+    for key, base in ({"suite": {}, "architecture": {}} | PRESETS[name]).items():
+        given = fields.setdefault(key, base)
+        if isinstance(base, dict) and isinstance(given, dict):
+            fields[key] = base | given
+    # A preset settles the whole model, so the start comes last and fills in nothing.
+    start = fields.pop("start_from", None)
+    return Config(**fields) if start is None else Config(**fields).replace(start_from=start)
 
 
 def _float_unless_ambiguous(text: str) -> float | str:

@@ -44,6 +44,13 @@ def awaits_scoring(record: Record) -> bool:
     return record["weights_sha256"] is not None and not is_finished(record)
 
 
+def holds_weights(folder: Path) -> bool:
+    """Whether a run there can go on without the weights that it began from."""
+    if not (folder / RECORD).exists():
+        return False
+    return (folder / CHECKPOINT).exists() or read_record(folder)["weights_sha256"] is not None
+
+
 def existing_run(folder: Path, config: Config, resume: bool) -> Record | None:
     """The record of the run to continue, or None for a new run. Nothing else is written over."""
     if not holds_files(folder):
@@ -130,9 +137,10 @@ def _raw(tensor: Tensor) -> bytes:
 
 def _comparable(config: Config) -> dict[str, Any]:
     suite, architecture = config.built
-    return config.replace(suite=suite, architecture=architecture).model_dump(
-        mode="json", exclude={"name"}
-    )
+    built = config.replace(suite=suite, architecture=architecture)
+    # A start is known by its weights, so its folder may move.
+    start = config.start_from and f"the weights {config.start_from.weights_sha256[:12]}"
+    return built.model_dump(mode="json", exclude={"name"}) | {"start_from": start}
 
 
 def _differences(stored: Any, given: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:

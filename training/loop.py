@@ -60,7 +60,8 @@ class Run:
         self.best: dict[str, Tensor] = {}
         # What the record gains when the last step is done.
         self.outcome: Record = {}
-        described = self.config.model_dump_json(exclude={"name", "suite", "architecture"})
+        left_out = {"name", "suite", "architecture", "start_from"}
+        described = self.config.model_dump_json(exclude=left_out)
         described += self.model.suite.model_dump_json() + self.conditions["initial_weights_sha256"]
         self.id = checksum(described.encode())
 
@@ -167,10 +168,8 @@ class Run:
         progress.curves += points
         if self.folder:
             write_csv(self.folder / CURVES, pd.DataFrame(progress.curves))
-        if (
-            recipe.keep == "best"
-            and (score := measures.selection_score(points)) > progress.best_score
-        ):
+        score = measures.selection_score(points, self.model.architecture.has_labels)
+        if recipe.keep == "best" and score > progress.best_score:
             progress.best_step, progress.best_score = step, score
             self.best = {name: each.clone() for name, each in self.model.state_dict().items()}
 

@@ -38,11 +38,12 @@ def curve_points(model: Transformer, batches: dict[str, Batch], step: int) -> li
     return points
 
 
-def selection_score(points: list[dict[str, Any]]) -> float:
-    """Label accuracy on the longest lengths, which is what the paper picks checkpoints by."""
+def selection_score(points: list[dict[str, Any]], has_labels: bool = True) -> float:
+    """Label accuracy on the longest lengths, as in the paper. Without labels, item accuracy."""
     table = pd.DataFrame(points)
     split = "longer" if (table["lengths"] == "longer").any() else "training"
-    return float(table["label_accuracy"][table["lengths"] == split].mean())
+    metric = "label_accuracy" if has_labels else "item_accuracy"
+    return float(table[metric][table["lengths"] == split].mean())
 
 
 def row_scores(

@@ -14,9 +14,10 @@ import joblib
 import pandas as pd
 from rich.console import Console
 
-from interp.errors import InputError, check_choice, check_type
+from interp.errors import InputError, check_type
 from interp.files import PathLike, as_path, make_folder
 from interp.limits import check_whole
+from interp.model.run_settings import column_name
 from interp.model.storage import (
     CURVES,
     RECORD,
@@ -27,14 +28,15 @@ from interp.model.storage import (
     read_table,
     training_changes,
 )
-from training.api import resolve_config, train
-from training.config import Config, Source, is_file_name
+from training.api import train
+from training.config import Config, Source
 from training.folder import existing_run, is_finished
-from training.presets import PRESETS, TABLE_S2, TABLE_S3
+from training.grids import Grid
+from training.plans import plan
 from training.recipes import Recipe
+from training.start import StartSource
 
 Trainer = Callable[[Config, Path], None]
-_GROUPS = {"table-s2": list(TABLE_S2), "table-s3": list(TABLE_S3)}
 
 
 def sweep(
@@ -42,8 +44,10 @@ def sweep(
     seeds: Iterable[int],
     out: PathLike,
     *,
+    grid: Grid | None = None,
     recipe: str | Recipe | None = None,
     steps: int | None = None,
+    start_from: StartSource | None = None,
     processes: int | None = None,
     scheduler: str | None = None,
     keep_weights: bool = True,
@@ -51,24 +55,51 @@ def sweep(
     progress: bool = True,
     command: str | None = None,
 ) -> pd.DataFrame:
-    """Train each preset, `Config` or TOML file with each seed, on one thread, under `out`.
+    """Train each configuration, at each point of a grid, with each seed.
 
-    Finished runs are skipped and broken ones resumed. The result has a line per run, whose
-    `status` is "trained", "skipped" or "failed". In a script, call it under
-    `if __name__ == "__main__":`, because each process imports the script.
+    Each run has one thread. Finished runs are skipped and broken ones resumed. In a script, call
+    it under `if __name__ == "__main__":`, because each process imports the script.
+
+    Args:
+        configs: Presets, `Config`s or TOML files. "table-s2" and "table-s3" stand for several.
+        seeds: Such as `range(4)`.
+        out: Gets a folder for each run, which `interp.Runs` reads.
+        grid: Values to try in every combination, by any key of a configuration or of its tables:
+            `{"learning_rate": [1e-3, 3e-3], "heads": [(1, 4), (2, 2)]}`. They join a file's own
+            `[grid]`. A run's name gets its values: "six-task,heads=1+4,learning_rate=0.001".
+        recipe: In place of each configuration's.
+        steps: In place of each recipe's.
+        start_from: The model that every run fine-tunes, as in `train`.
+        processes: Runs at once. By default, one a core.
+        scheduler: The address of a Dask scheduler to run on.
+        keep_weights: Without them, a new run keeps only its scores.
+        device: Where to train.
+        progress: Print a line as each run ends.
+        command: Is recorded as what made the runs.
+
+    Returns:
+        A line per run: its `name`, `recipe`, `seed`, `folder`, `status` ("trained", "skipped" or
+        "failed") and `error`, and a column for each key of the grid.
+
+    Raises:
+        InputError: Before any training, if a configuration is wrong at any point of the grid, or
+            two would share a folder.
     """
     check_type(seeds, Iterable, "seeds such as range(4) or [0]")
-    runs = _plan(configs, list(seeds), recipe, steps)
+    given = {"recipe": recipe, "steps": steps, "start_from": start_from}
+    overrides = {key: value for key, value in given.items() if value is not None}
+    runs = plan(configs, list(seeds), grid, overrides)
     options = {"device": device, "threads": 1, "progress": False, "command": command}
     lines, console = {}, Console(stderr=True, quiet=not progress, markup=False, soft_wrap=True)
 
     def settle(name: str, trainer: Trainer) -> dict[str, Any]:
-        config, folder = runs[name], as_path(out) / name
+        config, folder = runs[name].config, as_path(out) / name
         line = {"name": config.name, "recipe": config.recipe.name, "seed": config.seed}
         line |= {"folder": str(folder), "status": "skipped", "error": ""}
+        line |= {column_name(key): value for key, value in runs[name].settings.items()}
         try:
             record = existing_run(folder, config, resume=(folder / RECORD).exists())
-            if record and (changes := training_changes(record)):
+            if record and (changes := training_changes(record, count_start=False)):
                 raise InputError(f"{folder} holds a run with {changes}. Move it elsewhere.")
             if record and is_finished(record):
                 for table in (CURVES, SCORES):
@@ -98,29 +129,6 @@ def sweep(
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
     return pd.DataFrame([lines[name] for name in runs])
-
-
-def _plan(
-    configs: Source | Iterable[Source],
-    seeds: list[int],
-    recipe: str | Recipe | None,
-    steps: int | None,
-) -> dict[str, Config]:
-    """Runs by folder name. Seeds go slowest, so that a sweep cut short has some of everything."""
-    chosen: list[Source] = []
-    for each in [configs] if isinstance(configs, Source) else configs:
-        if isinstance(each, Config) or is_file_name(each):
-            chosen.append(each)
-        else:
-            check_choice("preset", each, [*_GROUPS, *PRESETS])
-            chosen += _GROUPS.get(str(each), [each])
-    if not chosen or not seeds:
-        raise InputError("A sweep needs at least one preset or configuration, and one seed.")
-    runs: dict[str, Config] = {}
-    for config in (resolve_config(each, recipe, seed, steps) for seed in seeds for each in chosen):
-        if runs.setdefault(config.run_name, config) != config:
-            raise InputError(f"Two configurations are named {config.name!r}. Rename one.")
-    return runs
 
 
 @contextmanager

@@ -1,16 +1,17 @@
 """The finished runs under a folder, as tables and as models."""
 
 import io
+import warnings
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import pandas as pd
 
 from interp.errors import InputError
 from interp.files import PathLike, as_path, from_csv
-from interp.model import Transformer, load
+from interp.model import Transformer, load, run_settings
 from interp.model.storage import (
     CURVES,
     RECORD,
@@ -24,22 +25,36 @@ from interp.model.storage import (
 )
 
 RUN_KEYS = ["name", "recipe", "seed"]
+Key = tuple[str, str, int]
 _TABLE_KEYS = {CURVES: ["step", "lengths", "task"], SCORES: ["lengths", "mode", "task", "by", "at"]}
 
 
 class Runs:
-    """A sweep's folder, or by default the runs that ship with sortlens.
+    """The finished runs under a folder.
 
-    Every table starts with `name`, `recipe` and `seed`. Runs with one name and recipe may be
-    pooled, so they must differ in their seeds alone: not in their hooks or frozen weights either.
-    Paused runs are in no table: `unfinished` lists their folders.
+    Every table starts with `name`, `recipe` and `seed`, and ends with a column for each of the
+    `settings` that vary. Runs of one name and recipe differ in their seeds alone, so group by both
+    before you average. A sweep's grid gives each of its points a name of its own.
+
+    Args:
+        folder: A sweep's folder, or any that holds runs. By default, those that ship with sortlens.
+
+    Attributes:
+        records: Each run's run.json, by (name, recipe, seed).
+        folders: Each run's folder, by the same keys.
+        unfinished: The folders of paused runs, which are in no table.
+
+    Raises:
+        InputError: If no run has finished, or two of one name and recipe share a seed or differ in
+            anything else: a setting, their hooks, their frozen weights, or where they started.
     """
 
     def __init__(self, folder: PathLike | None = None) -> None:
         self.folder = SHIPPED_RUNS if folder is None else as_path(folder)
-        self.records: dict[tuple[str, str, int], Record] = {}
-        self.folders: dict[tuple[str, str, int], Path] = {}
+        self.records: dict[Key, Record] = {}
+        self.folders: dict[Key, Path] = {}
         self.unfinished: list[Path] = []
+        self._settings: dict[Key, dict[str, Any]] = {}
         found = sorted(path.parent for path in self.folder.rglob(RECORD))
         for path in (path for path in found if not set(path.parents) & set(found)):  # no snapshots
             record = read_record(path)
@@ -54,20 +69,40 @@ class Runs:
         return f"Runs({len(self.records)} finished, {len(self.unfinished)} unfinished)"
 
     @cached_property
+    def settings(self) -> pd.DataFrame:
+        """A line per run, and a column for each setting that varies, named by its key.
+
+        A recipe's keys count only where they vary under one recipe's name, and three of them are
+        `recipe_steps`, `recipe_lengths` and `recipe_precision`. Lists are text, as in "1, 4", and
+        what is unset is "none". `trained_under` names hooks and frozen weights.
+        """
+        of_recipes = {
+            name
+            for record in self.records.values()
+            for name in run_settings.recipe_settings(record)
+        }
+        settings = {key: self._settings[key] for key in self.records}
+        return run_settings.varying(settings, of_recipes).rename_axis(RUN_KEYS).reset_index()
+
+    @cached_property
     def table(self) -> pd.DataFrame:
-        """A line per run."""
-        return pd.DataFrame(
+        """A line per run: its `steps`, `seconds`, `precision`, and whether it `has_weights`."""
+        table = pd.DataFrame(
             dict(zip(RUN_KEYS, key, strict=True))
             | {"steps": record["training"]["recipe"]["steps"], "seconds": record["seconds"]}
             | {"precision": record["conditions"]["precision"]}
             | {"has_weights": (self.folders[key] / WEIGHTS).exists()}
             for key, record in self.records.items()
         )
+        return self._with_settings(table)
 
     @cached_property
     def metrics(self) -> pd.DataFrame:
-        """Test scores by `lengths` ("training" or "longer"), `mode` and `task` (or "all")."""
-        return pd.DataFrame(
+        """Test scores by `lengths` ("training", "longer" or "held_out"), `mode` and `task`.
+
+        The task "all" is the mean of the others.
+        """
+        table = pd.DataFrame(
             dict(zip(RUN_KEYS, key, strict=True), lengths=split, mode=mode, task=task) | scores
             for key, record in self.records.items()
             for split, modes in record["metrics"].items()
@@ -75,6 +110,7 @@ class Runs:
             if mode != "lengths"
             for task, scores in tasks.items()
         )
+        return self._with_settings(table)
 
     @cached_property
     def curves(self) -> pd.DataFrame:
@@ -87,17 +123,34 @@ class Runs:
         return self._read(SCORES)
 
     def without(self, recipe: str) -> Self:
-        """These runs, apart from those of one recipe."""
+        """These runs, apart from those of one recipe.
+
+        Args:
+            recipe: The name of the recipe to leave out.
+
+        Returns:
+            The rest, whose tables have columns for the settings that vary among them.
+
+        Raises:
+            InputError: If no run would be left.
+        """
         rest = object.__new__(type(self))
-        rest.folder, rest.unfinished = self.folder, self.unfinished
+        rest.folder, rest.unfinished, rest._settings = self.folder, self.unfinished, self._settings
         rest.records = {key: each for key, each in self.records.items() if key[1] != recipe}
         rest.folders = {key: self.folders[key] for key in rest.records}
         if not rest.records:
             raise InputError(f"Every run in {self.folder} has the recipe {recipe!r}. Add others.")
         return rest
 
-    def models(self, names: str | Iterable[str]) -> dict[tuple[str, str, int], Transformer]:
-        """The models of these names whose weights were kept, by (name, recipe, seed)."""
+    def models(self, names: str | Iterable[str]) -> dict[Key, Transformer]:
+        """Load the models of some names.
+
+        Args:
+            names: Whole names, as in the column `name`. Those of a grid include their values.
+
+        Returns:
+            The models whose weights were kept, by (name, recipe, seed).
+        """
         wanted = [names] if isinstance(names, str) else list(names)
         return {
             key: load(self.folders[key])
@@ -109,21 +162,52 @@ class Runs:
     def _add(self, path: Path, record: Record) -> None:
         training = record["training"]
         key = (training["name"], training["recipe"]["name"], training["seed"])
-        for other in (other for other in self.records if other[:2] == key[:2]):
-            changes = [training_changes(self.records[other]), training_changes(record)]
-            if changes[0] != changes[1]:
-                raise InputError(
-                    f"{self.folders[other]} was trained with {changes[0] or 'no changes'}, and "
-                    f"{path} with {changes[1] or 'no changes'}. They share a name and a recipe, "
-                    "but cannot be pooled. Move one to another folder."
-                )
-            if other == key or _setting(self.records[other]) != _setting(record):
-                raise InputError(
-                    f"{self.folders[other]} and {path} share a name and a recipe, but are not "
-                    f"two seeds of one configuration: their seeds are {other[2]} and {key[2]}. "
-                    "Move one to another folder."
-                )
-        self.records[key], self.folders[key] = record, path
+        settings = run_settings.model_settings(record) | run_settings.recipe_settings(record)
+        sibling = next((other for other in self.records if other[:2] == key[:2]), None)
+        if sibling is not None:
+            self._check_same_setting(sibling, path, record, settings)
+        if key in self.records:
+            raise InputError(
+                f"{self.folders[key]} and {path} share a name and a recipe, but are not two seeds "
+                f"of one configuration: both have seed {key[2]}. Move one to another folder."
+            )
+        self.records[key], self.folders[key], self._settings[key] = record, path, settings
+
+    def _check_same_setting(
+        self, other: Key, path: Path, record: Record, settings: dict[str, Any]
+    ) -> None:
+        known, first = self._settings[other], self.folders[other]
+        differing = [
+            name
+            for name in known | settings
+            if run_settings.identity(known.get(name)) != run_settings.identity(settings.get(name))
+        ]
+        starts = {run_settings.as_cell(side["start_from"]) for side in (known, settings)}
+        if differing == ["start_from"] and starts == {run_settings.OWN_WEIGHTS}:
+            warnings.warn(
+                f"The runs named {other[0]!r} began from different weights of your own. Pool them "
+                "only if those are draws of one initialisation: start_from tells them apart.",
+                stacklevel=2,
+            )
+            return
+        remedy = "Move one to another folder, or train it under another name."
+        if {"start_from", "trained_under"} & set(differing):
+            changes = [
+                training_changes(side) or "no changes" for side in (self.records[other], record)
+            ]
+            raise InputError(
+                f"{first} was trained with {changes[0]}, and {path} with {changes[1]}. They share "
+                f"a name and a recipe, but differ in {', '.join(differing)}, so they cannot be "
+                f"pooled. {remedy}"
+            )
+        if differing:
+            raise InputError(
+                f"{first} and {path} share a name and a recipe, but are not two seeds of one "
+                f"configuration: they differ in {', '.join(differing)}. {remedy}"
+            )
+
+    def _with_settings(self, table: pd.DataFrame) -> pd.DataFrame:
+        return table.join(self.settings.set_index(RUN_KEYS), on=RUN_KEYS)
 
     def _read(self, file: str) -> pd.DataFrame:
         tables = {
@@ -131,7 +215,7 @@ class Runs:
             for key, folder in self.folders.items()
         }
         table = pd.concat(tables, names=RUN_KEYS).reset_index(RUN_KEYS).reset_index(drop=True)
-        return table.assign(task=table["task"].map(from_csv))
+        return self._with_settings(table.assign(task=table["task"].map(from_csv)))
 
 
 def _parse_table(path: Path, content: bytes) -> pd.DataFrame:
@@ -147,8 +231,3 @@ def _parse_table(path: Path, content: bytes) -> pd.DataFrame:
         if column not in table:
             raise InputError(f"{path} has no column {column!r} between commas. {remedy}")
     return table
-
-
-def _setting(record: Record) -> list[object]:
-    model = [record.get(key) for key in ("suite", "rules", "architecture")]
-    return [*model, record["training"] | {"seed": None}]

@@ -1,6 +1,5 @@
 """Run folders: safetensors weights beside one JSON record. See docs/formats.md."""
 
-import hashlib
 import json
 import platform
 import warnings
@@ -15,6 +14,7 @@ import torch
 
 from interp.errors import InputError, unknown
 from interp.files import PathLike, as_path, read_bytes, write_atomically
+from interp.model.fingerprints import began_from_own_weights, checksum, weight_bytes
 from interp.model.transformer import Transformer
 from interp.network.architecture import Architecture
 from interp.network.network import USER_HOOKS
@@ -104,14 +104,24 @@ def made_under(record: Record) -> str:
     return record.get("made_under", USER_HOOKS if was_hooked else "")
 
 
-def training_changes(record: Record) -> str:
-    """What a run's training had beyond its configuration, in words, or "" for a plain run."""
+def hooks_and_frozen(record: Record) -> str:
+    """The hooks and frozen weights that a run was trained with, in words, or ""."""
     conditions = record.get("conditions", {})
     changes = [made_under(record)]
     if conditions.get("hook_sites"):
         changes.append(f"hooks at {', '.join(conditions['hook_sites'])}")
     if conditions.get("frozen"):
         changes.append(f"frozen {', '.join(conditions['frozen'])}")
+    return "; ".join(filter(None, changes))
+
+
+def training_changes(record: Record, *, count_start: bool = True) -> str:
+    """How a run differs from plain training of its seed's weights, in words, or ""."""
+    changes = [hooks_and_frozen(record)]
+    if began_from_own_weights(record):
+        changes.append("initial weights from model=")
+    if count_start and (start := record.get("training", {}).get("start_from")):
+        changes.append(f"initial weights from {start['source']}")
     return "; ".join(filter(None, changes))
 
 
@@ -244,16 +254,6 @@ def write_run(
     write_atomically(folder / RECORD, record_text(record))
 
 
-def weight_bytes(model: Transformer) -> bytes:
-    state = {name: weight.float().cpu().contiguous() for name, weight in model.state_dict().items()}
-    # Clones, because safetensors refuses weights that are tied.
-    return safetensors.torch.save({name: weight.clone() for name, weight in state.items()})
-
-
-def checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
 def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in ("sortlens", "torch", "transformer-lens", "numpy", "scikit-learn"):
@@ -271,6 +271,10 @@ def check_device(device: str | torch.device) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).splitlines()[0][:120]
         raise InputError(f"Device {device!r} cannot be used here ({cause}). Use 'cpu'.") from None
+
+
+def is_shipped(name: str) -> bool:
+    return name in _shipped()
 
 
 def _shipped() -> dict[str, Path]:

@@ -147,3 +147,16 @@ def test_a_mistake_gets_one_line_and_exit_code_2(sortlens, tmp_path, args, messa
     (line,) = sortlens(*args, status=2).splitlines()
     assert message in line
     assert not list(tmp_path.iterdir())
+
+
+def test_a_held_out_split_is_printed_and_the_model_fine_tuned(sortlens, tmp_path):
+    (tmp_path / "tiny.toml").write_text(TINY + "suite.held_out = ['copy: red']")
+    assert "2-3 held out" in sortlens("train", "--config", "tiny.toml", "--snapshot-every", "log")
+    lines = json.loads(sortlens("evaluate", "runs/tiny-fast-0", "--held-out", "--json"))
+    assert {(line["lengths"], line["task"]) for line in lines} == {("2-3", "all"), ("2-3", "copy")}
+    assert "held_out_item_accuracy" in {line["metric"] for line in lines}
+
+    (tmp_path / "more.toml").write_text(TINY.replace("architecture", "# architecture"))
+    sortlens("train", "--config", "more.toml", "--start-from", "runs/tiny-fast-0")
+    assert interp.Runs("runs").table["start_from"].tolist() == ["runs/tiny-fast-0", "none"]
+    assert "3 heads" in sortlens("sweep", "--preset", "sort", "--grid", "heads=[3]", status=2)

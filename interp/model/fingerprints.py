@@ -1,0 +1,70 @@
+"""Telling one set of weights from another: exactly, or up to a processor's rounding."""
+
+import hashlib
+import platform
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from interp.model.transformer import Transformer
+from interp.network.architecture import Architecture
+from interp.seeds import stream
+from interp.tasks import Suite
+
+# Torch's kernels draw weights that differ by about 1e-7 of their size.
+_SKETCH_TOLERANCE = 1e-5
+
+
+def weight_bytes(model: Transformer) -> bytes:
+    state = {name: weight.float().cpu().contiguous() for name, weight in model.state_dict().items()}
+    # Clones, because safetensors refuses weights that are tied.
+    return safetensors.torch.save({name: weight.clone() for name, weight in state.items()})
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def sketch(model: Transformer) -> list[float]:
+    """A few random projections of the weights. Unlike a checksum, they survive rounding."""
+    rng, totals = stream(0, "sketch"), np.zeros(4)
+    for _, weight in sorted(model.state_dict().items()):
+        values = weight.float().cpu().numpy().ravel()
+        for index in range(len(totals)):
+            projection = (values * (rng.random(len(values), np.float32) - 0.5)).sum(dtype=float)
+            totals[index] += projection / np.sqrt(len(values))
+    return np.nan_to_num(totals).tolist()
+
+
+def sketches_agree(first: Sequence[float], second: Sequence[float]) -> bool:
+    return bool(np.abs(np.subtract(first, second)).max() < _SKETCH_TOLERANCE)
+
+
+def processor() -> str:
+    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+
+
+def has_other_kernels(record: Mapping[str, Any]) -> bool:
+    """Whether a seed may draw other weights here than where this run began."""
+    before = record["conditions"]["processor"], record["versions"]["torch"]
+    return before != (processor(), metadata.version("torch"))
+
+
+def began_from_own_weights(record: Mapping[str, Any]) -> bool:
+    """Whether a run was given a `model=` with other weights than its seed draws."""
+    conditions = record.get("conditions", {})
+    if "own_weights" in conditions:
+        return conditions["own_weights"]
+    # An earlier release did not say. Its command line took no model, and the rest are drawn again.
+    if not conditions or (record.get("command") or "").startswith("sortlens "):
+        return False
+    suite, architecture = Suite(**record["suite"]), Architecture(**record["architecture"])
+    seeded = Transformer(suite, architecture, record["training"]["seed"])
+    if "initial_weights_sketch" in conditions:
+        return not sketches_agree(conditions["initial_weights_sketch"], sketch(seeded))
+    differs = conditions["initial_weights_sha256"] != checksum(weight_bytes(seeded))
+    return differs and not has_other_kernels(record)

@@ -1,0 +1,103 @@
+"""A run's settings, flat and comparable, and those that vary among runs as columns."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from interp.model.fingerprints import began_from_own_weights, checksum
+from interp.model.storage import Record, hooks_and_frozen
+from interp.network.architecture import Architecture
+from interp.settings import Settings
+from interp.tasks import Suite
+
+OWN_WEIGHTS = "own weights"
+# A record leaves these out while they have these values.
+RECIPE_DEFAULTS = {
+    "length_power": 0.0,
+    "optimizer": "adamw",
+    "restart_epochs": False,
+    "objective": "standard",
+}
+# The tables use these keys' names for something else.
+_RENAMED = {key: f"recipe_{key}" for key in ("steps", "lengths", "precision")}
+
+
+def column_name(key: str) -> str:
+    return _RENAMED.get(key, key)
+
+
+def model_settings(record: Record) -> dict[str, Any]:
+    """By column: everything that sets a run apart, but for its name, seed and recipe."""
+    training = record["training"]
+    settings = _with_defaults(Suite, record["suite"])
+    # Of a task that is a function, only the checksum says which function it was.
+    rules = record.get("rules", {})
+    settings["tasks"] = [task | {"rule": rules.get(task["name"])} for task in settings["tasks"]]
+    settings |= _with_defaults(Architecture, record["architecture"])
+    settings |= {key: training[key] for key in ("longer_lengths", "test_rows", "decoded_rows")}
+    start = training.get("start_from")
+    if began_from_own_weights(record):
+        initial = record["conditions"]["initial_weights_sha256"]
+        start = {"source": OWN_WEIGHTS, "weights_sha256": initial}
+    return settings | {"start_from": start, "trained_under": hooks_and_frozen(record) or None}
+
+
+def recipe_settings(record: Record) -> dict[str, Any]:
+    """By column. A recipe's length_scaling is in the stored architecture."""
+    recipe = RECIPE_DEFAULTS | record["training"]["recipe"]
+    skipped = ("name", "length_scaling")
+    return {column_name(key): value for key, value in recipe.items() if key not in skipped}
+
+
+def identity(value: Any) -> str:
+    """Equal for equal settings. A start is its weights, wherever they were read from."""
+    is_start = isinstance(value, dict) and "weights_sha256" in value
+    return (
+        value["weights_sha256"]
+        if is_start
+        else checksum(json.dumps(value, sort_keys=True).encode())
+    )
+
+
+def varying(
+    settings: Mapping[tuple[str, str, int], dict[str, Any]], recipe_columns: set[str]
+) -> pd.DataFrame:
+    """A line per run. A recipe's setting counts only if it varies under one recipe's name."""
+    columns = {}
+    for name in dict.fromkeys(name for of_run in settings.values() for name in of_run):
+        values = [of_run.get(name) for of_run in settings.values()]
+        groups = [recipe if name in recipe_columns else "" for _, recipe, _ in settings]
+        if len(set(zip(groups, map(identity, values), strict=True))) > len(set(groups)):
+            columns[name] = _distinct_cells(values)
+    return pd.DataFrame(columns, pd.MultiIndex.from_tuples(settings))
+
+
+def as_cell(value: Any) -> str | float:
+    """A number, a flag or text. Never NA, whose lines `groupby` would drop."""
+    if value in (None, [], ()):
+        return "none"
+    if isinstance(value, list):
+        return ", ".join(str(as_cell(part)) for part in value)
+    if isinstance(value, dict):
+        return value["name"] if "name" in value else value["source"]
+    return value
+
+
+def _distinct_cells(values: list[Any]) -> list[str | float]:
+    """Values that would read alike, such as two tasks of one name, get part of a checksum too."""
+    identities, cells = [identity(value) for value in values], dict[str, str | float]()
+    for key, value in zip(identities, values, strict=True):
+        cells.setdefault(key, as_cell(value))
+    texts = [str(cell) for cell in cells.values()]
+    for key, cell in cells.items():
+        if texts.count(str(cell)) > 1:
+            cells[key] = f"{cell} #{key[:8]}"
+    return [cells[key] for key in identities]
+
+
+def _with_defaults(kind: type[Settings], stored: dict[str, Any]) -> dict[str, Any]:
+    """A record leaves out the variants that it does not use."""
+    defaults = {key: field.default for key, field in kind.model_fields.items() if key not in stored}
+    return stored | json.loads(json.dumps(defaults))
