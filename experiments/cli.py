@@ -108,7 +108,7 @@ def train(
         if mode != "lengths"
     ]
     summary = {"folder": str(out), "seconds": record["seconds"], "metrics": record["metrics"]}
-    table = _text(pd.DataFrame(lines), missing="")
+    table = _text(pd.DataFrame(lines).dropna(axis=1, how="all"), missing="")
     print(json.dumps(summary) if as_json else f"{table}\nThe model is in {out}")
 
 

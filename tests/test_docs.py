@@ -11,6 +11,7 @@ from nbclient import NotebookClient
 import interp
 import training
 from interp.tasks import relations
+from training.plans import plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -31,7 +32,8 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path):
     exec("\n".join(blocks(page, "python")), {"__name__": page.stem})
     for text in blocks(page, "toml"):
         (tmp_path / "config.toml").write_text(text)
-        assert training.read_config("config.toml") != training.Config(name="config")
+        for run in plan("config.toml", [0], None, {}).values():
+            assert run.config != training.Config(name="config")
     for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / link).exists()
 

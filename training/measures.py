@@ -69,14 +69,20 @@ def final_scores(model: Transformer, config: Config) -> tuple[dict[str, Any], pd
             rows = config.test_rows if mode == "teacher" else config.decoded_rows
             batch = _sample(model.suite, split, rows, lengths, "test")
             by_length, by_step = _totals(model, batch, mode, split)
-            by_task = by_length.groupby("task", sort=False).sum()
+            by_task = by_length.groupby("task", sort=False).sum(min_count=1)
             means = _means(by_task).round(6)
-            metrics[split][mode] = {"all": means.mean().round(6).to_dict()} | means.to_dict("index")
+            metrics[split][mode] = _for_the_record(means)
             if mode != "free":
                 for by, totals in {"length": by_length, "step": by_step}.items():
                     table = _means(totals).round(4).reset_index()
                     tables.append(table.assign(by=by, lengths=split, mode=mode))
     return metrics, pd.concat(tables)[["lengths", "mode", "task", "by", "at", *means.columns]]
+
+
+def _for_the_record(means: pd.DataFrame) -> dict[str, dict[str, float | None]]:
+    """By task, with "all" first. JSON has no NaN, so a score that does not apply is None."""
+    table = pd.concat([means.mean().round(6).to_frame("all").T, means])
+    return table.astype(object).where(table.notna(), None).to_dict("index")
 
 
 def _scored_splits(config: Config) -> dict[str, tuple[int, int]]:
@@ -113,7 +119,7 @@ def _add_to_totals(
     if totals is not None:
         lines = pd.concat([totals.reset_index(), lines])
     groups = lines.groupby(["task", "at"])
-    sums = groups[[*measured, "count"]].sum()
+    sums = groups[[*measured, "count"]].sum(min_count=1)  # NaN if there are no labels
     return sums.assign(row=groups["row"].min()).sort_values(["row", "at"])
 
 

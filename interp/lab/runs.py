@@ -100,7 +100,7 @@ class Runs:
     def metrics(self) -> pd.DataFrame:
         """Test scores by `lengths` ("training", "longer" or "held_out"), `mode` and `task`.
 
-        The task "all" is the mean of the others.
+        The task "all" is the mean of the others. A model without labels has NaN for them.
         """
         table = pd.DataFrame(
             dict(zip(RUN_KEYS, key, strict=True), lengths=split, mode=mode, task=task) | scores
@@ -110,7 +110,8 @@ class Runs:
             if mode != "lengths"
             for task, scores in tasks.items()
         )
-        return self._with_settings(table)
+        scores = table.columns.drop([*RUN_KEYS, "lengths", "mode", "task"])
+        return self._with_settings(table.astype(dict.fromkeys(scores, float)))
 
     @cached_property
     def curves(self) -> pd.DataFrame:

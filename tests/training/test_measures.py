@@ -1,5 +1,5 @@
 import pytest
-from small_runs import tiny
+from small_runs import tiny, train
 
 import interp
 from interp.execution import chunks
@@ -25,3 +25,13 @@ def test_scoring_in_parts_gives_the_means_of_the_whole(make_model, monkeypatch, 
         lines = scores.query("lengths == 'longer' and mode == 'teacher' and by == @by")
         assert list(zip(lines["task"], lines["at"], strict=True)) == expected.index.tolist()
         assert lines["label_accuracy"].to_numpy() == pytest.approx(expected.to_numpy(), abs=1e-4)
+
+
+def test_a_model_without_labels_is_recorded_with_no_score_for_them(tmp_path):
+    config = tiny(steps=2, keep="best")
+    train(config.replace(architecture=config.architecture.replace(encoding="rope")), out=tmp_path)
+    runs = interp.Runs(tmp_path)
+    for table in (runs.metrics, runs.curves, runs.scores):
+        assert table["label_accuracy"].dtype == float
+        assert table["label_accuracy"].isna().all()
+        assert table["item_accuracy"].notna().all()
