@@ -171,7 +171,6 @@ class Weights(Network):
         fold_ln: bool = True,
         center_writing_weights: bool = True,
         center_unembed: bool = False,
-        fold_value_biases: bool = True,
         refactor_factored_attn_matrices: bool = False,
     ) -> None:
         """Rewrite a pre-norm model's weights as TransformerLens's tools expect. The logits stay.
@@ -182,7 +181,6 @@ class Weights(Network):
             center_writing_weights: Give everything that is written to the stream a mean of zero.
                 That edits a fixed `W_O`, so the model can then be saved only if `W_O` is learned.
             center_unembed: Must be false, because each field has its own softmax.
-            fold_value_biases: Changes nothing, because attention has no bias.
             refactor_factored_attn_matrices: Must be false.
 
         Raises:

@@ -42,12 +42,8 @@ def test_logits_match_the_plain_pass_in_copies_and_with_every_switch_on(variant,
         assert set(cache) == set(model.select_hooks(None))
         for row_logits, plain_logits in zip(logits, expected, strict=True):
             close(row_logits[: len(plain_logits)], plain_logits)
-    close(
-        variant(
-            variant(rows, stop_at_layer=len(variant.blocks)), start_at_layer=len(variant.blocks)
-        ),
-        variant(rows),
-    )
+    end = len(variant.blocks)
+    close(variant(variant(rows, stop_at_layer=end), start_at_layer=end), variant(rows))
 
 
 def test_the_packed_pass_is_taken_and_has_the_plain_logits_and_gradients(variant, rows):
