@@ -71,7 +71,7 @@ def _embed(model: Transformer, stream: _Stream) -> None:
     model.embed.b_item.add_(stream.write(stream.kinds[-1:])[0] + stream.ballast)
     model.embed.W_task.add_(stream.write(stream.kinds[:-1]))
     model.embed.b_task.add_(stream.ballast)
-    model.pos_embed.W_pos += stream.write(stream.labels)
+    model.pos_embed.W_pos.add_(stream.write(stream.labels))
     for block in model.blocks:
         block.ln1.w += stream.ballast.square().mean().sqrt()
         block.ln2.w += block.ln1.w
