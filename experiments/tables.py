@@ -39,8 +39,10 @@ def _form(pattern: str, scale: float = 1) -> Form:
 
 
 accuracy = _form("{:.2%}")
+tenths = _form("{:.1%}")
 percent = _form("{:z.0%}")
 points = _form("{:z.1f} points", 100)
+fine_points = _form("{:z.2f} points", 100)
 plain = _form("{:z.2f}")
 signed = _form("{:+z.2f}")
 times = _form("{:.1f} times")

@@ -1,10 +1,14 @@
+"""Models that get whole answers right, on sequences up to four times their training length."""
+
 import itertools
 
 import numpy as np
 import pandas as pd
 
 import interp
-from experiments.paper.seeds import first_seeds, not_run, pick
+from experiments.beyond.models import first_seeds
+from experiments.paper.sections import NOT_RUN
+from experiments.tables import accuracy, pick, tenths
 from interp.lab.runs import RUN_KEYS
 from training import preset
 
@@ -15,69 +19,83 @@ _METRICS = ["item_accuracy", "label_accuracy", "exact"]
 
 @interp.experiment
 def exact_answers(runs: interp.Runs, seed: int) -> dict:
-    """Beyond the paper: whole answers right
+    """Getting whole answers right
 
-    The exact recipe trains on lengths 1 to 25, with crowded samples and length scaling. Under free
-    decoding, an answer is exact if every item, label, task token and EOS is right. The first table
-    is recomputed from the weights, on 1,000 fresh sequences a task of lengths 26 to 50 and 200 of
-    lengths 1 to 4. The second is read from the recorded runs, and shows what each ingredient adds.
+    High accuracy per item still leaves many long answers with a mistake in them. Our "exact" recipe
+    trains on short lists that are crowded with similar items, as long ones are, and sharpens
+    attention as a list grows. Here the model writes freely, and must also stop by itself. An answer
+    counts only if every token is right.
     """
-    if not (models := runs.models("six-task-exact")):
-        return not_run()
-    results: dict[str, object] = {}
-    for title, model in first_seeds(models).items():
-        tables = []
-        for n, (low, high) in ((1_000, (26, 50)), (200, (1, 4))):
-            batch = _a_sequence_per_row(model.suite, n, (low, high), seed)
-            tables.append(interp.evaluate(model, batch, "free").assign(lengths=f"{low}-{high}"))
-        scores = pd.concat([table.assign(task="all") for table in tables] + tables)
-        summary = interp.summarize(scores, ["lengths", "task"], "exact", seed=seed)
-        results[title] = interp.plot_summary(summary, "task", "lengths")
-        results[f"{title}: data"] = summary
+    if not (models := first_seeds(runs, "six-task-exact")):
+        return {"finding": NOT_RUN}
+    model, tables = next(iter(models.values())), []
+    for n, (low, high) in ((1_000, (26, 50)), (200, (1, 4))):
+        batch = _a_sequence_per_row(model.suite, n, (low, high), seed)
+        tables.append(interp.evaluate(model, batch, "free").assign(lengths=f"{low} to {high}"))
+    scores = pd.concat([table.assign(task="all") for table in tables] + tables)
+    summary = interp.summarize(scores, ["lengths", "task"], "exact", seed=seed)
 
     final = pick(runs.metrics, name=_INGREDIENTS, lengths="longer", mode="free", task="all")
-    final = final[final["recipe"].isin(["fast", "exact"])].merge(runs.table[[*RUN_KEYS, "steps"]])
+    final = pick(final, recipe=["fast", "exact"]).merge(runs.table[[*RUN_KEYS, "steps"]])
     ingredients = final.sort_values("steps", kind="stable")[[*RUN_KEYS, "steps", *_METRICS]]
-    return results | {"ingredients, under free decoding": ingredients.reset_index(drop=True)}
+    caption = "The share of answers that are wholly right, with 95% intervals."
+    return {
+        "finding": f"six-task-exact gets {accuracy(tables[0]['exact'].mean())} of "
+        f"{len(tables[0]):,} whole answers right, at lengths that it was never trained on.",
+        f"Whole answers\n{caption}": interp.plot_summary(summary, "task", "lengths"),
+        "What each ingredient adds, and the data": {
+            "ingredients, under free decoding": ingredients.reset_index(drop=True),
+            "Whole answers: data": summary,
+        },
+        "source": "The figure was computed from the stored weights for this report. The table of "
+        "ingredients is read from the records of the training runs.",
+    }
 
 
 @interp.experiment
-def long_sequences(runs: interp.Runs, seed: int) -> dict:
-    """Beyond the paper: four times the training length
+def long_sequences(runs: interp.Runs, seed: int, full: bool) -> dict:
+    """Four times the training length
 
-    six-task-long has 100 labels, and is trained on 10 to 25 items. Its accuracy by length is read
-    from the recorded run. The rest is recomputed from the weights: free decoding of 100 sequences a
-    task of length 100, and where the teacher-forced mistakes on them fall. If attention that is
-    spread over too many keys caused those mistakes, sharpening it would remove them, so the last
-    table multiplies one layer's scores at a time, in the tasks that have mistakes.
+    A list can be as long as there are labels. six-task-long has 100 of them, and is trained on
+    lists of 10 to 25 items.
     """
-    if not (models := runs.models("six-task-long")):
-        return not_run()
-    recorded = pick(runs.scores, name="six-task-long", mode="teacher", by="length")
-    by_length = recorded.rename(columns={"at": "length"}).melt(
-        ["task", "length"], _METRICS, "metric", "mean"
-    )
-    by_length = by_length.groupby(["task", "length", "metric"], sort=False, as_index=False).mean()
-    # One length has too few rows to show mistakes this rare.
-    ends = (25 + 15 * np.ceil((by_length["length"] - 25) / 15)).clip(lower=25)
-    lines = by_length.groupby(["task", ends, "metric"], sort=False)["mean"].mean().reset_index()
-    lines = lines.assign(low=lines["mean"], high=lines["mean"])
-    results: dict[str, object] = {
-        "teacher-forced accuracy, over the 15 lengths up to each point": interp.plot_summary(
-            lines, "length", "task", shade=preset("six-task-long").recipe.lengths
-        ),
-        "by length: data": by_length,
+    if not (models := first_seeds(runs, "six-task-long")):
+        return {"finding": NOT_RUN}
+    model = next(iter(models.values()))
+    batch = _a_sequence_per_row(model.suite, 100, (100, 100), seed)
+    scores = interp.evaluate(model, batch, "free")
+    with_all = pd.concat([scores.assign(task="all"), scores])
+    by_length = _recorded_by_length(runs)
+    more = {
+        "at length 100": interp.summarize(with_all, "task", "exact", seed=seed),
+        "By length: data": by_length,
     }
-    for title, model in first_seeds(models).items():
-        batch = _a_sequence_per_row(model.suite, 100, (100, 100), seed)
-        scores = interp.evaluate(model, batch, "free")
-        is_hard = scores.groupby("task")["item_accuracy"].transform("min") < 1
-        scores = pd.concat([scores.assign(task="all"), scores])
-        results[f"{title}: at length 100"] = interp.summarize(scores, "task", "exact", seed=seed)
-        results[f"{title}: mistakes"] = _mistakes(model, batch)
-        if is_hard.any():
-            results[f"{title}: sharper attention"] = _sharpened(model, batch[is_hard], seed)
-    return results
+    is_hard = scores.groupby("task")["item_accuracy"].transform("min") < 1
+    if full:
+        more["Mistakes\nWhere the teacher-forced mistakes fall."] = _mistakes(model, batch)
+    if full and is_hard.any():
+        caption = "If attention were spread too thin, multiplying a layer's scores would help."
+        more[f"Sharper attention\n{caption}"] = _sharpened(model, batch[is_hard], seed)
+
+    shade = preset("six-task-long").recipe.lengths
+    caption = "Teacher-forced accuracy over the lengths up to each point, from the one before."
+    return {
+        "finding": f"At length 100, writing freely, it gets {tenths(scores['exact'].mean())} of "
+        f"{len(scores)} whole answers right.",
+        f"By length\n{caption}": interp.plot_summary(by_length, "length", "task", shade=shade),
+        "The data": more,
+        "source": "The finding was computed from the stored weights for this report. The figure "
+        "is read from the record of the training run.",
+    }
+
+
+def _recorded_by_length(runs: interp.Runs) -> pd.DataFrame:
+    """In bins of 15, because one length has too few rows to show mistakes this rare."""
+    recorded = pick(runs.scores, name="six-task-long", mode="teacher", by="length")
+    bins = np.ceil((recorded["at"] - 25) / 15).clip(lower=0)
+    scores = recorded.assign(length=25 + 15 * bins).melt(["task", "length"], _METRICS, "metric")
+    means = scores.groupby(["task", "length", "metric"], sort=False)["value"].mean()
+    return pd.DataFrame({"mean": means, "low": means, "high": means}).reset_index()
 
 
 def _a_sequence_per_row(

@@ -3,7 +3,9 @@ import pandas as pd
 import torch
 
 import interp
-from experiments.paper.seeds import first_seeds, not_run, on_the_papers_model
+from experiments.beyond.models import first_seeds_of_the_papers_model
+from experiments.paper.sections import NOT_RUN, RECOMPUTED
+from experiments.tables import percent, pick
 
 # Layer 1's values are left alone, so an edit can change where it looks but not what it reads out.
 _STEERING = ["blocks.1.hook_q_input", "blocks.1.hook_k_input"]
@@ -13,58 +15,87 @@ Subspaces = list[tuple[str, np.ndarray]]
 
 
 @interp.experiment
-def steering(runs: interp.Runs, seed: int) -> dict:
-    """Beyond the paper: do layer 0's features steer layer 1?
+def steering(runs: interp.Runs, seed: int, full: bool) -> dict:
+    """Do the first layer's features steer the second?
 
-    The paper infers from variance that layer 0 reweights features in order to steer layer 1. Here
-    the four dimensions that a feature has after layer 0 are edited, in what layer 1's queries and
-    keys read and nowhere else. The controls are random subspaces of that rank: drawn evenly, and
-    "matched", which favours directions as the activations do. Each control is the mean of three
-    draws, and its interval is over sequences alone.
+    The paper infers from variance that the first layer reweights features in order to steer the
+    second. That can be tested. We change one item's first sort key, but only in the four dimensions
+    that this feature has after the first layer, and only in what the second layer's queries and
+    keys read. If the reading is right, the model should pick the item that the new order puts next.
 
-    If the reading is right, removing a feature should spoil the order, and so the labels, in just
-    the tasks that sort by it. And when one item's first sort key is swapped for another value in
-    that feature's subspace, the model should pick the item that the new order puts next, at the
-    first step where the two orders differ. Recomputed from the weights.
+    The controls are random subspaces of that rank: drawn evenly, and "matched", which favours
+    directions as the activations do. Each is the mean of three draws.
     """
-    results: dict[str, object] = {}
-    for title, model in first_seeds(on_the_papers_model(runs).models("six-task")).items():
-        model.set_use_split_qkv_input(True)
-        fitting = model.suite.sample(100, 20, seed=seed, purpose="subspaces")
-        acts = interp.collect(model, fitting, "blocks.0.hook_resid_post", role=["input", "output"])
-        removals, swaps = [], []
-        for task in model.suite.tasks:
-            own, batch = (
-                acts.where(task=task.name),
-                model.suite.sample(100, 20, seed=seed, task=task.name),
-            )
-            subspaces = _subspaces(own, model.suite.feature_names, seed)
-            removals += _remove(model, batch[:50], subspaces, own.values.mean(axis=0))
-            if task.group_by:
-                swaps += _swap(model, model.suite.pairs(batch, task.group_by, seed=seed), subspaces)
-        parts = {"removing": (removals, "label_accuracy"), "swapping": (swaps, "follows_the_swap")}
-        for name, (tables, metric) in parts.items():
-            table = pd.concat(tables)[["sequence", "task", "subspace", metric]]
-            summary = interp.summarize(table, ["task", "subspace"], seed=seed)
-            figure = interp.plot_summary(summary, "subspace", panel=["task", "metric"])
-            results |= {f"{title}: {name} a subspace": figure, f"{title}: {name}, data": summary}
-    return results or not_run()
+    models = first_seeds_of_the_papers_model(runs)
+    if not models:
+        return {"finding": NOT_RUN}
+    lead, *others = models
+    results = _steer(models[lead], lead, seed, full)
+    for recipe in others if full else ():
+        results[f"Under the {recipe} recipe"] = _steer(models[recipe], recipe, seed, full)
+    return results | {"source": f"This is the first seed of the {lead} recipe. {RECOMPUTED}"}
+
+
+def _steer(model: interp.Transformer, recipe: str, seed: int, full: bool) -> dict:
+    model.set_use_split_qkv_input(True)
+    fitting = model.suite.sample(100, 20, seed=seed, purpose="subspaces")
+    acts = interp.collect(model, fitting, "blocks.0.hook_resid_post", role=["input", "output"])
+    removals, swaps = [], []
+    for task in model.suite.tasks:
+        if not (task.group_by or full):
+            continue
+        in_task = acts.where(task=task.name)
+        batch = model.suite.sample(100, 20, seed=seed, task=task.name)
+        subspaces = _subspaces(in_task, model.suite.feature_names, seed)
+        if full:
+            removals += _remove(model, batch[:50], subspaces, in_task.values.mean(axis=0))
+        if task.group_by:
+            swaps += _swap(model, model.suite.pairs(batch, task.group_by, seed=seed), subspaces)
+
+    swapped = _summarize(swaps, "follows_the_swap", seed)
+    caption = "How often the model follows the new order, by the subspace that is swapped."
+    more: dict[str, object] = {f"Swapping, {recipe} recipe: data": swapped}
+    if removals:
+        removed = _summarize(removals, "label_accuracy", seed)
+        name = f"Removing, {recipe} recipe"
+        more[f"{name}\nLabel accuracy with a subspace projected out."] = _plot(removed)
+        more[f"{name}: data"] = removed
+    return {
+        "finding": _finding(model.suite, swapped),
+        f"Swapping, {recipe} recipe\n{caption}": _plot(swapped),
+        "More figures, and the data": more,
+    }
+
+
+def _summarize(tables: list[pd.DataFrame], metric: str, seed: int) -> pd.DataFrame:
+    table = pd.concat(tables)[["sequence", "task", "subspace", metric]]
+    return interp.summarize(table, ["task", "subspace"], seed=seed)
+
+
+def _plot(summary: pd.DataFrame) -> object:
+    return interp.plot_summary(summary, "subspace", panel="task")
+
+
+def _finding(suite: interp.Suite, swapped: pd.DataFrame) -> str:
+    sort_key = swapped["task"].map({task.name: task.group_by for task in suite.tasks})
+    by_key = swapped[swapped["subspace"] == sort_key]["mean"]
+    by_control = pick(swapped, subspace="matched")["mean"]
+    return (
+        f"Swapping the sort key's subspace makes the model follow the new order in "
+        f"{percent(by_key.min())} to {percent(by_key.max())} of cases, depending on the task. "
+        f"A matched random subspace does so in {percent(by_control.min())} to "
+        f"{percent(by_control.max())}."
+    )
 
 
 def _subspaces(acts: interp.Activations, features: list[str], seed: int) -> Subspaces:
-    own = [(name, interp.feature_subspace(acts, name)) for name in features]
-    rank, width = own[0][1].shape[1], acts.values.shape[1]
-    controls = [
-        (
-            name,
-            interp.random_subspace(
-                acts, rank, matched=name == "matched", seed=_DRAWS * seed + draw
-            ),
-        )
-        for name in ("random", "matched")
-        for draw in range(_DRAWS)
-    ]
-    return [("none", np.empty((width, 0))), *own, *controls, ("everything", np.eye(width))]
+    subspaces = [(name, interp.feature_subspace(acts, name)) for name in features]
+    rank, width = subspaces[0][1].shape[1], acts.values.shape[1]
+    for name in ("random", "matched"):
+        for draw in range(_DRAWS * seed, _DRAWS * (seed + 1)):
+            control = interp.random_subspace(acts, rank, matched=name == "matched", seed=draw)
+            subspaces.append((name, control))
+    return [("none", np.empty((width, 0))), *subspaces, ("everything", np.eye(width))]
 
 
 def _remove(
@@ -81,7 +112,7 @@ def _swap(
     model: interp.Transformer, pairs: interp.Pairs, subspaces: Subspaces
 ) -> list[pd.DataFrame]:
     """Up to the first step where the orders differ, the two answers are the same."""
-    base, source = (each.meta.dropna(subset="next_label") for each in (pairs.base, pairs.source))
+    base, source = (batch.meta.dropna(subset="next_label") for batch in (pairs.base, pairs.source))
     first = source[source["next_label"] != base["next_label"]].drop_duplicates("row")
     tables = []
     for name, subspace in subspaces:

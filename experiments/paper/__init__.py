@@ -1,16 +1,19 @@
 """Li & McClelland (2023), figure by figure, with a verdict on each claim."""
 
 from experiments.paper import (
+    accuracy_tables,
     architectures,
     encodings,
-    representations,
+    introduction,
+    shared_code,
     single_task,
     six_task,
     sort_keys,
-    tables,
+    variance,
 )
 
 EXPERIMENTS = (
+    introduction.introduction,
     encodings.encodings,
     encodings.label_embeddings,
     architectures.depth,
@@ -22,10 +25,10 @@ EXPERIMENTS = (
     six_task.task_embeddings,
     six_task.six_task_attention,
     sort_keys.sort_keys,
-    representations.input_embeddings,
-    representations.layer_0_variance,
-    representations.group_similarity,
-    representations.cross_decoding,
-    representations.last_layer,
-    tables.tables,
+    variance.input_embeddings,
+    variance.layer_0_variance,
+    shared_code.group_similarity,
+    shared_code.cross_decoding,
+    variance.last_layer,
+    accuracy_tables.tables,
 )

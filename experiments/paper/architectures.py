@@ -1,120 +1,236 @@
+"""Section 3.2: what depth and heads do for accuracy."""
+
+from collections.abc import Iterator
+
 import pandas as pd
 
 import interp
-from experiments.paper import claims
-from experiments.paper.seeds import (
-    TRAINING_LENGTHS,
-    by_seed,
-    figure,
-    judge,
-    over_seeds,
-    pick,
-    section,
-)
+from experiments.paper.claims import Correction, Numbers, Shown, claim
+from experiments.paper.sections import RECORDED, Panel, section
+from experiments.paper.study import MissingRun, SeedRuns, Study
+from experiments.tables import accuracy, over_seeds, percent, pick, points
 from training.presets import TABLE_S3, six_task_name
 
-_SORTS = ["sort", "sort-2", "sort-1"]
+_TRAINING_LENGTHS = (5, 25)
 _HEAD_COUNTS = (2, 3, 4, 6)
+_SORTS = {"sort": "two layers", "sort-2": "one layer, two heads", "sort-1": "one layer, one head"}
+_BANDS = "Bands are standard errors over seeds."
 
 
-@section
-def depth(runs: interp.Runs) -> dict:
-    """One layer or two (Fig 3A)
-
-    sort has two layers of one head, and sort-1 and sort-2 have one layer of one or two heads.
-    Scores are teacher-forced, and the shading marks the training lengths. Read from the recorded
-    runs; bands are standard errors over seeds.
-    """
-    final = pick(runs.metrics, lengths="longer", mode="teacher", task="all")
-    items = by_seed(final, "item_accuracy", ["copy", "reverse", *_SORTS])
-    steps = pick(runs.scores, lengths="longer", mode="teacher", by="step")
-
-    def at_steps(places: range) -> pd.Series:
-        return by_seed(pick(steps, at=list(places)), "item_accuracy", ["sort-1"])["sort-1"]
-
-    columns = {
-        "copy_and_reverse": items[["copy", "reverse"]].min(axis=1, skipna=False),
-        "sort_1_1": items["sort"],
-        "sort_1": items["sort-1"],
-        "sort_2": items["sort-2"],
-        "first": at_steps(range(1)),
-        "middle": at_steps(range(10, 20)),
-    }
+@claim(
+    "4",
+    "One layer solves copy and reverse. Sorting needs two, and one layer fails mid-sequence.",
+    reported="One layer gets the ends of a sorted answer right, but not its middle (Fig 3A, "
+    "Table S2).",
+    of="the mean",
+    rule=[
+        "(copy >= 0.98) & (reverse >= 0.98)",
+        "sort_1_1 >= 0.98",
+        "sort_1 < 0.95",
+        "sort_2 < 0.95",
+        "middle < first - 0.05",
+    ],
+    finding="One layer gets {copy} of item features right in copy and {reverse} in reverse. In "
+    "sort_shape it gets {sort_1} with one head and {sort_2} with two, and two layers get "
+    "{sort_1_1}.",
+    shown={
+        "copy": Shown("copy, one layer", accuracy, "99.03%"),
+        "reverse": Shown("reverse, one layer", accuracy, "99.75%"),
+        "sort_1_1": Shown("sort_shape, two layers", accuracy, "99.60%"),
+        "sort_2": Shown("one layer, two heads", accuracy, "91.01%"),
+        "sort_1": Shown("one layer, one head", accuracy, "76.49%"),
+        "first": Shown("The same, on the first item", accuracy, "high"),
+        "middle": Shown("and on the 11th to 20th", accuracy, "low"),
+    },
+)
+def sorting_needs_two_layers(runs: SeedRuns) -> Numbers:
+    """Teacher-forced item accuracy on lengths 26 to 50. Names give the heads in each layer."""
     return {
-        **_by_length_and_step("Fig 3A", pick(runs.scores, name=_SORTS, mode="teacher"), "name"),
-        **judge(claims.SORTING_NEEDS_TWO_LAYERS, columns, needs="sort_1"),
-    }
-
-
-@section
-def head_placement(runs: interp.Runs) -> dict:
-    """Where the heads go (Fig 3B)
-
-    Six-task models by their heads per layer, under rollout on 200 longer sequences a task. Read
-    from the recorded runs; bars are standard errors over seeds.
-    """
-    final = pick(runs.metrics, name=list(TABLE_S3), lengths="longer", mode="rollout", task="all")
-    items = by_seed(final, "item_accuracy", TABLE_S3)
-
-    def leads(pairs: list[tuple[tuple[int, int], tuple[int, int]]]) -> pd.DataFrame:
-        differences = [items[six_task_name(a)] - items[six_task_name(b)] for a, b in pairs]
-        return pd.concat(differences, axis=1)
-
-    mirrored = leads([((1, n), (n, 1)) for n in _HEAD_COUNTS])
-    both = leads([((n, n), (1, n)) for n in _HEAD_COUNTS]).mean(axis=1, skipna=False)
-    columns = {
-        "one_one": items[six_task_name((1, 1))],
-        "second_lead": mirrored.mean(axis=1),
-        "values_of_n": mirrored.count(axis=1),
-        # Left out unless every architecture has been run, which marks the seed "in part".
-        "both_lead": both.where(mirrored.notna().all(axis=1)),
-    }
-    heads = final["name"].map(lambda name: str(list(TABLE_S3[name]["architecture"]["heads"])))
-    summary = over_seeds(final.assign(heads=heads), ["heads"], ["item_accuracy"])
-    return {
-        **figure("Fig 3B", summary.sort_values("mean"), "heads", "recipe"),
-        **judge(claims.HEADS_BELONG_IN_LAYER_1, columns, needs="second_lead"),
-    }
-
-
-@section
-def accuracy_by_length(runs: interp.Runs) -> dict:
-    """The six-task model by length and position (Figs 3C, S1)
-
-    All seeds of [1,4], teacher-forced in Fig 3C and under rollout in Fig S1. items_exact is the
-    share of answers with every item right, and items_95 allows 5% of errors. Read from the recorded
-    runs; bands are standard errors over seeds.
-    """
-    scores = pick(runs.scores, name="six-task")
-    longest = pick(runs.scores, mode="teacher", by="length", at=list(range(41, 51)))
-    mild = by_seed(longest, "items_95", ["six-task", "sort"]).set_axis(["six_task", "sort"], axis=1)
-
-    final = pick(runs.metrics, name="six-task", lengths="training")
-    eos = {
-        mode + suffix: by_seed(pick(final, mode=mode, task="all"), metric, ["six-task"])["six-task"]
-        for suffix, metric in (("", "eos_accuracy_paper"), ("_strict", "eos_accuracy"))
-        for mode in ("teacher", "rollout")
-    }
-    by_task = final[(final["task"] != "all") & (final["mode"] != "free")]
-    eos_summary = over_seeds(by_task, ["mode", "task"], ["eos_accuracy_paper", "eos_accuracy"])
-    return {
-        **_by_length_and_step("Fig 3C", pick(scores, mode="teacher"), "task"),
-        **judge(claims.ERRORS_ARE_MILD, mild, needs="six_task"),
-        **_by_length_and_step("Fig S1", pick(scores, mode="rollout"), "task"),
-        **figure("Figs S1C and S1D", eos_summary, "task", "mode", panel=["recipe", "metric"]),
-        **judge(claims.EOS_IS_PREDICTED, eos, needs="teacher"),
-    }
-
-
-def _by_length_and_step(name: str, scores: pd.DataFrame, hue: str) -> dict:
-    lengths = pick(scores, by="length").rename(columns={"at": "length"})
-    steps = pick(scores, by="step", lengths="longer").rename(columns={"at": "step"})
-    by_length = over_seeds(lengths, [hue, "length"], ["item_accuracy", "items_exact", "items_95"])
-    by_step = over_seeds(steps, [hue, "step"], ["item_accuracy", "label_accuracy"])
-    panel = ["recipe", "metric"]
-    return {
-        **figure(
-            f"{name}, by length", by_length, "length", hue, panel=panel, shade=TRAINING_LENGTHS
+        "copy": runs.accuracy("copy"),
+        "reverse": runs.accuracy("reverse"),
+        "sort_1_1": runs.accuracy("sort"),
+        "sort_1": runs.accuracy("sort-1"),
+        "sort_2": runs.accuracy("sort-2"),
+        "first": runs.accuracy_at("sort-1", "item_accuracy", "step", range(1), lengths="longer"),
+        "middle": runs.accuracy_at(
+            "sort-1", "item_accuracy", "step", range(10, 20), lengths="longer"
         ),
-        **figure(f"{name}, by answer step", by_step, "step", hue, panel=panel),
     }
+
+
+@section(sorting_needs_two_layers, source=RECORDED)
+def depth(study: Study) -> Iterator[Panel]:
+    """One layer or two
+
+    Each model here learns a single task. The one-layer models are wider, so that all have about as
+    many parameters.
+    """
+    scores = pick(study.scores, name=list(_SORTS), mode="teacher")
+    scores = scores.assign(model=scores["name"].map(_SORTS))
+    yield _by_step("Fig 3A, by place", "sort_shape, teacher-forced", scores, "model")
+    yield _by_length("Fig 3A, by length", "sort_shape, teacher-forced", scores, "model")
+
+
+@claim(
+    "5",
+    "One head a layer cannot learn six tasks, and more heads help most in the second layer.",
+    reported="[1,1] and [n,1] are worst, and [1,n] is comparable with [n,n] (Fig 3B).",
+    of="the mean",
+    rule=["one_one < 0.9", "second_lead > 0", "both_lead <= 0.02"],
+    finding="With one head a layer, {one_one} of item features are right under rollout. Putting "
+    "extra heads in the second layer, and not in the first, gains {second_lead}. Putting them in "
+    "both gains a further {both_lead}.",
+    shown={
+        "one_one": Shown("Item accuracy with one head a layer", percent, "lowest"),
+        "second_lead": Shown("Extra heads in the second layer, less in the first", points, "more"),
+        "both_lead": Shown("In both layers, less in the second", points, "about 0"),
+    },
+    known_before=True,
+)
+def heads_belong_in_layer_1(runs: SeedRuns) -> Numbers:
+    """Item accuracy under rollout on lengths 26 to 50, by the heads in each layer.
+
+    second_lead is [1,n] less [n,1], and both_lead is [n,n] less [1,n]. Each is a mean over the
+    values of n that have been run, and is followed by their count.
+    """
+
+    def score(first: int, second: int) -> float:
+        return runs.accuracy(six_task_name((first, second)), mode="rollout")
+
+    second = pd.Series([score(1, n) - score(n, 1) for n in _HEAD_COUNTS]).dropna()
+    both = pd.Series([score(n, n) - score(1, n) for n in _HEAD_COUNTS]).dropna()
+    numbers = {"one_one": score(1, 1)}
+    for name, leads in {"second_lead": second, "both_lead": both}.items():
+        numbers |= {name: leads.mean(), f"{name}_count": len(leads) or float("nan")}
+    return numbers
+
+
+@section(heads_belong_in_layer_1, source=RECORDED)
+def head_placement(study: Study) -> Iterator[Panel]:
+    """Where the heads go
+
+    These models learn all six tasks. [1,4] has one head in its first layer and four in its second.
+    More heads divide the same width, so every model has as many parameters.
+    """
+    final = pick(study.metrics, name=list(TABLE_S3), lengths="longer", mode="rollout", task="all")
+    heads = [TABLE_S3[name]["architecture"]["heads"] for name in final["name"]]
+    final = final.assign(
+        heads=[f"[{first},{second}]" for first, second in heads],
+        placement=[_placement(*counts) for counts in heads],
+    )
+    summary = over_seeds(final, ["placement", "heads"], ["item_accuracy"])
+    summary = summary.sort_values(["placement", "heads"], ignore_index=True)
+    yield Panel(
+        "Fig 3B",
+        "Item accuracy under rollout, on lengths 26 to 50. Lines are standard errors over seeds.",
+        interp.plot_summary(summary, "heads", "placement"),
+        summary,
+    )
+
+
+def _placement(first: int, second: int) -> str:
+    if first == second:
+        return "as many in each layer"
+    return "more in the first" if first > second else "more in the second"
+
+
+@claim(
+    "6",
+    "Errors on long sequences are mild.",
+    reported="Fewer whole answers are right as they grow longer, but most stay within 5% of right "
+    "(Figs 3A2, 3C2).",
+    of="the mean",
+    rule=["six_task >= 0.9", "sort >= 0.9"],
+    finding="At lengths 41 to 50, {six_task} of the six-task model's answers have at least 95% of "
+    "their item features right.",
+    shown={
+        "six_task": Shown("Answers at least 95% right, six tasks", percent, "high"),
+        "sort": Shown("sort_shape alone", percent, "high"),
+    },
+)
+def errors_are_mild(runs: SeedRuns) -> Numbers:
+    """The share of teacher-forced answers of lengths 41 to 50 whose items are 95% right or more."""
+    return {
+        "six_task": runs.accuracy_at("six-task", "items_95", "length", range(41, 51)),
+        "sort": runs.accuracy_at("sort", "items_95", "length", range(41, 51)),
+    }
+
+
+@claim(
+    "20",
+    "The end of the answer is predicted perfectly under teacher forcing, and less well in rollout.",
+    reported="Under rollout it falls mainly beyond length 25 (Figs S1C, S1D).",
+    of="the mean",
+    rule=["teacher >= 0.999", "rollout < teacher"],
+    finding="It predicts the end of the answer {teacher} of the time under teacher forcing, and "
+    "{rollout} under rollout.",
+    shown={
+        "teacher": Shown("EOS accuracy under teacher forcing", accuracy, "100%"),
+        "rollout": Shown("under rollout", accuracy, "lower"),
+        "teacher_strict": Shown("If an item may win instead: teacher forcing", accuracy),
+        "rollout_strict": Shown("rollout", accuracy),
+    },
+    correction=Correction(
+        ["teacher_to_25 >= 0.999", "rollout_to_25 < teacher_to_25"],
+        "It looked at lengths up to 25, where the paper's figure runs to 50.",
+    ),
+)
+def eos_is_predicted(runs: SeedRuns) -> Numbers:
+    """The six-task model's EOS accuracy on lengths 5 to 50.
+
+    By the paper's measure, EOS has only the task tokens to beat. By the strict one, items too.
+    """
+    numbers = {}
+    for mode in ("teacher", "rollout"):
+        for suffix, metric in {"": "eos_accuracy_paper", "_strict": "eos_accuracy"}.items():
+            numbers[mode + suffix] = runs.accuracy_at(
+                "six-task", metric, "length", range(5, 51), mode=mode
+            )
+        numbers[f"{mode}_to_25"] = runs.accuracy(
+            "six-task", "eos_accuracy_paper", mode=mode, lengths="training"
+        )
+    return numbers
+
+
+@section(errors_are_mild, eos_is_predicted, source=RECORDED)
+def accuracy_by_length(study: Study) -> Iterator[Panel]:
+    """How the six-task model fails on long sequences
+
+    From here on, the six-task model is [1,4], which was the paper's best. It is tested on sequences
+    up to twice as long as any that it was trained on.
+    """
+    scores = pick(study.scores, name="six-task")
+    forced, rolled_out = pick(scores, mode="teacher"), pick(scores, mode="rollout")
+    yield _by_length("Fig 3C, by length", "Six tasks, teacher-forced", forced, "task")
+    yield _by_step("Fig 3C, by place", "Six tasks, teacher-forced", forced, "task")
+    yield _by_length("Fig S1A", "Six tasks, under rollout", rolled_out, "task")
+    yield _by_step("Fig S1B", "Six tasks, under rollout", rolled_out, "task")
+
+    lengths = pick(scores, by="length").rename(columns={"at": "length"})
+    summary = over_seeds(lengths, ["mode", "task", "length"], ["eos_accuracy_paper"])
+    yield Panel(
+        "Figs S1C and S1D",
+        f"How often the end of the answer is predicted, by the paper's measure. {_BANDS}",
+        interp.plot_summary(summary, "length", "task", panel="mode", shade=_TRAINING_LENGTHS),
+        summary,
+    )
+
+
+def _by_length(name: str, subject: str, scores: pd.DataFrame, hue: str) -> Panel:
+    lengths = pick(_required(scores), by="length").rename(columns={"at": "length"})
+    summary = over_seeds(lengths, [hue, "length"], ["item_accuracy", "items_exact", "items_95"])
+    figure = interp.plot_summary(summary, "length", hue, shade=_TRAINING_LENGTHS)
+    return Panel(name, f"{subject}. The training lengths are shaded. {_BANDS}", figure, summary)
+
+
+def _by_step(name: str, subject: str, scores: pd.DataFrame, hue: str) -> Panel:
+    steps = pick(_required(scores), by="step", lengths="longer").rename(columns={"at": "step"})
+    summary = over_seeds(steps, [hue, "step"], ["item_accuracy", "label_accuracy"])
+    caption = f"{subject}, at each place in answers of lengths 26 to 50. {_BANDS}"
+    return Panel(name, caption, interp.plot_summary(summary, "step", hue), summary)
+
+
+def _required(scores: pd.DataFrame) -> pd.DataFrame:
+    if scores.empty:
+        raise MissingRun
+    return scores

@@ -1,70 +1,143 @@
+"""Section 3.1: labels in place of positions."""
+
+from collections.abc import Iterator
+
 import pandas as pd
 
 import interp
-from experiments.paper import claims
-from experiments.paper.seeds import (
-    by_seed,
-    figure,
-    first_seeds,
-    judge,
-    measure,
-    not_run,
-    over_seeds,
-    pick,
-    section,
+from experiments.paper.claims import Numbers, Shown, claim
+from experiments.paper.sections import RECOMPUTED, RECORDED, Panel, section
+from experiments.paper.study import SeedRuns, Study
+from experiments.tables import accuracy, over_seeds, percent, pick, plain
+
+_RUNS = {"labels": "sort", "sinusoidal": "sort-sinusoidal", "learnable": "sort-learnable"}
+_WORDS = {
+    "sort": "random labels",
+    "sort-sinusoidal": "sinusoidal positions",
+    "sort-learnable": "learned positions",
+}
+
+
+@claim(
+    "1",
+    "Labels generalise to longer sequences better than sinusoidal or learned positions.",
+    reported="Labels stay near the ceiling, and both kinds of position fall (Fig 2A, Table S2).",
+    of="the mean",
+    rule=[
+        "labels_item - sinusoidal_item >= 0.01",
+        "labels_item - learnable_item >= 0.01",
+        "labels_label - sinusoidal_label >= 0.01",
+        "labels_label - learnable_label >= 0.01",
+    ],
+    finding="On sequences longer than any in training, a model with labels gets {labels_item} of "
+    "item features right, against {sinusoidal_item} with sinusoidal positions and "
+    "{learnable_item} with learned ones.",
+    shown={
+        "labels_item": Shown("Item accuracy with labels", accuracy, "99.60%"),
+        "sinusoidal_item": Shown("with sinusoidal positions", accuracy, "57.04%"),
+        "learnable_item": Shown("with learned positions", accuracy, "73.15%"),
+    },
+    known_before=True,
 )
-
-_ENCODINGS = ["sort", "sort-sinusoidal", "sort-learnable"]
-
-
-@section
-def encodings(runs: interp.Runs) -> dict:
-    """Labels in place of positions (Fig 2A)
-
-    Two-layer models learn sort_shape with random labels, or with positions that are sinusoidal or
-    learned. Read from the recorded runs; bands are standard errors over seeds.
-    """
-    curves = pick(runs.curves, name=_ENCODINGS)
-    if curves.empty:
-        return not_run(claims.LABELS_GENERALISE, claims.LABELS_LEARN_FASTER)
-    final = pick(runs.metrics, lengths="longer", mode="teacher", task="all")
-
-    def lead(metric: str) -> pd.Series:
-        scores = by_seed(final, metric, _ENCODINGS)
-        return scores["sort"] - scores[_ENCODINGS[1:]].max(axis=1, skipna=False)
-
-    leads = {"item_lead": lead("item_accuracy"), "label_lead": lead("label_accuracy")}
-    areas = by_seed(pick(curves, lengths="training"), "item_accuracy", _ENCODINGS).dropna()
-    areas.columns = ["labels", "sinusoidal", "learnable"]
-    summary = over_seeds(curves, ["lengths", "name", "step"], ["item_accuracy", "label_accuracy"])
+def labels_generalise(runs: SeedRuns) -> Numbers:
+    """Teacher-forced item and label accuracy on sort_shape, at lengths 26 to 50."""
     return {
-        **figure("Fig 2A", summary, "step", "name", panel=["recipe", "lengths", "metric"]),
-        **judge(claims.LABELS_GENERALISE, leads, needs="item_lead"),
-        **judge(claims.LABELS_LEARN_FASTER, areas, needs="labels"),
+        f"{encoding}_{measure}": runs.accuracy(name, f"{measure}_accuracy")
+        for encoding, name in _RUNS.items()
+        for measure in ("item", "label")
     }
 
 
-@section
-def label_embeddings(runs: interp.Runs, seed: int) -> dict:
-    """The order of the labels (Figs 2B, 2C)
-
-    The top singular vectors of the label embeddings. Four of the six tasks need the input's order,
-    which only the labels give; sort_shape alone does not. Recomputed from the weights.
-    """
-    models = runs.models(["sort", "six-task"])
-    if not models:
-        return not_run(claims.LABELS_ARE_ORDERED)
-    modes = {title: interp.label_modes(model) for title, model in first_seeds(models).items()}
-    modes = pd.concat(modes, names=["model"]).reset_index("model")
-    orders = measure(models, lambda model: interp.label_order(model, seed=seed))
-    order = by_seed(orders, "order", ["six-task", "sort"])
-    columns = {
-        "six_task": order["six-task"],
-        "sort": order["sort"],
-        "chance": orders.groupby(["recipe", "seed"])["chance_high"].max(),
-    }
+@claim(
+    "2",
+    "Labels are also learned faster.",
+    reported="The curve of labels rises first, and stays highest (Fig 2A).",
+    of="the mean",
+    rule=["labels > sinusoidal", "labels > learnable"],
+    finding="Averaged over the course of training, accuracy on the training lengths is {labels}, "
+    "{sinusoidal} and {learnable}, in the same order.",
+    shown={
+        "labels": Shown("Mean height of the learning curve, with labels", percent, "highest"),
+        "sinusoidal": Shown("with sinusoidal positions", percent, "lower"),
+        "learnable": Shown("with learned positions", percent, "lower"),
+    },
+)
+def labels_learn_faster(runs: SeedRuns) -> Numbers:
+    """The mean height of the learning curve of item accuracy, on the training lengths."""
     return {
-        "Figs 2B and 2C": interp.plot_label_modes(modes),
-        "Figs 2B and 2C: data": modes.reset_index(drop=True),
-        **judge(claims.LABELS_ARE_ORDERED, columns, needs="six_task"),
+        encoding: runs.curve_height(name, "item_accuracy", "training")
+        for encoding, name in _RUNS.items()
     }
+
+
+@section(labels_generalise, labels_learn_faster, source=RECORDED)
+def encodings(study: Study) -> Iterator[Panel]:
+    """Labels in place of positions
+
+    A transformer usually knows a token's place from its position, and a long sequence has positions
+    that training never showed. Labels avoid that, because short sequences draw them from the whole
+    range. Here two-layer models learn sort_shape with labels, or with one of two kinds of position.
+    """
+    curves = pick(study.curves, name=list(_WORDS))
+    curves = curves.assign(encoding=curves["name"].map(_WORDS))
+    for metric in ("item", "label"):
+        summary = over_seeds(curves, ["lengths", "encoding", "step"], [f"{metric}_accuracy"])
+        yield Panel(
+            f"Fig 2A, {metric}s",
+            f"The {metric} accuracy as training goes on. Bands are standard errors over seeds.",
+            interp.plot_summary(summary, "step", "encoding", panel="lengths"),
+            summary,
+        )
+
+
+def order_of_labels(model: interp.Transformer, seed: int) -> Numbers:
+    return interp.label_order(model, seed=seed).iloc[0]
+
+
+@claim(
+    "3",
+    "Label embeddings are ordered in the six-task model, and not in the model that only sorts.",
+    reported="Fourier modes in the six-task model, and no order in the other (Figs 2B, 2C).",
+    of="the best model",
+    rule=["six_task > chance", "(sort <= chance) | (sort < six_task / 4)"],
+    finding="The distance between two labels' embeddings follows their difference with a rank "
+    "correlation of {six_task} in the six-task model, and of {sort} in the model that only sorts.",
+    shown={
+        "six_task": Shown("Rank correlation in the six-task model", plain, "ordered"),
+        "sort": Shown("in the model that only sorts", plain, "no order"),
+        "chance": Shown("The most that chance gives", plain),
+    },
+    known_before=True,
+)
+def labels_are_ordered(runs: SeedRuns) -> Numbers:
+    """The rank correlation of two labels' difference with the distance between their embeddings.
+
+    Chance is its 97.5th percentile with the labels shuffled, in the model where that is higher.
+    """
+    chances = [runs.number(order_of_labels, name, "chance_high") for name in ("six-task", "sort")]
+    return {
+        "six_task": runs.measured(order_of_labels, "six-task")["order"],
+        "sort": runs.number(order_of_labels, "sort", "order"),
+        "chance": pd.Series(chances).max(),
+    }
+
+
+@section(labels_are_ordered, source=RECOMPUTED)
+def label_embeddings(study: Study) -> Iterator[Panel]:
+    """Does the model learn the labels' order?
+
+    Nothing tells the model that label 7 comes before label 8. Four of the six tasks need the
+    input's order, which only the labels give. sort_shape alone does not.
+    """
+    titles = {"sort": "sort_shape alone", "six-task": "six tasks"}
+    modes = pd.concat(
+        interp.label_modes(study.best.model(name), 25).assign(model=title)
+        for name, title in titles.items()
+        if name in study.best.seeds
+    )
+    yield Panel(
+        "Figs 2B and 2C",
+        "The label embeddings' 25 strongest singular vectors. An order shows as smooth waves.",
+        interp.plot_label_modes(modes),
+        modes.reset_index(drop=True),
+    )

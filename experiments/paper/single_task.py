@@ -1,23 +1,23 @@
+"""Section 3.3, first part: how a model that learns one task attends."""
+
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 
 import interp
-from experiments.paper import claims
-from experiments.paper.seeds import (
-    SEED,
-    by_seed,
-    figure,
-    first_seeds,
-    judge,
-    measure,
-    not_run,
-    over_seeds,
-    pick,
-    section,
-)
+from experiments.paper.claims import Numbers, Shown, claim
+from experiments.paper.sections import RECOMPUTED, Panel, section
+from experiments.paper.study import SeedRuns, Study
+from experiments.tables import over_seeds, percent, pick, plain, signed, times
 from interp.tasks.relations import rest_of_group
 
-_NAMES = ["sort", "group", "sort-1", "sort-2"]
+_PICTURES = {
+    "sort": ("Fig 4B", "sort_shape with two layers"),
+    "sort-1": ("Fig S2A", "sort_shape with one layer and one head"),
+    "sort-2": ("Fig S2B", "sort_shape with one layer and two heads"),
+    "group": ("Fig S2C", "group_shape with two layers"),
+}
 _MOST_LEFT = 7
 
 # Without the next item, so that attention to it alone does not count twice.
@@ -27,71 +27,121 @@ _LATER_IN_GROUP = interp.Relation(
 )
 
 
-@section
-def single_task_attention(runs: interp.Runs, seed: int) -> dict:
-    """How single-task models sort (Figs 4B, S2)
+def best_heads(model: interp.Transformer, seed: int) -> Numbers:
+    batch = model.suite.sample(100, (26, 50), seed=seed)
+    scores = interp.score_heads(model, batch, [_LATER_IN_GROUP, "next_item"], seed=seed)
+    in_first_layer = scores["head"].str.startswith("L0H")
+    in_last_layer = scores["head"].str.startswith(f"L{model.cfg.n_layers - 1}H")
+    rest = pick(scores[in_first_layer], relation="later_in_group")
+    following = pick(scores[in_last_layer], relation="next_item")
+    return {"rest": (rest["mean"] / rest["uniform"]).max(), "next": following["mean"].max()}
 
-    One sequence of length 40, with its input in answer order, so that attention to the next item
-    is a diagonal. Lines mark the shape groups. The claim is scored on 100 longer sequences.
-    Recomputed from the weights.
+
+@claim(
+    "7",
+    "With two layers, the first attends to the rest of the group and the second to the next item.",
+    reported="So across the seeds of sort_shape and in group_shape, and not with one layer (Figs "
+    "4B, S2).",
+    of="every seed",
+    rule=[
+        "(sort_rest >= 3) & (sort_next >= 0.5)",
+        "(group_rest >= 3) & (group_next >= 0.5)",
+        "(sort_1_rest < 3) | (sort_1_next < 0.5)",
+        "(sort_2_rest < 3) | (sort_2_next < 0.5)",
+    ],
+    finding="In sort_shape, the first layer gives the items of the current shape that are still to "
+    "come {sort_rest} their even share of attention, and the second layer puts {sort_next} of its "
+    "attention on the next item.",
+    shown={
+        "sort_rest": Shown("sort_shape: layer 0 on the rest of the group", times, "spread there"),
+        "sort_next": Shown("layer 1 on the next item", percent, "almost all"),
+        "group_rest": Shown("group_shape: layer 0 on the rest of the group", times, "similar"),
+        "group_next": Shown("layer 1 on the next item", percent, "similar"),
+        "sort_1_next": Shown("One layer, one head: on the next item", percent, "inconsistent"),
+        "sort_2_next": Shown("One layer, two heads: on the next item", percent, "inconsistent"),
+    },
+)
+def group_then_item(runs: SeedRuns) -> Numbers:
+    """On 100 sequences of lengths 26 to 50.
+
+    "rest" is the best first-layer head's attention to the current group's items that come after the
+    next item, as a multiple of even attention. "next" is the best last-layer head's attention to
+    the next item.
     """
-    if not (models := runs.models(_NAMES)):
-        return not_run(claims.GROUP_THEN_ITEM)
-
-    def best_heads(model: interp.Transformer) -> pd.DataFrame:
-        batch = model.suite.sample(100, (26, 50), seed=seed)
-        scores = interp.score_heads(model, batch, [_LATER_IN_GROUP, "next_item"], seed=seed)
-        layer = scores["head"].str.extract(r"L(\d+)")[0].astype(int)
-        rest = pick(scores[layer == 0], relation="later_in_group")
-        following = pick(scores[layer == layer.max()], relation="next_item")
-        return pd.DataFrame(
-            [{"rest": (rest["mean"] / rest["uniform"]).max(), "next": following["mean"].max()}]
-        )
-
-    best, results = measure(models, best_heads), dict[str, object]()
-    for title, model in first_seeds(models).items():
-        maps = interp.attention_maps(model, model.suite.sample(1, 40, seed=seed))
-        results |= {
-            title: interp.plot_attention(maps),
-            f"{title}: data": maps.table.query("attention >= 0.001"),
-        }
-    columns = {
-        f"{name.replace('-', '_')}_{stage}": by_seed(best, stage, _NAMES)[name]
-        for name in _NAMES
+    return {
+        f"{name.replace('-', '_')}_{stage}": runs.number(best_heads, name, stage)
+        for name in _PICTURES
         for stage in ("rest", "next")
     }
-    return results | judge(claims.GROUP_THEN_ITEM, columns, needs="sort_rest")
 
 
-@section
-def eos_attention(runs: interp.Runs, seed: int) -> dict:
-    """Attention to EOS within a group (Fig 4C)
+@section(group_then_item, source=RECOMPUTED)
+def single_task_attention(study: Study) -> Iterator[Panel]:
+    """How a single-task model sorts
 
-    Layer 0 of the sort model on 1,000 longer sequences, by how many items of the current shape are
-    still to come. Recomputed from the weights; bands are standard errors over seeds.
+    At each step, the model has to find the next item of the answer among the input items. The maps
+    show the input in the answer's order, so that attention to the next item is a diagonal.
     """
-    if not (models := runs.models("sort")):
-        return not_run(claims.EOS_ATTENTION_RISES)
-    attention = measure(models, lambda model: _attention_to_eos(model, seed))
-    by_left = attention.groupby([*SEED, "items_left"])["attention"].mean().unstack()
-    left = pd.Series(by_left.columns, by_left.columns)
-    columns = {
-        "correlation": by_left.corrwith(left, axis=1, method="spearman"),
-        "rise": by_left[0] - by_left[_MOST_LEFT],
-    }
-    summary = over_seeds(attention, ["shape", "items_left"], ["attention"])
-    return {
-        **figure("Fig 4C", summary, "items_left", "shape", panel=["recipe", "metric"]),
-        **judge(claims.EOS_ATTENTION_RISES, columns, needs="rise"),
-    }
+    for name, (panel, subject) in _PICTURES.items():
+        if name in study.best.seeds:
+            model = study.best.model(name)
+            maps = interp.attention_maps(model, model.suite.sample(1, 40, seed=study.seed))
+            caption = f"Our best model of {subject}, on 40 items. Lines mark the shape groups."
+            attended = maps.table.query("attention >= 0.001")
+            yield Panel(panel, caption, interp.plot_attention(maps), attended)
 
 
-def _attention_to_eos(model: interp.Transformer, seed: int) -> pd.DataFrame:
+def attention_to_eos(model: interp.Transformer, seed: int) -> pd.DataFrame:
+    """Layer 0's mean `attention`, by `shape` and by the `items_left` of that shape."""
     batch = model.suite.sample(1_000, (26, 50), seed=seed)
-    meta = interp.attention_to(model, batch, "eos", role="output")
-    meta["items_left"] = meta.groupby(["row", "shape"]).cumcount(ascending=False)
-    near_the_end = meta[meta["items_left"] <= _MOST_LEFT]
-    means = (
-        near_the_end.groupby(["shape", "items_left"])["L0H0"].mean().reset_index(name="attention")
+    steps = interp.attention_to(model, batch, "eos", role="output")
+    steps["items_left"] = steps.groupby(["row", "shape"]).cumcount(ascending=False)
+    near_the_end = steps[steps["items_left"] <= _MOST_LEFT]
+    means = near_the_end.groupby(["shape", "items_left"])["L0H0"].mean()
+    table = means.reset_index(name="attention")
+    return table.assign(shape=np.take(model.suite.features[0].values, table["shape"].astype(int)))
+
+
+@claim(
+    "8",
+    "Attention to the end of the input rises through each group.",
+    reported="It rises toward the end of every shape group (Fig 4C).",
+    of="the mean",
+    rule=["correlation <= -0.8", "rise >= 0.05"],
+    finding="Over the last eight items of a shape group, the first layer's attention to the "
+    "end-of-input token goes from {start} to {end}.",
+    shown={
+        "start": Shown("Attention to EOS with seven items of the group left", percent, "low"),
+        "end": Shown("with none left", percent, "higher"),
+        "rise": Shown("The rise", signed, "positive"),
+        "correlation": Shown("Rank correlation with the items left", plain, "negative"),
+    },
+)
+def eos_attention_rises(runs: SeedRuns) -> Numbers:
+    """Layer 0's mean attention to the first EOS in sort_shape, by the group's items still to come.
+
+    It is measured on 1,000 sequences of lengths 26 to 50, with 0 to 7 items left.
+    """
+    attention = runs.measured(attention_to_eos, "sort").groupby("items_left")["attention"].mean()
+    start, end = attention[_MOST_LEFT], attention[0]
+    correlation = attention.corr(attention.index.to_series(), method="spearman")
+    return {"correlation": correlation, "rise": end - start, "start": start, "end": end}
+
+
+@section(eos_attention_rises, source=RECOMPUTED)
+def eos_attention(study: Study) -> Iterator[Panel]:
+    """What happens at the end of a group
+
+    As the answer works through the items of one shape, fewer of them are left to attend to. The
+    spare attention has to go somewhere.
+    """
+    attention = study.measured_by_seed(attention_to_eos, "sort")
+    attention["place"] = -attention["items_left"]
+    summary = over_seeds(attention, ["shape", "place"], ["attention"])
+    yield Panel(
+        "Fig 4C",
+        "Layer 0's attention to the first EOS, up to the last item of each shape, which is at 0. "
+        "Bands are standard errors over seeds.",
+        interp.plot_summary(summary, "place", "shape"),
+        summary,
     )
-    return means.assign(shape=np.take(model.suite.features[0].values, means["shape"].astype(int)))

@@ -1,51 +1,83 @@
+"""Section 3.4, first part: what a task sorts by is learned best and first."""
+
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 
 import interp
-from experiments.paper import claims
-from experiments.paper.seeds import SEED, figure, judge, not_run, over_seeds, pick, section
+from experiments.paper.claims import Numbers, Shown, claim
+from experiments.paper.sections import RECORDED, Panel, section
+from experiments.paper.study import SeedRuns, Study
+from experiments.tables import fine_points, over_seeds, pick, steps
 
 _METRICS = ["item_accuracy", "label_accuracy"]
+_BY_ORDER = ["copy", "reverse", "group_shape", "group_color"]
+_SORTS = ["sort_shape", "sort_color"]
 _LEVEL = 0.95
 
 
-@section
-def sort_keys(runs: interp.Runs) -> dict:
-    """What is learned best and first (Fig 6A)
+@claim(
+    "13",
+    "What a task sorts by is predicted better, and learned sooner.",
+    reported="Labels lead in copy, reverse and the groupings, and items in the sorts (Fig 6A).",
+    of="the mean",
+    rule=["label_lead > 0", "item_lead > 0", "label_sooner > 0", "item_sooner > 0"],
+    finding="In the four tasks that go by the labels, label accuracy leads item accuracy by "
+    "{label_lead}. In the two sorts, which go by the items, item accuracy leads by {item_lead}.",
+    shown={
+        "label_lead": Shown("Tasks that go by labels: labels lead by", fine_points, "above 0"),
+        "label_sooner": Shown("and reach 95% sooner by", steps, "above 0"),
+        "item_lead": Shown("Sorts: items lead by", fine_points, "above 0"),
+        "item_sooner": Shown("and reach 95% sooner by", steps, "above 0"),
+    },
+)
+def sort_keys_come_first(runs: SeedRuns) -> Numbers:
+    """The six-task model's teacher-forced accuracy on lengths 26 to 50.
 
-    The six-task model's teacher-forced accuracy on longer sequences, and the step at which its
-    learning curve first reaches 95% (the last step, if it never does). Read from the recorded runs;
-    bars are standard errors over seeds.
+    A curve that never reaches 95% counts as reaching it at the last step.
     """
-    curves = pick(runs.curves, name="six-task", lengths="longer")
-    if curves.empty:
-        return not_run(claims.SORT_KEYS_COME_FIRST)
-    final = pick(runs.metrics, name="six-task", lengths="longer", mode="teacher")
-    final = final[final["task"] != "all"]
-    by_curve = curves.set_index("step").groupby([*SEED, "task"], sort=False)
-    steps = by_curve[_METRICS].agg(_first_reaching).reset_index()
+    reached = _steps_to_level(runs.curves("six-task", "longer"), ["task"])
+    labels_later = reached["label_accuracy"] - reached["item_accuracy"]
 
-    def label_lead(table: pd.DataFrame, in_sorts: bool) -> pd.Series:
-        means = (
-            table[table["task"].str.startswith("sort") == in_sorts].groupby(SEED)[_METRICS].mean()
-        )
-        return means["label_accuracy"] - means["item_accuracy"]
+    def label_lead(tasks: list[str]) -> float:
+        item, label = (runs.accuracy("six-task", metric, task=tasks) for metric in _METRICS)
+        return label - item
 
-    columns = {
-        "label_lead": label_lead(final, in_sorts=False),
-        "item_lead": -label_lead(final, in_sorts=True),
-        "label_sooner": -label_lead(steps, in_sorts=False),
-        "item_sooner": label_lead(steps, in_sorts=True),
+    return {
+        "label_lead": label_lead(_BY_ORDER),
+        "item_lead": -label_lead(_SORTS),
+        "label_sooner": -labels_later[_BY_ORDER].mean(),
+        "item_sooner": labels_later[_SORTS].mean(),
     }
-    tables = {"accuracy": final, "steps to 95%": steps}
+
+
+@section(sort_keys_come_first, source=RECORDED)
+def sort_keys(study: Study) -> Iterator[Panel]:
+    """What is learned best and first
+
+    The model must give each item's features and its label. A task needs some of that to find the
+    order, and only carries the rest along.
+    """
+    tasks = _BY_ORDER + _SORTS
+    final = pick(study.metrics, name="six-task", lengths="longer", mode="teacher", task=tasks)
+    curves = pick(study.curves, name="six-task", lengths="longer")
+    reached = _steps_to_level(curves, ["seed", "task"]).reset_index()
     summary = pd.concat(
         over_seeds(table, ["task"], _METRICS).rename(columns={"metric": "of"}).assign(metric=name)
-        for name, table in tables.items()
+        for name, table in {"accuracy": final, "training steps to reach 95%": reached}.items()
     )
-    return {
-        **figure("Fig 6A", summary, "task", "of", panel=["recipe", "metric"]),
-        **judge(claims.SORT_KEYS_COME_FIRST, columns, needs="label_lead"),
-    }
+    summary["of"] = summary["of"].map({"item_accuracy": "items", "label_accuracy": "labels"})
+    yield Panel(
+        "Fig 6A",
+        "Teacher-forced, on lengths 26 to 50. Lines are standard errors over seeds.",
+        interp.plot_summary(summary, "task", "of"),
+        summary.reset_index(drop=True),
+    )
+
+
+def _steps_to_level(curves: pd.DataFrame, by: list[str]) -> pd.DataFrame:
+    return curves.set_index("step").groupby(by, sort=False)[_METRICS].agg(_first_reaching)
 
 
 def _first_reaching(curve: pd.Series) -> float:

@@ -1,4 +1,6 @@
 import os
+import sys
+import time
 
 import numpy as np
 import pandas as pd
@@ -115,3 +117,51 @@ def test_a_verdict_follows_from_the_seeds(a, b, verdict, basis):
     claim = interp.Claim(1, "So.", ["a > 0.5", "(b > 0.5) & (b < 2)"], "", "")
     judged = claim.judge(pd.DataFrame({"recipe": "fast", "seed": [0, 1], "a": a, "b": b}))
     assert (judged.verdict, judged.basis) == (verdict, basis)
+
+
+def test_a_section_opens_with_its_finding_and_folds_a_dict_away(open_page, tmp_path):
+    @interp.experiment
+    def article(full):
+        """A title
+
+        The method.
+        """
+        table = pd.DataFrame({"task": ["copy"], "metric": "exact", "mean": 1, "low": 1, "high": 1})
+        return {
+            "Fig 1\nIts caption.": interp.plot_summary(table),
+            "More": {"raw": pd.DataFrame({"full": [full]})},
+            "source": "From a record.",
+            "finding": "It is so.",
+        }
+
+    page = open_page(interp.write_report(article, None, tmp_path, full=True))
+    shown = [line for line in page.inner_text("section").splitlines() if line]
+    assert shown == [
+        "A title",
+        "It is so.",
+        "The method.",
+        "Fig 1. Its caption. (PNG, PDF)",
+        "More",
+        "From a record.",
+    ]
+    assert (tmp_path / "article/raw.csv").read_text().split() == ["full", "True"]
+    assert (tmp_path / "article/fig-1.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_an_argument_named_full_keeps_a_default_of_its_own():
+    assert interp.experiment(lambda full=7: {"full": full}).run(None, None, 0) == {"full": 7}
+
+
+def test_a_worker_that_keeps_memory_is_not_restarted(tmp_path, recwarn):
+    def hoarder(name):
+        def hoard():
+            sys.__dict__.setdefault("hoard", []).append(np.ones(50_000_000))
+            time.sleep(1.1)  # workers are checked once a second
+            return os.getpid()
+
+        hoard.__name__ = name
+        return interp.experiment(hoard)
+
+    interp.write_report([hoarder(name) for name in "abcdef"], None, tmp_path, processes=2)
+    assert len({path.read_text().split()[1] for path in tmp_path.rglob("*.csv")}) <= 2
+    assert not [warning for warning in recwarn if "worker stopped" in str(warning.message)]
