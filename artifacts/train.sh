@@ -22,3 +22,9 @@ sweep --recipe paper --preset sort --seeds 0-1
 sweep --recipe paper --preset sort-1 --seeds 0
 sweep --recipe paper --no-weights --preset sort-sinusoidal --preset sort-learnable --seeds 0-1
 sweep --recipe paper --no-weights --preset six-task-1-1 --preset six-task-4-1 --seeds 0
+sweep --recipe paper --preset sort-2 --preset group --seeds 0
+sweep --recipe paper --no-weights --preset copy --preset reverse --preset six-task-4-4 --seeds 0
+
+sweep --recipe authors --no-weights --preset sort --preset sort-learnable --seeds 0-2
+sweep --recipe authors --no-weights --preset sort-sinusoidal --seeds 0
+sweep --recipe authors --preset six-task --seeds 0-1

@@ -50,7 +50,17 @@ class Settings(BaseModel):
             raise InputError(_first_problem(error)) from None
 
     def replace(self, /, **changes: Any) -> Self:
-        """A checked copy with some fields changed."""
+        """Make a checked copy with some fields changed.
+
+        Args:
+            **changes: The new values, by field.
+
+        Returns:
+            The copy. This one is frozen, and stays as it is.
+
+        Raises:
+            InputError: For an unknown field, or a value that does not fit.
+        """
         fields = {name: getattr(self, name) for name in type(self).model_fields}
         return type(self)(**fields | changes)
 

@@ -145,7 +145,17 @@ class Activations:
         return replace(self, values=values, meta=meta, _baselines=baselines)
 
     def where(self, **columns: Any) -> Activations:
-        """The rows with these values, as in `acts.where(task="copy", shape=[0, 1])`."""
+        """Select rows by their values in `meta`, as in `acts.where(task="copy", shape=[0, 1])`.
+
+        Args:
+            **columns: For each column, a value or a list of values.
+
+        Returns:
+            The rows that match in every column, with their baselines.
+
+        Raises:
+            InputError: For a column or a value that `meta` does not have.
+        """
         mask = np.ones(len(self), dtype=bool)
         for name, wanted in columns.items():
             check_choice("column", name, self.meta.columns)

@@ -22,9 +22,27 @@ from interp.tasks import Batch, Roles
 
 
 def collect(model: Transformer, batch: Batch, site: str, role: Roles = None) -> Activations:
-    """A hook's or a component's activations at each real token with `role`, teacher-forced.
+    """Read one site's activations at each token of a batch, under teacher forcing.
 
-    A hook with a head axis gives its heads side by side. "L1H2" gives that head's `hook_z`.
+    Args:
+        model: It runs with whatever hooks and interventions are on it.
+        batch: The rows to run.
+        site: A hook's name, or a component such as "L1H2", which gives that head's `hook_z`. A hook
+            with a head axis gives its heads side by side.
+        role: Keep only tokens with this role, or with any of a list. By default, all but padding.
+
+    Returns:
+        `values` of shape [tokens, width], and the line of `batch.meta` for each token.
+
+    Raises:
+        InputError: For an attention map, an unknown site or role, or too many values to hold.
+
+    Example:
+        >>> import interp
+        >>> model = interp.load("six-task")
+        >>> batch = model.suite.sample(4, length=10, task="copy")
+        >>> collect(model, batch, "blocks.0.hook_resid_post", role="output").values.shape
+        (40, 192)
     """
     if not isinstance(site, str):
         raise InputError(
@@ -36,7 +54,20 @@ def collect(model: Transformer, batch: Batch, site: str, role: Roles = None) -> 
 def collect_many(
     model: Transformer, batch: Batch, sites: SiteNames, role: Roles = None
 ) -> dict[str, Activations]:
-    """`collect` for several sites, from one pass."""
+    """`collect` for several sites, from one pass.
+
+    Args:
+        model: It runs with whatever hooks and interventions are on it.
+        batch: The rows to run.
+        sites: Names of hooks or components.
+        role: Keep only tokens with this role, or with any of a list. By default, all but padding.
+
+    Returns:
+        The activations, by site.
+
+    Raises:
+        InputError: For an attention map, an unknown site or role, or too many values to hold.
+    """
     check_batch(model, batch)
     chosen_sites = find_sites(model, sites)
     for site in chosen_sites:
@@ -68,7 +99,18 @@ def collect_many(
 
 
 def input_embeddings(model: Transformer) -> Activations:
-    """The embedding of every (item, label) pair, from the weights: 6,250 in the paper's suite."""
+    """The embedding of every pair of an item and a label, from the weights.
+
+    Args:
+        model: Its embeddings must be the stock ones.
+
+    Returns:
+        A row for each pair, which is 6,250 in the paper's suite. `meta` has the features, `label`
+        and `item`.
+
+    Raises:
+        InputError: If the embeddings' code was changed, or the pairs are too many to hold.
+    """
     require_stock(model, "input_embeddings", ["embed", "pos_embed"])
     vocab = model.suite.vocab
     size = vocab.size * (model.cfg.d_model + vocab.n_units)

@@ -28,7 +28,19 @@ from interp.tasks import Batch, Roles
 
 
 def label_modes(model: Transformer, n: int = 10) -> pd.DataFrame:
-    """The centred label embeddings' top left singular vectors, scaled by their singular values."""
+    """The strongest patterns in the label embeddings. Ordered labels give smooth waves.
+
+    Args:
+        model: A model that embeds labels.
+        n: How many patterns.
+
+    Returns:
+        A line per `label` and `mode`. `value` is the centred embeddings' left singular vector,
+        scaled by its singular value, and `variance_share` is the mode's share of the variance.
+
+    Raises:
+        InputError: If the embeddings are constant, or hold NaN.
+    """
     scores, shares = _principal_scores(_label_embeddings(model), n)
     table = pd.DataFrame(scores).rename_axis(index="label", columns="mode")
     table = table.melt(value_name="value", ignore_index=False).reset_index()
@@ -36,11 +48,20 @@ def label_modes(model: Transformer, n: int = 10) -> pd.DataFrame:
 
 
 def label_order(model: Transformer, *, permutations: int = 200, seed: int = 0) -> pd.DataFrame:
-    """How ordered the label embeddings are, in one line.
+    """How ordered the label embeddings are.
 
-    `order` is the rank correlation, over pairs of labels, of their difference with the distance
-    between their embeddings: 1 on a line. With the labels shuffled, 95% of values fall from
-    `chance_low` to `chance_high`.
+    Args:
+        model: A model that embeds labels.
+        permutations: How often to shuffle the labels, for the range of chance.
+        seed: For the shuffles.
+
+    Returns:
+        One line. `order` is the rank correlation, over pairs of labels, of their difference with
+        the distance between their embeddings: 1 if they lie on a line. With the labels shuffled,
+        95% of values fall from `chance_low` to `chance_high`.
+
+    Raises:
+        InputError: For fewer than three labels, or embeddings that hold NaN.
     """
     embeddings = _label_embeddings(model)
     if len(embeddings) < 3:
@@ -60,7 +81,17 @@ def label_order(model: Transformer, *, permutations: int = 200, seed: int = 0) -
 
 
 def task_similarity(model: Transformer) -> pd.DataFrame:
-    """The `cosine` between the embeddings of each `task` and each `other`."""
+    """Compare the embeddings of the task tokens.
+
+    Args:
+        model: A model of two tasks or more.
+
+    Returns:
+        The `cosine` between each `task` and each `other`, a line each.
+
+    Raises:
+        InputError: If the model has one task, or its embeddings hold NaN.
+    """
     names = model.suite.task_names
     if len(names) < 2:
         raise InputError("This model has one task, so there are no task embeddings to compare.")
@@ -80,9 +111,19 @@ def group_similarity(
 ) -> pd.DataFrame:
     """The mean cosine between different items of a sequence that share a feature's value.
 
-    A line per task, site and `shared` feature. "item" stands for any two items, as a baseline.
-    In a suite with repeats, two copies of an item count as two items.
-    The sites default to the stream before the first layer and after each.
+    Args:
+        model: It runs with whatever hooks and interventions are on it.
+        batch: The rows to run.
+        sites: Where to look. By default, the stream before the first layer and after each.
+        role: Which items to compare.
+        seed: For the intervals.
+
+    Returns:
+        The columns of `summarize`, with a line per `task`, `site` and `shared` feature. The feature
+        "item" stands for any two items, as a baseline.
+
+    Raises:
+        InputError: For an attention map, or if no sequence has two items with that role.
     """
     stream_sites = [f"blocks.{layer}.hook_resid_post" for layer in range(len(model.blocks))]
     found = find_sites(
@@ -122,10 +163,20 @@ def group_similarity(
 def project(
     acts: Activations, n: int = 3, *, target: str = "current", by: str | Iterable[str] | None = None
 ) -> pd.DataFrame:
-    """Principal components (`pc1`, ...) of the mean activation per item and task.
+    """Principal components of the mean activation per item and task.
 
-    With `target="next"`, a token counts as the item that it predicts. Features are given by name.
-    With `by`, the means are per combination of those columns, which then are the features.
+    Args:
+        acts: The activations to average.
+        n: How many components.
+        target: With "next", a token counts as the item that it predicts, and not as its own.
+        by: Columns of `meta` to average by, in place of the item. They then are the features.
+
+    Returns:
+        A line per mean: its task, its features by name, and `pc1`, `pc2` and so on. `pc1_share` is
+        the first component's share of the means' variance.
+
+    Raises:
+        InputError: If `by` is needed and missing, or comes with `target="next"`.
     """
     check_collected(acts)
     if target not in ("current", "next"):

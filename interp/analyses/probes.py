@@ -57,7 +57,29 @@ def fit_probe(
 
 
 def probe(acts: Activations, target: Target, *, task: str = "all", **options: Any) -> pd.DataFrame:
-    """The scores of `fit_probe`, which describes the options and the columns."""
+    """Score a probe on held-out groups, beside its baselines.
+
+    Args:
+        acts: From `collect`, `collect_text` or `Activations.from_arrays`.
+        target: What to decode: a column of `meta`, a list of columns, or a function of `meta`.
+        task: Use only the rows with this value of `task`.
+        **options: `estimator`, `test_fraction`, `baselines` and `seed`, as for `fit_probe`.
+
+    Returns:
+        One line: `accuracy` or `r2`, its 95% interval from `low` to `high`, and a column for each
+        baseline. `left_out` says why a baseline has no score.
+
+    Raises:
+        InputError: For constant activations, a target with one level, or too few groups.
+
+    Example:
+        >>> import interp
+        >>> model = interp.load("six-task")
+        >>> batch = model.suite.sample(20, length=10, task="copy")
+        >>> acts = interp.collect(model, batch, "hook_embed", role="input")
+        >>> probe(acts, "shape", baselines=["chance"])["accuracy"].item()
+        1.0
+    """
     return fit_probe(acts, target, task=task, **options).scores
 
 
@@ -71,10 +93,24 @@ def cross_decode(
     baselines: Iterable[str] = BASELINES,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """Fit a probe on one (task, target) and score it on each of `test`, a line each.
+    """Fit a probe on one task and target, and score it on others.
 
-    Groups are split once, so no test sequence is seen in training under any task. `fit_probe`
-    describes the options and the columns.
+    Groups are split once, so no test sequence is seen in training under any task.
+
+    Args:
+        acts: Activations whose `meta` has a `task` column.
+        train: A (task, target) to fit on. The task "all" pools the tasks.
+        test: A (task, target) to score on, or a list of them.
+        estimator: Any scikit-learn classifier or regressor, as for `fit_probe`.
+        test_fraction: The share of the groups to hold out.
+        baselines: Which to score beside it, as for `fit_probe`.
+        seed: For the split, the interval, the baselines and the estimator.
+
+    Returns:
+        A line for each test, with the columns of `probe`, and `train_task` and `train_target`.
+
+    Raises:
+        InputError: For an unknown task or target, or for what `fit_probe` refuses.
     """
     tests: list[Any] = [test] if len(test) and not is_collection(test[0]) else list(test)
     if not tests:
@@ -88,7 +124,20 @@ def cross_decoding_matrix(
     tasks: str | Iterable[str] | None = None,
     **options: Any,
 ) -> pd.DataFrame:
-    """`cross_decode` from every (task, target) to every other. Targets default to the features."""
+    """`cross_decode` from every (task, target) to every other.
+
+    Args:
+        acts: Activations whose `meta` has a `task` column.
+        targets: What to decode. By default, the suite's features.
+        tasks: By default, all that the activations have.
+        **options: `estimator`, `test_fraction`, `baselines` and `seed`, as for `fit_probe`.
+
+    Returns:
+        A line for each pair, with the columns of `cross_decode`.
+
+    Raises:
+        InputError: For an unknown task or target, or for what `fit_probe` refuses.
+    """
     prober = Prober(acts, **options)
     targets = feature_names(acts, "targets") if targets is None else targets
     questions = _questions(acts, tasks, targets)
@@ -106,7 +155,23 @@ def sweep_probes(
     tasks: str | Iterable[str] | None = None,
     **options: Any,
 ) -> pd.DataFrame:
-    """A `probe` for each site, role, task and target. The task "all" pools the tasks."""
+    """Collect activations, and fit a `probe` for each site, role, task and target.
+
+    Args:
+        model: It runs with whatever hooks and interventions are on it.
+        batch: The rows to run.
+        sites: Names of hooks or components.
+        targets: What to decode, as for `fit_probe`. Each needs a name of its own.
+        roles: The tokens to read. Each role is probed by itself.
+        tasks: By default, each of the batch's by itself. "all" pools them.
+        **options: `estimator`, `test_fraction`, `baselines` and `seed`, as for `fit_probe`.
+
+    Returns:
+        A line for each probe: `site`, `role`, and the columns of `probe`.
+
+    Raises:
+        InputError: For what `collect` or `fit_probe` refuses.
+    """
     tables, targets = [], _listed(targets)
     for role in check_roles(roles):
         for acts in collect_many(model, batch, sites, role).values():

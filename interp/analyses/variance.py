@@ -29,10 +29,12 @@ _MOST_LEVELS = 10_000
 class Partition:
     """Shares of variance, from 0 to 1. Split by task, both tables have a `task` column.
 
-    `shares` has a line per factor. `sequential` is what it adds to the factors before it, `unique`
-    what it adds to all the others, and `chance` its sequential share when it is shuffled. The line
-    "shared" holds what the unique shares leave of the explained variance.
-    `dimensions` splits each sequential share over the SVD's dimensions, largest first.
+    Attributes:
+        shares: A line per `factor`. `sequential` is what it adds to the factors before it, `unique`
+            what it adds to all the others, and `chance` its sequential share when it is shuffled.
+            The line "shared" holds what the unique shares leave of the explained variance.
+        dimensions: Each factor's sequential `share`, split over the SVD's dimensions, largest
+            first.
     """
 
     shares: pd.DataFrame
@@ -55,13 +57,31 @@ def partition_variance(
     permutations: int = 10,
     seed: int = 0,
 ) -> Partition:
-    """Regress `values` on the columns of `factors`, as categories and in their order.
+    """Split the variance of activations among categorical factors, in total and per SVD dimension.
 
-    `values` is a [tokens, units] matrix, or `Activations`. For those, `factors` may be names of
-    `meta` columns, and defaults to the task (if it varies), the features and the label. A table
-    is matched to `meta` by its index. A bare matrix has none, so its table must be in its order.
-    `chance` shuffles a factor over `units`, one per row, which `Activations` supply. Without
-    units it is NaN: rows that repeat an item would make it far too low.
+    Args:
+        values: `Activations`, or a [tokens, width] matrix.
+        factors: A table with a column for each factor, in the order in which they get credit. It is
+            matched to `meta` by its index, and to a bare matrix by its order. For `Activations` it
+            may be names of `meta` columns, and defaults to the task (if it varies), the features
+            and the label.
+        units: For each row, the cluster that it is shuffled with to find `chance`. `Activations`
+            supply their own. Without any, `chance` is NaN: rows that repeat an item would make it
+            far too low.
+        permutations: How many shuffles `chance` is the mean of.
+        seed: For the shuffles.
+
+    Returns:
+        The `Partition`.
+
+    Raises:
+        InputError: For constant values or NaN, or for factors that do not match the rows.
+
+    Example:
+        >>> factors = pd.DataFrame({"a": [0, 0, 1, 1], "b": [0, 1, 0, 1]})
+        >>> values = factors.to_numpy() * [3.0, 1.0]
+        >>> partition_variance(values, factors).total.round(2).to_dict()
+        {'a': 0.9, 'b': 0.1, 'residual': 0.0}
     """
     if isinstance(values, Activations):
         acts, values = values, values.values
@@ -91,11 +111,22 @@ def partition_by_task(
     permutations: int = 10,
     seed: int = 0,
 ) -> Partition:
-    """One SVD over all tasks, and one regression within each.
+    """Partition variance with one SVD over all tasks, and one regression within each.
 
-    A task's shares are of its squared distance from the mean of all tasks, and the offset of its
-    own mean is the share "task". With `weighting="paper"`, that offset is instead spread over the
-    factors, in each dimension in proportion to what they explain there.
+    Args:
+        acts: Activations whose `meta` has a `task` column.
+        factors: Columns of `meta`, in order. By default, the features and the label.
+        weighting: A task's shares are of its squared distance from the mean of all tasks. With
+            "centred", the offset of its own mean is the share "task". With "paper", that offset is
+            spread over the factors, in each dimension in proportion to what they explain there.
+        permutations: How many shuffles `chance` is the mean of.
+        seed: For the shuffles.
+
+    Returns:
+        A `Partition` whose tables have a `task` column.
+
+    Raises:
+        InputError: For constant activations, an unknown factor, or rows with no task.
     """
     check_collected(acts)
     check_choice("weighting", weighting, ["centred", "paper"])
@@ -127,9 +158,19 @@ def partition_by_task(
 
 
 def partition_current_and_next(acts: Activations, **options: Any) -> dict[str, Partition]:
-    """The same tokens, as the item that they hold and as the item that they predict.
+    """Partition the same tokens by the item that they hold, and by the item that they predict.
 
     In a long sorted answer the two go together. Two-item sequences pull them apart.
+
+    Args:
+        acts: From `collect`. Tokens that hold no item, or predict none, are left out.
+        **options: `weighting`, `permutations` and `seed`, as for `partition_by_task`.
+
+    Returns:
+        A `Partition` under "current", and one under "next".
+
+    Raises:
+        InputError: If the activations have no suite.
     """
     check_collected(acts)
     if acts.suite is None:
@@ -144,10 +185,19 @@ def partition_current_and_next(acts: Activations, **options: Any) -> dict[str, P
 def feature_subspace(
     acts: Activations, factor: str, factors: Iterable[str] | None = None
 ) -> Float[np.ndarray, "unit rank"]:
-    """An orthonormal basis of a factor's effects, in a regression on all of `factors` at once.
+    """The directions in which one factor moves the activations, for `patch` and `project_out`.
 
-    The factors default to those of `partition_variance`, or for activations without a suite to the
-    task and this factor. The rank is at most the levels less one.
+    Args:
+        acts: The activations to fit.
+        factor: A column of `meta`.
+        factors: All the factors of the regression. By default those of `partition_variance`, or for
+            activations without a suite, the task and this factor.
+
+    Returns:
+        Orthonormal columns, [width, rank]. The rank is at most the factor's levels less one.
+
+    Raises:
+        InputError: If the factor is unknown, or has no effect on the activations.
     """
     check_collected(acts)
     if factors is None and acts.suite is None:
@@ -167,9 +217,20 @@ def feature_subspace(
 def random_subspace(
     acts: Activations, rank: int, *, matched: bool = False, seed: int = 0
 ) -> Float[np.ndarray, "unit rank"]:
-    """A control for `feature_subspace`. `matched` draws with the activations' covariance.
+    """A control for `feature_subspace`.
 
-    An even draw holds little of the variance, which makes it an easy control to beat.
+    Args:
+        acts: The activations whose space it lies in.
+        rank: How many directions.
+        matched: Draw with the activations' covariance. An even draw holds little of their variance,
+            which makes it an easy control to beat.
+        seed: For the draw.
+
+    Returns:
+        Orthonormal columns, [width, rank].
+
+    Raises:
+        InputError: If the rank exceeds the width or the number of rows.
     """
     check_collected(acts)
     centred = matrices.centred(acts.values)

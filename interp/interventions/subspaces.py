@@ -20,10 +20,23 @@ from interp.tasks import Roles
 def project_out(
     model: Transformer, sites: SiteNames, subspace: Any, centre: Any = 0.0, *, role: Roles = None
 ) -> AbstractContextManager[None]:
-    """Set activations to `centre` along `subspace`: a direction, or orthonormal columns.
+    """Remove what activations hold along a subspace, inside a `with` block.
 
-    With the activations' mean as `centre`, only their variation there is removed. Gradients reach
-    a subspace or a centre that requires them.
+    Gradients reach a subspace or a centre that requires them.
+
+    Args:
+        model: The model to edit.
+        sites: Names of hooks or components.
+        subspace: One direction, or orthonormal columns of shape [width, rank].
+        centre: What the activations are set to along the subspace. With their mean, only their
+            variation there is removed.
+        role: Edit only tokens with this role, or with any of a list. By default, all.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        InputError: If the columns are not orthonormal, or have another width than a site.
     """
     found, roles = find_sites(model, sites), chosen_roles(model.suite, role)
     part, point = Subspace(subspace), torch.as_tensor(centre)
