@@ -52,7 +52,7 @@ def _steer(model: interp.Transformer, recipe: str, seed: int, full: bool) -> dic
         if task.group_by:
             swaps += _swap(model, model.suite.pairs(batch, task.group_by, seed=seed), subspaces)
 
-    swapped = _summarize(swaps, "follows_the_swap", seed)
+    swapped = _summarize(swaps, "follows_the_swap", seed).assign(metric="follows the swap")
     caption = "How often the model follows the new order, by the subspace that is swapped."
     more: dict[str, object] = {f"Swapping, {recipe} recipe: data": swapped}
     if removals:
@@ -73,7 +73,7 @@ def _summarize(tables: list[pd.DataFrame], metric: str, seed: int) -> pd.DataFra
 
 
 def _plot(summary: pd.DataFrame) -> object:
-    return interp.plot_summary(summary, "subspace", panel="task")
+    return interp.plot_summary(summary, "subspace", panel="task", sharey=True)
 
 
 def _finding(suite: interp.Suite, swapped: pd.DataFrame) -> str:

@@ -1,4 +1,4 @@
-"""Experiments that take any one model. The paper's sections run them on every seed."""
+"""Experiments that take any one model."""
 
 from experiments.one_model.ablation import ablation
 from experiments.one_model.accuracy import accuracy

@@ -1,5 +1,6 @@
 import interp
 from experiments.samples import lengths_from
+from experiments.tables import pick, points
 
 
 @interp.experiment
@@ -14,4 +15,12 @@ def ablation(model: interp.Transformer, seed: int) -> dict:
     heads = model.all_head_labels()
     drops = interp.ablation_effects(model, batch, heads, mode=["teacher", "rollout"], seed=seed)
     figure = interp.plot_effects(drops, ["item_accuracy", "label_accuracy"])
-    return {"drop in accuracy": figure, "drops": drops}
+    rolled_out = pick(drops, mode="rollout", metric="item_accuracy")
+    by_head = rolled_out.groupby("component")["mean"].mean()
+    return {
+        "finding": f"Under rollout, item accuracy falls most without {by_head.idxmax()}, by "
+        f"{points(by_head.max())}, and least without {by_head.idxmin()}, by "
+        f"{points(by_head.min())}.",
+        "drop in accuracy": figure,
+        "The data": {"drops": drops},
+    }

@@ -2,6 +2,7 @@ import pandas as pd
 
 import interp
 from experiments.samples import lengths_from
+from experiments.tables import pick, tenths
 
 
 @interp.experiment
@@ -22,10 +23,13 @@ def accuracy(model: interp.Transformer, seed: int) -> dict:
     metrics = ["item_accuracy", "label_accuracy", "exact"]
     by_length = interp.summarize(scores, ["task", "length"], metrics, seed=seed)
     scores["lengths"] = scores["length"].gt(25).map({False: "up to 25", True: "over 25"})
+    forced = pick(scores, mode="teacher")
+    overall = interp.summarize(scores, "lengths", [*metrics, "eos_accuracy"], seed=seed)
     return {
-        "overall": interp.summarize(scores, "lengths", [*metrics, "eos_accuracy"], seed=seed),
+        "finding": f"On lengths {low} to {high}, the model gets "
+        f"{tenths(forced['item_accuracy'].mean())} of item features right under teacher forcing.",
         "accuracy by length": interp.plot_summary(
             by_length, "length", "task", shade=(low, min(25, high)), bands=False
         ),
-        "by length and task": by_length,
+        "The data": {"overall": overall, "by length and task": by_length},
     }

@@ -2,6 +2,7 @@ import pandas as pd
 
 import interp
 from experiments.samples import lengths_from, of_length_30
+from experiments.tables import percent, pick
 
 
 @interp.experiment
@@ -22,13 +23,14 @@ def attention(model: interp.Transformer, seed: int) -> dict:
     # The first of the tasks with the most sort keys has the most to show.
     task = max(model.suite.tasks, key=lambda task: len(task.keys or ())).name
     short = model.suite.sample(1, lengths_from(model, 10, 10), seed=seed, task=task)
+    table = pd.concat({name: row.table for name, row in maps.items()}, names=["task"])
+    attended = table.query("attention >= 0.001").reset_index("task").reset_index(drop=True)
+    on_next_item = pick(scores, relation="next_item").groupby("head")["mean"].mean()
     return {
+        "finding": f"{on_next_item.idxmax()} attends most to the next item of the answer, which "
+        f"gets {percent(on_next_item.max())} of its attention.",
         "attention by relation": interp.plot_head_scores(scores),
-        "scores": scores,
         "maps": interp.plot_attention(*maps.values()),
-        "maps: data": pd.concat({name: each.table for name, each in maps.items()}, names=["task"])
-        .query("attention >= 0.001")
-        .reset_index("task")
-        .reset_index(drop=True),
         "heads": interp.view_attention(model, short, order="output"),
+        "The data": {"scores": scores, "maps: data": attended},
     }

@@ -2,6 +2,7 @@ from sklearn.linear_model import LogisticRegression
 
 import interp
 from experiments.samples import of_length_30
+from experiments.tables import percent
 
 
 @interp.experiment
@@ -16,7 +17,7 @@ def cross_decoding(model: interp.Transformer, seed: int) -> dict:
     """
     grouping = {task.name: task.group_by for task in model.suite.tasks if task.group_by}
     if not grouping:
-        return {"note": "None of this model's tasks groups by a feature."}
+        return {"finding": "None of this model's tasks groups by a feature."}
     batch = of_length_30(model, 200, seed)
     acts = interp.collect(model, batch, "blocks.0.hook_resid_post", role="output")
     task, feature = next(iter(grouping.items()))
@@ -24,7 +25,13 @@ def cross_decoding(model: interp.Transformer, seed: int) -> dict:
     # The authors' estimator, on the activations as they are. Our default would standardise them.
     unscaled = LogisticRegression(C=1.0, max_iter=2_000)
     scores = interp.cross_decode(acts, (task, feature), tests, estimator=unscaled, seed=seed)
+    accuracies = scores.set_index(["task", "target"])["accuracy"]
+    transfers = [
+        f"{percent(accuracies[name, target])} for {target} under {name}"
+        for name, target in grouping.items()
+    ]
     return {
+        "finding": f"A probe for {feature} under {task} has an accuracy of {', '.join(transfers)}.",
         f"a probe for {feature}, trained under {task}": interp.plot_probes(scores),
-        "scores": scores,
+        "The data": {"scores": scores},
     }

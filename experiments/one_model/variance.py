@@ -14,10 +14,16 @@ def variance(model: interp.Transformer, seed: int) -> dict:
     batch = of_length_30(model, 200, seed)
     acts = interp.collect(model, batch, "blocks.0.hook_resid_post", role=["input", "output"])
     partition = interp.partition_by_task(acts, seed=seed)
+    largest = partition.total.drop(columns=["task", "residual"], errors="ignore").idxmax(axis=1)
+    leaders = ", ".join(f"{factor} under {task}" for task, factor in largest.items())
+    items = interp.project(acts)
     return {
+        "finding": f"The factor with the most variance is {leaders}.",
         "variance by dimension": interp.plot_partition(partition),
-        "shares": partition.shares,
-        "dimensions": partition.dimensions,
-        "items in the top components": interp.plot_projection(items := interp.project(acts)),
-        "items": items,
+        "items in the top components": interp.plot_projection(items),
+        "The data": {
+            "shares": partition.shares,
+            "dimensions": partition.dimensions,
+            "items": items,
+        },
     }

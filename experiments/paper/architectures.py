@@ -123,7 +123,7 @@ def head_placement(study: Study) -> Iterator[Panel]:
     yield Panel(
         "Fig 3B",
         "Item accuracy under rollout, on lengths 26 to 50. Lines are standard errors over seeds.",
-        interp.plot_summary(summary, "heads", "placement"),
+        interp.plot_summary(summary, "heads", "placement", xlabel="heads in each layer"),
         summary,
     )
 
@@ -211,7 +211,9 @@ def accuracy_by_length(study: Study) -> Iterator[Panel]:
     yield Panel(
         "Figs S1C and S1D",
         f"How often the end of the answer is predicted, by the paper's measure. {_BANDS}",
-        interp.plot_summary(summary, "length", "task", panel="mode", shade=_TRAINING_LENGTHS),
+        interp.plot_summary(
+            summary, "length", "task", panel="mode", shade=_TRAINING_LENGTHS, sharey=True
+        ),
         summary,
     )
 
@@ -227,7 +229,8 @@ def _by_step(name: str, subject: str, scores: pd.DataFrame, hue: str) -> Panel:
     steps = pick(_required(scores), by="step", lengths="longer").rename(columns={"at": "step"})
     summary = over_seeds(steps, [hue, "step"], ["item_accuracy", "label_accuracy"])
     caption = f"{subject}, at each place in answers of lengths 26 to 50. {_BANDS}"
-    return Panel(name, caption, interp.plot_summary(summary, "step", hue), summary)
+    figure = interp.plot_summary(summary, "step", hue, xlabel="place in the answer")
+    return Panel(name, caption, figure, summary)
 
 
 def _required(scores: pd.DataFrame) -> pd.DataFrame:

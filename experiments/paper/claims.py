@@ -87,6 +87,7 @@ class Evidence:
     claim: PaperClaim
     seeds: pd.DataFrame
     best: pd.Series
+    is_recorded: bool = False
 
     @property
     def headline(self) -> pd.Series:
@@ -124,12 +125,14 @@ def gather(claim: PaperClaim, study: Study) -> Evidence:
 
 def judge(claim: PaperClaim, evidence: Mapping[str, Evidence]) -> Replication:
     """`evidence` is by recipe. Only the paper's own recipes decide the verdict."""
-    evidence = {recipe: found for recipe, found in evidence.items() if not found.seeds.empty}
-    outcomes = {
-        recipe: outcome(claim.claim, claim.subject, found.seeds, found.best)
-        for recipe, found in evidence.items()
+    evidence = {
+        recipe: measured for recipe, measured in evidence.items() if not measured.seeds.empty
     }
-    lines = {recipe: found.seeds for recipe, found in evidence.items()}
+    outcomes = {
+        recipe: outcome(claim.claim, claim.subject, measured.seeds, measured.best)
+        for recipe, measured in evidence.items()
+    }
+    lines = {recipe: measured.seeds for recipe, measured in evidence.items()}
     table = pd.concat(lines, names=["recipe"]).reset_index() if lines else None
     first_rule = claim.correction.first_rule if claim.correction else claim.claim.tests
     first = dataclasses.replace(claim.claim, tests=first_rule)
@@ -151,8 +154,9 @@ def _comparison(claim: PaperClaim, evidence: Mapping[str, Evidence]) -> pd.DataF
         heading: [shown.words for shown in claim.shown.values()],
         "Li and McClelland": [shown.in_the_paper for shown in claim.shown.values()],
     }
-    for recipe, found in evidence.items():
-        columns[f"Ours, {recipe} recipe"] = [found.cell(name) for name in claim.shown]
+    for recipe, measured in evidence.items():
+        heading = f"Ours, {recipe} recipe{' (recorded)' * measured.is_recorded}"
+        columns[heading] = [measured.cell(name) for name in claim.shown]
     return pd.DataFrame(columns)
 
 
@@ -162,8 +166,8 @@ def _notes(claim: PaperClaim, first: interp.Claim, evidence: Mapping[str, Eviden
         notes.append("A prototype's result was known when this rule was written.")
     if claim.correction:
         note = f"This rule was corrected after its result was seen. {claim.correction.reason}"
-        for recipe, found in evidence.items():
-            before = outcome(first, claim.subject, found.seeds, found.best)
+        for recipe, measured in evidence.items():
+            before = outcome(first, claim.subject, measured.seeds, measured.best)
             if recipe in PAPERS_RECIPES:
                 note += f" By the first rule, {recipe} recipe: {before.verdict}, {before.count}."
         notes.append(note)

@@ -11,6 +11,7 @@ from experiments.paper.study import SeedRuns, Study
 from experiments.tables import accuracy, over_seeds, percent, pick, plain
 
 _RUNS = {"labels": "sort", "sinusoidal": "sort-sinusoidal", "learnable": "sort-learnable"}
+_LENGTHS = {"training": "lengths 5 to 25, as in training", "longer": "lengths 26 to 50"}
 _WORDS = {
     "sort": "random labels",
     "sort-sinusoidal": "sinusoidal positions",
@@ -80,12 +81,15 @@ def encodings(study: Study) -> Iterator[Panel]:
     """
     curves = pick(study.curves, name=list(_WORDS))
     curves = curves.assign(encoding=curves["name"].map(_WORDS))
+    curves["lengths"] = curves["lengths"].map(_LENGTHS)
     for metric in ("item", "label"):
         summary = over_seeds(curves, ["lengths", "encoding", "step"], [f"{metric}_accuracy"])
         yield Panel(
             f"Fig 2A, {metric}s",
             f"The {metric} accuracy as training goes on. Bands are standard errors over seeds.",
-            interp.plot_summary(summary, "step", "encoding", panel="lengths"),
+            interp.plot_summary(
+                summary, "step", "encoding", panel="lengths", sharey=True, xlabel="training step"
+            ),
             summary,
         )
 

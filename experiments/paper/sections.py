@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,11 +10,16 @@ import pandas as pd
 
 import interp
 from experiments.paper.claims import Evidence, PaperClaim, gather, judge
+from experiments.paper.recorded import recorded
 from experiments.paper.study import MissingRun, Study, studies
 
 NOT_RUN = "The runs that this section needs are missing."
-RECORDED = "Every number here is read from the records of the training runs."
-RECOMPUTED = "Every number here was computed from the stored weights for this report."
+RECORDED = "The numbers are read from the records of the training runs."
+RECOMPUTED = "The numbers were computed from the stored weights for this report."
+_EXCEPT_RECORDED = "Those marked as recorded were computed earlier, and --full computes them again."
+
+# The claims of every section that reads weights.
+MEASURED_CLAIMS: list[PaperClaim] = []
 
 
 class Panel(NamedTuple):
@@ -32,6 +37,8 @@ Panels = Callable[[Study], Iterator[Panel]]
 
 def section(*claims: PaperClaim, source: str) -> Callable[[Panels], interp.Experiment]:
     """Make an experiment of some claims, and of a function that draws one recipe's panels."""
+    if source == RECOMPUTED:
+        MEASURED_CLAIMS.extend(claims)
 
     def decorate(draw: Panels) -> interp.Experiment:
         def run(runs: interp.Runs, seed: int, full: bool) -> dict[str, Any]:
@@ -47,34 +54,41 @@ def section(*claims: PaperClaim, source: str) -> Callable[[Panels], interp.Exper
 def write_section(
     claims: Sequence[PaperClaim], draw: Panels, recipes: Sequence[Study], source: str
 ) -> dict[str, Any]:
-    evidence = [{study.recipe: gather(claim, study) for study in recipes} for claim in claims]
-    verdicts = {
-        f"claim {claim.claim.label}": judge(claim, by_recipe)
-        for claim, by_recipe in zip(claims, evidence, strict=True)
+    evidence = {
+        study.recipe: [recorded(claim, study) or gather(claim, study) for claim in claims]
+        for study in recipes
     }
-    known = [study for study in recipes if _known(evidence, study.recipe)]
+    verdicts = {}
+    for index, claim in enumerate(claims):
+        by_recipe = {recipe: evidence[recipe][index] for recipe in evidence}
+        verdicts[f"claim {claim.claim.label}"] = judge(claim, by_recipe)
+    known = [study for study in recipes if _known(evidence[study.recipe])]
     if not known:
         return {"finding": NOT_RUN, **verdicts}
 
-    lead = max(known, key=lambda study: _known(evidence, study.recipe))  # the first, if they tie
+    lead = max(known, key=lambda study: _known(evidence[study.recipe]))  # the first, if they tie
     panels = _panels(draw, lead)
     results: dict[str, Any] = {
-        "finding": " ".join(by_recipe[lead.recipe].finding for by_recipe in evidence),
+        "finding": " ".join(measured.finding for measured in evidence[lead.recipe]),
         **_pictures(panels[:1]),
         **verdicts,
         "More figures, and the data": _pictures(panels[1:]) | _data(panels),
     }
-    for study in (study for study in known if study is not lead):
-        suffix = f", {study.recipe} recipe"
-        panels = _panels(draw, study, None if study.full else 1)
-        results[f"Under the {study.recipe} recipe"] = _pictures(panels, suffix) | _data(
-            panels, suffix
-        )
-    return results | {"source": f"The finding is under the {lead.recipe} recipe. {source}"}
+    from_record = [study for study in known if evidence[study.recipe][0].is_recorded]
+    for study in known:
+        if study is not lead and study not in from_record:
+            results[f"Under the {study.recipe} recipe"] = _under_another_recipe(draw, study)
+    sources = [f"The finding and the figure are under the {lead.recipe} recipe.", source]
+    return results | {"source": " ".join(sources + [_EXCEPT_RECORDED] * bool(from_record))}
 
 
-def _known(evidence: Sequence[Mapping[str, Evidence]], recipe: str) -> int:
-    return sum(by_recipe[recipe].known_in_finding for by_recipe in evidence)
+def _known(evidence: Sequence[Evidence]) -> int:
+    return sum(measured.known_in_finding for measured in evidence)
+
+
+def _under_another_recipe(draw: Panels, study: Study) -> dict[str, Any]:
+    panels, suffix = _panels(draw, study, None if study.full else 1), f", {study.recipe} recipe"
+    return _pictures(panels, suffix) | _data(panels, suffix)
 
 
 def _panels(draw: Panels, study: Study, most: int | None = None) -> list[Panel]:

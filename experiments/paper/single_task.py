@@ -142,6 +142,12 @@ def eos_attention(study: Study) -> Iterator[Panel]:
         "Fig 4C",
         "Layer 0's attention to the first EOS, up to the last item of each shape, which is at 0. "
         "Bands are standard errors over seeds.",
-        interp.plot_summary(summary, "place", "shape"),
+        interp.plot_summary(
+            summary,
+            "place",
+            "shape",
+            xlabel="place in the group, counted back from its end",
+            ylabel="attention to EOS",
+        ),
         summary,
     )

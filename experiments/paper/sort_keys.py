@@ -11,7 +11,8 @@ from experiments.paper.sections import RECORDED, Panel, section
 from experiments.paper.study import SeedRuns, Study
 from experiments.tables import fine_points, over_seeds, pick, steps
 
-_METRICS = ["item_accuracy", "label_accuracy"]
+_WORDS = {"item_accuracy": "items", "label_accuracy": "labels"}
+_METRICS = list(_WORDS)
 _BY_ORDER = ["copy", "reverse", "group_shape", "group_color"]
 _SORTS = ["sort_shape", "sort_color"]
 _LEVEL = 0.95
@@ -64,14 +65,16 @@ def sort_keys(study: Study) -> Iterator[Panel]:
     curves = pick(study.curves, name="six-task", lengths="longer")
     reached = _steps_to_level(curves, ["seed", "task"]).reset_index()
     summary = pd.concat(
-        over_seeds(table, ["task"], _METRICS).rename(columns={"metric": "of"}).assign(metric=name)
+        over_seeds(table, ["task"], _METRICS)
+        .rename(columns={"metric": "prediction"})
+        .assign(metric=name)
         for name, table in {"accuracy": final, "training steps to reach 95%": reached}.items()
     )
-    summary["of"] = summary["of"].map({"item_accuracy": "items", "label_accuracy": "labels"})
+    summary["prediction"] = summary["prediction"].map(_WORDS)
     yield Panel(
         "Fig 6A",
         "Teacher-forced, on lengths 26 to 50. Lines are standard errors over seeds.",
-        interp.plot_summary(summary, "task", "of"),
+        interp.plot_summary(summary, "task", "prediction"),
         summary.reset_index(drop=True),
     )
 

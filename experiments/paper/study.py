@@ -23,7 +23,7 @@ class MissingRun(Exception):
     """A run that is needed has not been trained, or its weights were not kept."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Study:
     """Every seed of one recipe. `seed` is for samples, and `full` allows slow figures."""
 

@@ -25,6 +25,10 @@ _BY_DIMENSION = "Each bar is a principal component, split by what explains it."
 _AS_ITEMS = "Each item's mean, in the three top principal components."
 
 
+def _plot_items(items: pd.DataFrame) -> object:
+    return interp.plot_projection(items, z="pc3")
+
+
 def embedding_variance(model: interp.Transformer, seed: int) -> interp.Partition:
     return interp.partition_variance(interp.input_embeddings(model), permutations=0)
 
@@ -76,7 +80,7 @@ def input_embeddings(study: Study) -> Iterator[Panel]:
         caption = f"Our best model's embeddings. {_BY_DIMENSION}"
         yield Panel(f"Fig 6B, {subject}", caption, figure, partition.dimensions)
         items = interp.project(interp.input_embeddings(study.best.model(name)))
-        yield Panel(f"Fig 6B, {subject}, items", _AS_ITEMS, interp.plot_projection(items), items)
+        yield Panel(f"Fig 6B, {subject}, items", _AS_ITEMS, _plot_items(items), items)
 
 
 def _layer_0(model: interp.Transformer, seed: int) -> dict[str, interp.Activations]:
@@ -134,7 +138,7 @@ def layer_0_variance(study: Study) -> Iterator[Panel]:
 
     acts = _layer_0(study.best.model("six-task"), study.seed)[AFTER]
     items = interp.project(acts)
-    yield Panel("Fig 6C, items", _AS_ITEMS, interp.plot_projection(items), items)
+    yield Panel("Fig 6C, items", _AS_ITEMS, _plot_items(items), items)
     if study.full:
         centred = interp.partition_by_task(acts, permutations=3, seed=study.seed)
         caption = "The same partition, with a share of its own for the variance between tasks."
@@ -233,4 +237,4 @@ def last_layer(study: Study) -> Iterator[Panel]:
         pd.concat(dimensions, names=["item"]).reset_index("item").reset_index(drop=True),
     )
     caption = f"By the item that is predicted. {_AS_ITEMS}"
-    yield Panel("Fig S5, items", caption, interp.plot_projection(items), items)
+    yield Panel("Fig S5, items", caption, _plot_items(items), items)

@@ -64,7 +64,7 @@ def _make_part(experiment: str, name: str, result: Any) -> Part:
         tables.append(_table(f"claim {result.claim.label} compared", result.comparison))
         return Part("replication", name, result, parts=tables)
     if isinstance(result, matplotlib.figure.Figure):
-        files = {suffix: style.render(result, suffix) for suffix in ("png", "pdf")}
+        files = style.render_all(result, ["png", "pdf"])
         return Part("figure", name, result.get_figwidth(), files=files)
     if isinstance(result, AttentionView):
         return Part("heads", name, result, files={"csv": csv_bytes(result.maps.table)})

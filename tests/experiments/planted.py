@@ -23,7 +23,11 @@ def planted_runs(metrics=(), scores=(), curves=(), models=()):
     }
     every = pd.DataFrame([*metrics, *scores, *curves, *map(line, models)])
     table = every[["name", "recipe", "seed"]].drop_duplicates().assign(has_weights=True)
-    record = {"step": 0, "training": {"recipe": {"length_scaling": False}}}
+    record = {
+        "step": 0,
+        "weights_sha256": "planted",
+        "training": {"recipe": {"length_scaling": False}},
+    }
     records = dict.fromkeys(table.set_index(["name", "recipe", "seed"]).index, record)
     return SimpleNamespace(table=table, records=records, **tables)
 

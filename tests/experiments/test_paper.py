@@ -8,6 +8,8 @@ import torch
 import interp
 from experiments.paper import accuracy_tables, architectures, encodings, six_task, variance
 from experiments.paper.claims import gather, judge
+from experiments.paper.recorded import recorded
+from experiments.paper.sections import MEASURED_CLAIMS
 from experiments.paper.study import Study, studies
 from experiments.tables import over_seeds
 from tests.experiments.planted import line, planted_runs
@@ -110,3 +112,21 @@ def test_embedding_shares_are_those_that_were_planted():
     measured = [shares[name] for name in ("shape", "color", "texture", "label")]
     assert measured == pytest.approx(variances / variances.sum(), abs=1e-4)
     assert shares["top_features"] == pytest.approx(1, abs=1e-4)
+
+
+def test_the_record_holds_what_the_shipped_weights_give():
+    (study,) = [study for study in studies(interp.Runs()) if study.recipe == "fast"]
+    for claim in MEASURED_CLAIMS:
+        measured = claim.numbers(study.seeds[3]).to_dict()
+        kept = recorded(claim, study).seeds.loc[3].to_dict()
+        # Another processor's rounding can turn a few answers of a rollout.
+        assert kept == pytest.approx(measured, abs=0.01, nan_ok=True), claim.claim.label
+
+
+def test_the_record_is_only_for_the_weights_and_samples_that_it_came_from():
+    runs, claim = interp.Runs(), encodings.labels_are_ordered
+    assert recorded(claim, Study(runs, "fast")).is_recorded
+    assert recorded(claim, Study(runs, "fast", seed=1)) is None
+    assert recorded(claim, Study(runs, "fast", full=True)) is None
+    runs.records["sort", "fast", 2]["weights_sha256"] = "retrained"
+    assert recorded(claim, Study(runs, "fast")) is None
