@@ -221,7 +221,7 @@ def accuracy_by_length(study: Study) -> Iterator[Panel]:
 def _by_length(name: str, subject: str, scores: pd.DataFrame, hue: str) -> Panel:
     lengths = pick(_required(scores), by="length").rename(columns={"at": "length"})
     summary = over_seeds(lengths, [hue, "length"], ["item_accuracy", "items_exact", "items_95"])
-    figure = interp.plot_summary(summary, "length", hue, shade=_TRAINING_LENGTHS)
+    figure = interp.plot_summary(summary, "length", hue, shade=_TRAINING_LENGTHS, size=(7.5, 3.4))
     return Panel(name, f"{subject}. The training lengths are shaded. {_BANDS}", figure, summary)
 
 

@@ -8,7 +8,7 @@ import interp
 from experiments.paper.claims import Numbers, Shown, claim
 from experiments.paper.sections import RECOMPUTED, RECORDED, Panel, section
 from experiments.paper.study import SeedRuns, Study
-from experiments.tables import accuracy, over_seeds, percent, pick, plain
+from experiments.tables import accuracy, over_seeds, pick, plain, tenths
 
 _RUNS = {"labels": "sort", "sinusoidal": "sort-sinusoidal", "learnable": "sort-learnable"}
 _LENGTHS = {"training": "lengths 5 to 25, as in training", "longer": "lengths 26 to 50"}
@@ -58,9 +58,9 @@ def labels_generalise(runs: SeedRuns) -> Numbers:
     finding="Averaged over the course of training, accuracy on the training lengths is {labels}, "
     "{sinusoidal} and {learnable}, in the same order.",
     shown={
-        "labels": Shown("Mean height of the learning curve, with labels", percent, "highest"),
-        "sinusoidal": Shown("with sinusoidal positions", percent, "lower"),
-        "learnable": Shown("with learned positions", percent, "lower"),
+        "labels": Shown("Mean height of the learning curve, with labels", tenths, "highest"),
+        "sinusoidal": Shown("with sinusoidal positions", tenths, "lower"),
+        "learnable": Shown("with learned positions", tenths, "lower"),
     },
 )
 def labels_learn_faster(runs: SeedRuns) -> Numbers:

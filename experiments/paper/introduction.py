@@ -23,7 +23,7 @@ def introduction(seed: int) -> dict:
         "scores": "Item accuracy is the share of an answer's shapes, colors and textures that are "
         "right, and label accuracy the share of its labels. Under teacher forcing, the model is "
         "shown the true answer so far at each step. Under rollout it is shown its own, so one slip "
-        "can spoil the rest.",
+        "can spoil the rest. Layers and heads are counted from 0, so the first layer is layer 0.",
         "recipes": 'A recipe is a way to train. "paper" follows the paper\'s text, and "authors" '
         'follows the code that its authors released, whose loss differs. "fast" is our own, with a '
         "better optimizer. Each seed is another random start. Our best model is the seed with the "

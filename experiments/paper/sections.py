@@ -11,7 +11,7 @@ import pandas as pd
 import interp
 from experiments.paper.claims import Evidence, PaperClaim, gather, judge
 from experiments.paper.recorded import recorded
-from experiments.paper.study import MissingRun, Study, studies
+from experiments.paper.study import PAPERS_RECIPES, MissingRun, Study, studies
 
 NOT_RUN = "The runs that this section needs are missing."
 RECORDED = "The numbers are read from the records of the training runs."
@@ -68,8 +68,11 @@ def write_section(
 
     lead = max(known, key=lambda study: _known(evidence[study.recipe]))  # the first, if they tie
     panels = _panels(draw, lead)
+    findings = [measured.finding for measured in evidence[lead.recipe]]
+    if lead.recipe not in PAPERS_RECIPES:
+        findings.append(f"That is under the {lead.recipe} recipe, as the paper's lacks some runs.")
     results: dict[str, Any] = {
-        "finding": " ".join(measured.finding for measured in evidence[lead.recipe]),
+        "finding": " ".join(findings),
         **_pictures(panels[:1]),
         **verdicts,
         "More figures, and the data": _pictures(panels[1:]) | _data(panels),

@@ -209,7 +209,7 @@ def six_task_attention(study: Study) -> Iterator[Panel]:
     yield Panel(
         "Fig 5C",
         "Each head of our best model, as it puts 30 items in order under two tasks.",
-        interp.plot_attention(maps["reverse"], maps["sort_shape"]),
+        interp.plot_attention(maps["reverse"], maps["sort_shape"], size=(7.5, 4.2)),
         table.query("attention >= 0.001").reset_index("task").reset_index(drop=True),
     )
     yield Panel("Fig S4", "The same, under every task.", interp.plot_attention(*maps.values()))
