@@ -33,7 +33,10 @@ def plot_effects(
     if "effect" in effects:
         names = tables.names("metric", effects["metric"])
         effects = effects.assign(metric=effects["effect"].astype(str) + " in " + names)
-    parts = tables.split(effects, ["mode", "method", "metric"])
+    is_estimated = "method" in effects and (effects["method"] != "exact").any()
+    parts = tables.split(
+        effects, ["mode", "method", "metric"] if is_estimated else ["mode", "metric"]
+    )
     grids = _grids(effects, parts, "component", "task")
 
     metrics = [part.names["metric"] for part in parts]

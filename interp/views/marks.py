@@ -87,7 +87,8 @@ def image(axis: Axes, values: np.ndarray, low: float, high: float) -> AxesImage:
     """Diverging colours if `low` is negative. A missing value is grey, so it is not taken for 0."""
     colors = style.DIVERGING if low < 0 else style.sequential()
     # Without interpolation a PDF gets one sharp pixel a cell, but a PNG could skip narrow cells.
-    has_pixels = (values.shape[::-1] <= 100 * axis.bbox.size / axis.figure.dpi).all()
+    inches = np.array([axis.bbox.height, axis.bbox.width]) / axis.figure.dpi
+    has_pixels = (np.array(values.shape) <= 100 * inches).all()
     interpolation = "none" if has_pixels else "antialiased"
     options: Look = {"aspect": "auto", "interpolation": interpolation, "origin": "upper"}
     drawn = axis.imshow(values, cmap=colors, vmin=low, vmax=high, **options)

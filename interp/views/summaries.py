@@ -171,7 +171,7 @@ def _y_label(table: pd.DataFrame) -> str:
     metrics = table["metric"].unique()
     name = words.value("metric", metrics[0]) if len(metrics) == 1 else "mean"
     effects = table["effect"].unique() if "effect" in table else []
-    is_change = len(effects) == 1 and effects[0] in ("drop", "rise")
+    is_change = len(effects) == 1 and effects[0] in ("drop", "rise", "estimated rise")
     return f"{effects[0]} in {name}" if is_change else name
 
 

@@ -96,7 +96,7 @@ def _draw_stacks(axis: Axes, cells: pd.DataFrame, colors: dict, index: int, n_vi
         top = bottom + shares.to_numpy()
         corners = np.stack([xs, np.stack([bottom, bottom, top, top], axis=1)], axis=-1)
         bars = PolyCollection(list(corners), facecolors=[colors[name]], lw=0, label=entry(name))
-        bars.sticky_edges.y.append(0)  # type: ignore[union-attr]
+        bars.sticky_edges.y.append(0)
         axis.add_collection(bars)
         bottom = top
     axis.autoscale()
@@ -138,5 +138,6 @@ def _make_room_for_legends(axes: list[Axes]) -> None:
     axes[0].set_ylim(0, top)
 
 
-def _paler(color: str, strength: float) -> tuple[float, ...]:
-    return tuple(1 - strength * (1 - channel) for channel in to_rgb(color))
+def _paler(color: str, strength: float) -> tuple[float, float, float]:
+    red, green, blue = 1 - strength * (1 - np.array(to_rgb(color)))
+    return red, green, blue

@@ -1,7 +1,8 @@
-"""The plot of the attention that the weights spell out."""
+"""The plot of what each value of a query and of a key adds, as `attention_tables` gives it."""
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,19 +13,20 @@ from matplotlib.image import AxesImage
 from interp.errors import InputError
 from interp.views import marks, style
 from interp.views.panels import Room, Size, Target, panels
-from interp.views.tables import require, split
+from interp.views.tables import Part, require, split
 
-_CELL = ["query_field", "query_value", "key_field", "key_value"]
+# For each kind of table, by the column of its numbers: what runs down it, and what runs across.
+_SIDES = {"score": ("query", "key"), "logit": ("key", "output")}
 # A field of numbers, such as 50 labels, is drawn no wider than this many named values.
 _WIDEST_FIELD = 12
 _INCHES_A_NAME = 0.108
 
 
 def plot_attention_tables(tables: pd.DataFrame, *, size: Size = None, ax: Target = None) -> Figure:
-    """Query values by key values, with a block for each two fields and a panel for each head.
+    """Query values by key values, or keys by logits, with a block for each two fields.
 
-    A `task` column gives a panel for each task too. Each panel has its own colour scale, which in a
-    large table the largest 1% of scores saturate. Filter the table to look at a few fields.
+    Each head, task and segment of keys gets a panel with its own colour scale, which in a large
+    table the largest 1% saturate. A whole table fills a page's width, so filter many first.
 
     Args:
         tables: What `attention_tables` returned, or some of its lines.
@@ -37,41 +39,36 @@ def plot_attention_tables(tables: pd.DataFrame, *, size: Size = None, ax: Target
     Raises:
         InputError: For another table, or if two lines share a cell.
     """
-    require(tables, "head", *_CELL, "score")
-    parts = split(tables, ["head", "task"])
-    if any(part.table.duplicated(_CELL).any() for part in parts):
-        raise InputError("Several lines share a query and a key. Filter the table first.")
-    queries, keys = _Side.of(tables, "query"), _Side.of(tables, "key")
-    names_beside = marks.room_for(list(queries.ticks.values()))
-    room = Room(
-        width=max(keys.inches, 0.9) + 0.5,
-        height=max(queries.inches, 0.9) + 0.3,
-        beside=names_beside + 0.2,
-        below=marks.room_for(list(keys.ticks.values())) + 0.2,
-        widest=max(1.3 * keys.inches, 1.6) + 0.5,
-    )
-    # A large table names its keys in every panel, as the last is too far down to read from.
-    is_large = queries.inches > 2
-    if is_large:
-        room = replace(room, height=room.height + room.below, below=0.0)
-    with panels([part.title() for part in parts], room, size, ax) as page:
+    require(tables, "head")
+    quantity = "logit" if "logit" in tables else "score"
+    cell = [f"{side}_{part}" for side in _SIDES[quantity] for part in ("field", "value")]
+    require(tables, *cell, quantity)
+    parts = split(tables, ["head", "task", "key_segment"])
+    if any(part.table.duplicated(cell).any() for part in parts):
+        raise InputError("Several lines share a cell of one head's table. Filter the table first.")
+
+    rows, columns = (_Side.of(tables, side) for side in _SIDES[quantity])
+    # A large table names its columns in every panel, as the last is too far down to read from.
+    is_large = rows.inches > 2
+    with panels(list(map(_title, parts)), _room(rows, columns, is_large), size, ax) as page:
         for axis, part in zip(page.axes, parts, strict=True):
-            image, is_saturated = _draw_table(axis, part.table, queries, keys)
-            label = "added to the score" if page.row_of(axis)[-1] is axis else ""
+            image, is_saturated = _draw_table(axis, part.table, quantity, rows, columns)
+            label = f"added to the {quantity}" if page.row_of(axis)[-1] is axis else ""
             page.colorbar(image, [axis], label, extend="both" if is_saturated else "neither")
-            names_keys = is_large or page.is_bottom(axis)
-            marks.name_where_there_is_room(axis.xaxis, keys.ticks if names_keys else {})
-            marks.name_where_there_is_room(axis.yaxis, queries.ticks if page.is_left(axis) else {})
+            is_named = is_large or page.is_bottom(axis)
+            marks.name_where_there_is_room(axis.xaxis, columns.ticks if is_named else {})
+            marks.name_where_there_is_room(axis.yaxis, rows.ticks if page.is_left(axis) else {})
             axis.tick_params(axis="x", labelrotation=90)
-            axis.set_xlabel("key" if names_keys else "")
-        page.label(y="query")
+            axis.set_xlabel(columns.name if is_named else "")
+        page.label(y=rows.name)
     return page.figure
 
 
 @dataclass(frozen=True)
 class _Side:
-    """The queries or the keys: their values in order, and how many pixels each is drawn with."""
+    """The rows or the columns: their values in order, and how many pixels each is drawn with."""
 
+    name: str
     values: pd.MultiIndex
     pixels: np.ndarray
     ticks: dict[float, str]
@@ -80,51 +77,83 @@ class _Side:
 
     @classmethod
     def of(cls, table: pd.DataFrame, side: str) -> "_Side":
-        pairs = table[[f"{side}_field", f"{side}_value"]].drop_duplicates()
-        fields = {
-            field: list(lines.iloc[:, 1])
-            for field, lines in pairs.groupby(f"{side}_field", sort=False, observed=True)
-        }
-        numeric = {name for name in fields if all(str(value).isdecimal() for value in fields[name])}
-        full = math.ceil(max((len(fields[name]) for name in numeric), default=1) / _WIDEST_FIELD)
-        repeated = set(pairs.iloc[:, 1][pairs.iloc[:, 1].duplicated()])
+        fields = _values_by_field(table, side)
+        order = pd.MultiIndex.from_tuples((name, v) for name in fields for v in fields[name])
+        squeezed = [name for name in fields if _are_numbers(fields[name]) or " & " in name]
+        full = math.ceil(max((len(fields[name]) for name in squeezed), default=1) / _WIDEST_FIELD)
+        names = order.get_level_values(1)
+        repeated = set(names[names.duplicated()])
 
         pixels: list[int] = []
         ticks, borders = {}, []
+        # Where two ticks collide, one of a squeezed field gives way.
+        spare_ticks: dict[float, str] = {}
         for field, values in fields.items():
-            start, width = sum(pixels), full
-            if field in numeric:
-                width = min(full, max(1, full * _WIDEST_FIELD // len(values)))
+            start = sum(pixels)
+            width = min(full, full * _WIDEST_FIELD // len(values)) if field in squeezed else full
             for index in marks.round_numbers_first(values):
-                is_clear = field not in numeric and values[index] not in repeated
-                name = str(values[index]) if is_clear else f"{field} {values[index]}"
-                ticks[start + width * (index + 0.5) - 0.5] = "EOS" if name == "eos" else name
+                place = start + width * (index + 0.5) - 0.5
+                name = _tick(field, values[index], is_ambiguous=values[index] in repeated)
+                (spare_ticks if field in squeezed else ticks)[place] = name
             pixels += [width] * len(values)
             borders.append(start - 0.5)
-        # Where two ticks collide, a number gives way to a name.
-        ticks = dict(sorted(ticks.items(), key=lambda tick: tick[1][-1:].isdecimal()))
-        order = pd.MultiIndex.from_tuples(
-            (name, value) for name in fields for value in fields[name]
-        )
-        return cls(order, np.array(pixels), ticks, borders[1:], _INCHES_A_NAME * sum(pixels) / full)
+        inches = max(_INCHES_A_NAME * sum(pixels) / full, min(0.03 * len(order), 2.5))
+        return cls(side, order, np.array(pixels), ticks | spare_ticks, borders[1:], inches)
 
-    def places(self, table: pd.DataFrame, side: str) -> np.ndarray:
-        pairs = table[[f"{side}_field", f"{side}_value"]]
+    def places(self, table: pd.DataFrame) -> np.ndarray:
+        pairs = table[[f"{self.name}_field", f"{self.name}_value"]]
         return self.values.get_indexer(pd.MultiIndex.from_frame(pairs))
 
 
+def _values_by_field(table: pd.DataFrame, side: str) -> dict[str, list[Any]]:
+    """Numbers are sorted, since the first panel may lack some."""
+    by_field = table.groupby(f"{side}_field", sort=False, observed=True)[f"{side}_value"]
+    fields = {field: list(values.unique()) for field, values in by_field}
+    return {
+        field: sorted(values, key=int) if _are_numbers(values) else values
+        for field, values in fields.items()
+    }
+
+
+def _are_numbers(values: list[Any]) -> bool:
+    return all(str(value).isdecimal() for value in values)
+
+
+def _tick(field: str, value: object, is_ambiguous: bool) -> str:
+    if (field, value) == ("kind", "eos"):
+        return "EOS"
+    return f"{field} {value}" if is_ambiguous or _are_numbers([value]) else str(value)
+
+
+def _title(part: Part) -> str:
+    shares = part.table["explained"].dropna().unique() if "explained" in part.table else []
+    return f"{part.title()}, R² {shares[0]:.2f}" if len(shares) == 1 else part.title()
+
+
+def _room(rows: _Side, columns: _Side, is_large: bool) -> Room:
+    room = Room(
+        width=max(columns.inches, 0.9) + 0.5,
+        height=max(rows.inches, 0.9) + 0.45,
+        beside=marks.room_for(list(rows.ticks.values())) + 0.2,
+        below=marks.room_for(list(columns.ticks.values())) + 0.2,
+        widest=max(1.3 * columns.inches, 1.6) + 0.5,
+    )
+    return replace(room, height=room.height + room.below, below=0.0) if is_large else room
+
+
 def _draw_table(
-    axis: Axes, table: pd.DataFrame, queries: _Side, keys: _Side
+    axis: Axes, table: pd.DataFrame, quantity: str, rows: _Side, columns: _Side
 ) -> tuple[AxesImage, bool]:
-    scores = marks.numbers(table["score"])
-    cells = np.full((len(queries.values), len(keys.values)), np.nan)
-    cells[queries.places(table, "query"), keys.places(table, "key")] = scores
-    end = largest = marks.largest(scores)
-    if len(scores) > 1000:
-        end = float(np.nanquantile(np.abs(scores), 0.99)) or largest
-    image = marks.image(axis, cells.repeat(queries.pixels, 0).repeat(keys.pixels, 1), -end, end)
+    """The image, and whether any cell lies beyond its scale."""
+    values = marks.numbers(table[quantity])
+    cells = np.full((len(rows.values), len(columns.values)), np.nan)
+    cells[rows.places(table), columns.places(table)] = values
+    end = largest = marks.largest(values)
+    if len(values) > 1000:
+        end = float(np.nanquantile(np.abs(values), 0.99)) or largest
+    image = marks.image(axis, cells.repeat(rows.pixels, 0).repeat(columns.pixels, 1), -end, end)
     look: style.Look = {"color": "k", "lw": 0.5}
-    axis.hlines(queries.borders, -0.5, keys.pixels.sum() - 0.5, **look)
-    axis.vlines(keys.borders, -0.5, queries.pixels.sum() - 0.5, **look)
+    axis.hlines(rows.borders, -0.5, columns.pixels.sum() - 0.5, **look)
+    axis.vlines(columns.borders, -0.5, rows.pixels.sum() - 0.5, **look)
     axis.spines[:].set_visible(True)
     return image, end < largest

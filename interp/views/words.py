@@ -22,6 +22,7 @@ _METRICS = {
 }
 _VALUES: dict[str, Mapping[str, str]] = {
     "mode": {"teacher": "teacher forcing", "free": "free rollout"},
+    "method": {"integrated": "integrated gradient"},
     "intervention": {"none": "no intervention"},
     "role": {
         "input": "input items",
@@ -52,6 +53,7 @@ _HOOKS = {
     "attn.attn_scores": "layer {} attention scores",
     "mlp.pre": "layer {} neuron inputs",
     "mlp.post": "layer {} neurons",
+    "ln_final.normalized": "final norm",
     "ln1.normalized": "layer {} first norm",
     "ln2.normalized": "layer {} second norm",
 }
@@ -79,6 +81,8 @@ def value(column: object, value: object) -> str:
             return {"embed": "item embedding", "pos_embed": "label embedding"}.get(text, site(text))
         case "relation":
             return _relation(text)
+        case "key_segment":
+            return f"keys in the {text}"
         case "recipe":
             return f"{text} recipe"
         case "shared" if isinstance(value, str):

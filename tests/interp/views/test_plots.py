@@ -261,6 +261,17 @@ def test_attention_tables_name_every_value_and_some_of_50_labels():
     assert cell(second, "label 40", "cost low", rows_from=first) == -(43 * 53 + 2)
 
 
+def test_tables_of_logits_keep_segments_apart_and_labels_in_order():
+    levels = {"key_segment": ["prompt", "answer"], "key_value": ["2", "10"], "output_value": "ab"}
+    table = planted("logit", **levels).iloc[2:].assign(key_field="label", output_field="size")
+    figure = interp.plot_attention_tables(table.assign(head="L1H0", explained=0.5))
+    first, second = figure.axes
+    assert titles(figure)[1] == "L1H0, keys in the answer, R² 0.50"
+    assert list(ticks(first.yaxis)) == ["label 2", "label 10"]
+    assert cell(first, "label 2", "a") is np.ma.masked
+    assert cell(second, "label 2", "b", rows_from=first) == 0.06
+
+
 @pytest.fixture
 def maps(model):
     return interp.attention_maps(model, model.suite.sample(1, 6, task="sort_shape"))
