@@ -16,8 +16,6 @@ from interp.views import style
 from interp.views.panels import Panels
 from interp.views.style import Look, plain
 
-_SLANTED: Look = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
-_UPRIGHT: Look = {"rotation": 90, "ha": "right", "va": "center", "rotation_mode": "anchor"}
 _MOST_NUMBERS = 400
 
 
@@ -32,10 +30,20 @@ def name_x(page: Panels, axis: Axes, names: Sequence[str], show: bool = True) ->
     if all(style.text_width(name, points) <= slot and name.count("\n") < 3 for name in level):
         axis.set_xticks(range(len(names)), map(plain, level))
     else:
-        look = _SLANTED if 72 * slot >= 1.7 * points else _UPRIGHT
-        if look is _SLANTED and len(page.row_of(axis)) > 2 and room_for(names) > 1:
-            look = look | {"rotation": 60}  # or they would push the panels apart
-        axis.set_xticks(range(len(names)), map(plain, names), **look)
+        look = _slant(page.width, names, has_neighbours=len(page.row_of(axis)) > 1)
+        axis.set_xticks(range(len(names)), map(plain, names), rotation_mode="anchor", **look)
+
+
+def _slant(inches: float, names: Sequence[str], has_neighbours: bool) -> Look:
+    """The gentlest at which names stay apart. What the first sticks out is lost to its panel."""
+    points = style.font_size()
+    for degrees in (40, 60):
+        angle = np.radians(degrees)
+        reach = style.text_width(names[0], points) * np.cos(angle) - inches / len(names) / 2
+        lost = max(reach, 0) * has_neighbours
+        if lost < 0.3 * inches and (inches - lost) / len(names) * np.sin(angle) > 1.1 * points / 72:
+            return {"rotation": degrees, "ha": "right"}
+    return {"rotation": 90, "ha": "right", "va": "center"}
 
 
 def name_y(axis: Axes, names: Sequence[str], show: bool = True) -> None:

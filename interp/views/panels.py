@@ -104,13 +104,16 @@ class Panels:
             axis.set_xlabel(f"{axis.get_xlabel()}\n{lines}".strip())
 
     def legend(self, entries: Sequence[tuple[str, Any]], title: str = "", columns: int = 0) -> None:
-        """Under the panels, or in the last of the user's axes."""
+        """Under the panels, or with the last of the user's axes."""
         if not entries:
             return
         handles: list[Artist] = [handle for _, handle in entries]
         labels = [entry(name) for name, _ in entries]
         options: Look = {"title": plain(title) or None, "handletextpad": 0.5, "columnspacing": 1.4}
         if not self.is_ours:
+            # Only a layout engine makes room beside the axes, where no data is covered.
+            if self.figure.get_layout_engine() is not None and not style.is_set("legend.loc"):
+                options |= {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False}
             self.axes[-1].legend(handles, labels, ncols=math.ceil(len(labels) / 8), **options)
             return
         points = style.font_size("legend.fontsize")

@@ -9,7 +9,7 @@ import pandas as pd
 from interp import limits
 from interp.analyses import Activations
 from interp.analyses.activations import check_collected
-from interp.views import marks, words
+from interp.views import words
 from interp.views.pages import View
 from interp.views.token_texts import NOT_COLLECTED, Text, find_sequences, read_text
 from interp.views.token_values import named_values
@@ -129,7 +129,8 @@ def view_tokens(
         shown = [texts[index] for index in chosen]
         padded = np.append(column, np.nan)  # where NOT_COLLECTED points
         painted = [padded[text.lines] for text in shown]
-        paintings.append(Painting(name, marks.largest(column), shown, painted))
+        largest = float(np.nanmax(np.abs(column), initial=0))
+        paintings.append(Painting(name, largest, shown, painted))
     is_prose = any(piece.startswith(" ") for text in texts.values() for piece in text.tokens)
     return TokenView(paintings, words.site(acts.site), acts.intervention, len(sequences), is_prose)
 

@@ -25,8 +25,8 @@ _INCHES_A_NAME = 0.108
 def plot_attention_tables(tables: pd.DataFrame, *, size: Size = None, ax: Target = None) -> Figure:
     """Query values by key values, or keys by logits, with a block for each two fields.
 
-    Each head, task and segment of keys gets a panel with its own colour scale, which in a large
-    table the largest 1% saturate. A whole table fills a page's width, so filter many first.
+    Each head, task and segment of keys gets a panel with its own colour scale. A whole table
+    fills a page's width. Filter it to see many side by side, or a weak block on its own scale.
 
     Args:
         tables: What `attention_tables` returned, or some of its lines.
@@ -50,11 +50,14 @@ def plot_attention_tables(tables: pd.DataFrame, *, size: Size = None, ax: Target
     rows, columns = (_Side.of(tables, side) for side in _SIDES[quantity])
     # A large table names its columns in every panel, as the last is too far down to read from.
     is_large = rows.inches > 2
-    with panels(list(map(_title, parts)), _room(rows, columns, is_large), size, ax) as page:
+    room = _room(rows, columns, is_large)
+    if columns.inches < 1.7 and len({part.names.get("key_segment") for part in parts}) == 2:
+        room = replace(room, columns=2)
+    with panels(list(map(_title, parts)), room, size, ax) as page:
         for axis, part in zip(page.axes, parts, strict=True):
-            image, is_saturated = _draw_table(axis, part.table, quantity, rows, columns)
+            image = _draw_table(axis, part.table, quantity, rows, columns)
             label = f"added to the {quantity}" if page.row_of(axis)[-1] is axis else ""
-            page.colorbar(image, [axis], label, extend="both" if is_saturated else "neither")
+            page.colorbar(image, [axis], label)
             is_named = is_large or page.is_bottom(axis)
             marks.name_where_there_is_room(axis.xaxis, columns.ticks if is_named else {})
             marks.name_where_there_is_room(axis.yaxis, rows.ticks if page.is_left(axis) else {})
@@ -79,7 +82,7 @@ class _Side:
     def of(cls, table: pd.DataFrame, side: str) -> "_Side":
         fields = _values_by_field(table, side)
         order = pd.MultiIndex.from_tuples((name, v) for name in fields for v in fields[name])
-        squeezed = [name for name in fields if _are_numbers(fields[name]) or " & " in name]
+        squeezed = [name for name in fields if _is_squeezed(name, fields[name])]
         full = math.ceil(max((len(fields[name]) for name in squeezed), default=1) / _WIDEST_FIELD)
         names = order.get_level_values(1)
         repeated = set(names[names.duplicated()])
@@ -115,6 +118,11 @@ def _values_by_field(table: pd.DataFrame, side: str) -> dict[str, list[Any]]:
     }
 
 
+def _is_squeezed(field: str, values: list[Any]) -> bool:
+    """Whether a few ticks will do: for numbers, and for a large interaction of fields."""
+    return _are_numbers(values) or (" & " in field and len(values) > 30)
+
+
 def _are_numbers(values: list[Any]) -> bool:
     return all(str(value).isdecimal() for value in values)
 
@@ -143,17 +151,14 @@ def _room(rows: _Side, columns: _Side, is_large: bool) -> Room:
 
 def _draw_table(
     axis: Axes, table: pd.DataFrame, quantity: str, rows: _Side, columns: _Side
-) -> tuple[AxesImage, bool]:
-    """The image, and whether any cell lies beyond its scale."""
+) -> AxesImage:
     values = marks.numbers(table[quantity])
     cells = np.full((len(rows.values), len(columns.values)), np.nan)
     cells[rows.places(table), columns.places(table)] = values
-    end = largest = marks.largest(values)
-    if len(values) > 1000:
-        end = float(np.nanquantile(np.abs(values), 0.99)) or largest
+    end = marks.largest(values)
     image = marks.image(axis, cells.repeat(rows.pixels, 0).repeat(columns.pixels, 1), -end, end)
     look: style.Look = {"color": "k", "lw": 0.5}
     axis.hlines(rows.borders, -0.5, columns.pixels.sum() - 0.5, **look)
     axis.vlines(columns.borders, -0.5, rows.pixels.sum() - 0.5, **look)
     axis.spines[:].set_visible(True)
-    return image, end < largest
+    return image

@@ -91,12 +91,13 @@ window.sortlensViews ??= (() => {
 
   function tokens(id, paintings, isProse) {
     choices(document.getElementById(id), paintings.map(({ name }) => name), 0, (pane, index) => {
-      const { largest, texts } = paintings[index], scale = add(pane, "p", "quiet scale", `−${largest}`);
-      add(scale, "span").style.background = `linear-gradient(to right, ${NEGATIVE}, white, ${POSITIVE})`;
-      scale.append(`${largest}`);
+      const { largest, texts } = paintings[index], scale = add(pane, "p", "quiet scale");
+      const colors = document.createElement("span");
+      colors.style.background = `linear-gradient(to right, ${NEGATIVE}, white, ${POSITIVE})`;
+      scale.append(...(largest ? [`−${largest}`, colors, `${largest}`] : ["No value differs from zero."]));
       for (const text of texts) {
         add(pane, "p", "quiet title", text.title);
-        paint(add(pane, "div", isProse ? "painted" : "painted items"), text, largest);
+        paint(add(pane, "div", isProse ? "painted" : "painted items"), text, largest || 1);
       }
     });
   }

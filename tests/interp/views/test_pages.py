@@ -102,7 +102,8 @@ def test_two_conditions_stand_beside_their_difference(model, batch, open_page, t
 def test_tokens_are_painted_and_give_their_values(open_page, tmp_path):
     meta = pd.DataFrame({"token": ["<b>a", " &amp;", " <img src=x>", " z"], "prompt": "<i>"})
     acts = interp.Activations.from_arrays(np.ones((4, 1)), meta, "prompt")
-    view = interp.view_tokens(acts, {"<b>": [2, np.nan, -2, 0.0], "other": [0, 0, 0, 0.25]})
+    values = {"<b>": [2, np.nan, -2, 0.0], "other": [0, 0, 0, 0.25], "dead": np.zeros(4)}
+    view = interp.view_tokens(acts, values)
     page = open_page(view.save(tmp_path / "tokens.html"))
     page.set_viewport_size({"width": 375, "height": 700})
     tokens = page.locator(".colored-tokens > span > span:visible")
@@ -114,6 +115,8 @@ def test_tokens_are_painted_and_give_their_values(open_page, tmp_path):
     assert page.locator(".view :is(b, i, img)").count() == 0
     page.click("button:has-text('other')")
     assert background(tokens.nth(3)) == "rgb(0, 114, 178)"
+    page.click("button:has-text('dead')")
+    assert page.inner_text(".scale:visible") == "No value differs from zero."
     assert not scrolls_sideways(page)
 
 
