@@ -88,7 +88,8 @@ class _Side:
         repeated = set(names[names.duplicated()])
 
         pixels: list[int] = []
-        ticks, borders = {}, []
+        borders: list[float] = []
+        ticks: dict[float, str] = {}
         # Where two ticks collide, one of a squeezed field gives way.
         spare_ticks: dict[float, str] = {}
         for field, values in fields.items():
