@@ -1,6 +1,7 @@
 """Search for a small set of (head, relation) edges and MLPs that keeps a model's behaviour."""
 
 import heapq
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from interp.model.sites import components, heads
 from interp.network.network import check_batch
 from interp.network.points import is_hooked
 from interp.seeds import stream, torch_stream
-from interp.tasks import Batch, Relation
+from interp.tasks import Batch, Relation, Suite
 from interp.tasks.relations import Relations, find_relations
 
 # A head and a relation that it may attend along, or an MLP and None.
@@ -35,6 +36,7 @@ class Circuit:
     `scores` has teacher-forced accuracies on held-out sequences, for each `condition`: the whole
     "model", the "circuit", "random" circuits of its size, and the circuit "scrambled", with its
     masks kept and its queries and keys shuffled. `faithfulness` is a share of the model's score.
+    After an answer-free search, the model and the circuit also have lines with `mode` "rollout".
     """
 
     edges: tuple[Edge, ...]
@@ -57,6 +59,7 @@ def find_circuit(
     batch: Batch,
     relations: Relations | None = None,
     *,
+    answer_free: bool = False,
     keep: float = 0.97,
     search_fraction: float = 0.25,
     controls: int = 10,
@@ -66,8 +69,35 @@ def find_circuit(
 
     That is item accuracy, label accuracy and the probability of the right values. Accuracy alone
     would let the search drop whatever aims a head, and leave the aiming to an answer's mask.
-    The search sees `search_fraction` of the batch's sequences, and the scores come from the rest.
-    It is greedy: no edge can be dropped from its result, but a smaller circuit may exist.
+    The search is greedy: no edge can be dropped from its result, but a smaller circuit may exist.
+
+    Args:
+        model: A model without hooks.
+        batch: The behaviour to keep. Use one task, since each may have a circuit of its own.
+        relations: What a head may be kept to. By default, every registered relation.
+        answer_free: Use no mask that is computed from the true answer. The default relations are
+            then the other registered ones, and `Relation.from_sort_keys`. Such a circuit can run
+            on the model's own outputs, so it is scored under rollout too.
+        keep: The share of each of the model's three measures that must remain.
+        search_fraction: The share of the sequences that the search sees. The rest give the scores.
+        controls: How many random and scrambled circuits to score.
+        seed: For the split, the controls and the intervals.
+
+    Returns:
+        The circuit, with its scores.
+
+    Raises:
+        InputError: If all the relations together lose too much, or if `answer_free` is set and one
+            that you named uses the answer.
+
+    Warns:
+        UserWarning: If random circuits do as well: in neither accuracy does the circuit's 95%
+            interval lie above theirs. That happens on an untrained model.
+
+    >>> import interp
+    >>> model = interp.constructed_model()
+    >>> find_circuit(model, model.suite.sample(16, 6), ["task_token", "next_item"], controls=2)
+    Circuit(L0H0 task_token, L0MLP, L1H1 next_item)
     """
     check_batch(model, batch)
     if is_hooked(model):
@@ -77,7 +107,8 @@ def find_circuit(
     check_whole("controls", controls)
     searched, held_out = batch.split(search_fraction, seed)
 
-    masks = {each: each.mask(searched.layout) for each in find_relations(relations)}
+    allowed = _answer_free(model.suite, relations) if answer_free else find_relations(relations)
+    masks = {relation: relation.mask(searched.layout) for relation in allowed}
     masks = {relation: mask for relation, mask in masks.items() if mask.any()}
     candidates: list[Edge] = [
         (name, relation)
@@ -100,7 +131,25 @@ def find_circuit(
         | {"kept": (name, relation) in edges}
         for name, relation in candidates
     )
-    return Circuit(tuple(edges), table, _scores(model, held_out, edges, candidates, controls, seed))
+    scores = _scores(model, held_out, edges, candidates, controls, seed)
+    _warn_if_random_does_as_well(scores)
+    if answer_free:
+        scores = pd.concat([scores, _rollouts(model, held_out, edges, seed)], ignore_index=True)
+    return Circuit(tuple(edges), table, scores)
+
+
+def _answer_free(suite: Suite, relations: Relations | None) -> list[Relation]:
+    if relations is None:
+        registered = [each for each in find_relations(None) if not each.uses_answer(suite)]
+        by_name = {each.name: each for each in [*registered, *Relation.from_sort_keys(suite)]}
+        return list(by_name.values())
+    named = find_relations(relations)
+    if reading := [relation.name for relation in named if relation.uses_answer(suite)]:
+        raise InputError(
+            f"These relations are computed from the true answer: {', '.join(reading)}. "
+            "Leave them out, or drop answer_free."
+        )
+    return named
 
 
 def _measure(model: Transformer, batch: Batch) -> Float[np.ndarray, "3"]:
@@ -180,10 +229,32 @@ def _scores(
         "random": pd.concat(score(model, [candidates[i] for i in draw]) for draw in draws),
         "scrambled": pd.concat(score(_scrambled(model, shuffler), edges) for _ in draws),
     }
+    return _summary(tables, seed)
+
+
+def _rollouts(model: Transformer, batch: Batch, edges: list[Edge], seed: int) -> pd.DataFrame:
+    whole = evaluate(model, batch, "rollout")
+    with _only(model, edges):
+        return _summary({"model": whole, "circuit": evaluate(model, batch, "rollout")}, seed)
+
+
+def _summary(tables: dict[str, pd.DataFrame], seed: int) -> pd.DataFrame:
     table = pd.concat(tables, names=["condition"]).reset_index("condition")
     summary = summarize(table.drop(columns="intervention"), "condition", _ACCURACIES, seed=seed)
     whole = tables["model"][_ACCURACIES].mean()
     return summary.assign(faithfulness=summary["mean"] / summary["metric"].map(whole))
+
+
+def _warn_if_random_does_as_well(scores: pd.DataFrame) -> None:
+    by_condition = scores.set_index(["condition", "metric"])
+    circuit, random = (by_condition.xs(name) for name in ("circuit", "random"))
+    if not (circuit["low"] > random["high"]).any():
+        warnings.warn(
+            "Random circuits of this size do as well as the one that was found (item accuracy "
+            f"{random['mean'].iloc[0]:.2f} against {circuit['mean'].iloc[0]:.2f}), so it explains "
+            "nothing. Check that the model can do the task, or use more sequences and relations.",
+            stacklevel=3,
+        )
 
 
 @torch.no_grad()

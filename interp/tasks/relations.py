@@ -10,11 +10,15 @@ from jaxtyping import Bool, Int, Shaped
 
 from interp.errors import InputError, check_choice, check_choices, check_type, is_collection
 from interp.tasks.columns import Column
+from interp.tasks.definition import SuiteDefinition
 from interp.tasks.layout import Layout
 from interp.tasks.roles import Roles
-from interp.tasks.rules import function_name
+from interp.tasks.rules import POSITION, function_name
+from interp.tasks.sort_keys import compare, key_values, sort_keys
 from interp.tasks.suite import Suite
 from interp.tasks.vocabulary import NA
+
+_LATER = "later_"
 
 
 class Positions:
@@ -38,14 +42,46 @@ class Positions:
     def has_role(self, role: Roles) -> Bool[np.ndarray, "batch _query _key"]:
         return self._select(self._layout.mask(role))
 
+    @property
+    def suite(self) -> SuiteDefinition:
+        return self._layout.suite
+
+    def key_values(self) -> dict[str, Int[np.ndarray, "batch _query _key"]]:
+        """Each token's value under each sort key: the features, and its position in the input."""
+        return {name: self._select(grid) for name, grid in key_values(self._layout).items()}
+
 
 RelationTest = Callable[[Positions, Positions], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Relation:
+    """A named test of a query and a key. `register_relation` makes one from a function."""
+
     name: str
     test: RelationTest
+
+    @classmethod
+    def from_sort_keys(cls, suite: Suite) -> "list[Relation]":
+        """The relations that follow from the tasks' sort keys. None of them reads the answer.
+
+        "later_color" holds for the input items that tie with the query's item on the keys that its
+        task puts before color, and come after it on color. It holds nowhere in a task without that
+        key. "first_step" holds for every input item at step 0, which has no item to compare with.
+        Analyses know these by name too, but leave them out of their defaults.
+
+        Args:
+            suite: Whose tasks to read. One that is a function has no keys.
+
+        Returns:
+            "first_step", and a relation for each key that some task has.
+
+        >>> [relation.name for relation in Relation.from_sort_keys(Suite(tasks=["group_color"]))]
+        ['first_step', 'later_color', 'later_position']
+        """
+        used = {name for task in suite.tasks for name in sort_keys(suite, task)}
+        keys = [name for name in [*suite.feature_names, POSITION] if name in used]
+        return [_FIRST_STEP, *(cls(_LATER + name, _Later(name)) for name in keys)]
 
     def mask(
         self, layout: Layout, queries: Int[np.ndarray, "batch query"] | None = None
@@ -69,6 +105,32 @@ class Relation:
         return holds & visible, query.read_answer or key.read_answer
 
 
+@dataclass(frozen=True)
+class _Later:
+    """The test of "later_..." for one sort key."""
+
+    sort_key: str
+
+    def __call__(self, query: Positions, key: Positions) -> np.ndarray:
+        suite = query.suite
+        check_choice("sort key", self.sort_key, [*suite.feature_names, POSITION])
+        current, others = query.key_values(), key.key_values()
+        holds = np.zeros(np.broadcast_shapes(query["pos"].shape, key["pos"].shape), dtype=bool)
+        tasks = np.asarray(query["task"])[:, 0, 0]
+        for task in suite.tasks:
+            rows = tasks == task.name
+            pair = [{name: side[name][rows] for name in side} for side in (current, others)]
+            for name, ties, gap in compare(sort_keys(suite, task), *pair):
+                if name == self.sort_key:
+                    holds[rows] = ties & (gap > 0)
+        return holds & query.has_role("output") & key.has_role("input")
+
+
+def _first_step(query: Positions, key: Positions) -> np.ndarray:
+    return key.has_role("input") & (query["step"] == 0)
+
+
+_FIRST_STEP = Relation("first_step", _first_step)
 RELATIONS: dict[str, Relation] = {}
 Relations = str | Relation | Iterable[str | Relation]
 
@@ -91,11 +153,18 @@ def find_relations(relations: Relations | None) -> list[Relation]:
     for each in given:
         if not isinstance(each, Relation):
             check_type(each, str, "a relation's name, or the result of register_relation")
-            check_choice("relation", each, RELATIONS)
-            each = RELATIONS[each]
+            each = _by_name(each)
         if found.setdefault(each.name, each) != each:
             raise InputError(f"Two relations are named {each.name!r}. Rename one.")
     return [found[name] for name in check_choices("relation", found, found)]
+
+
+def _by_name(name: str) -> Relation:
+    known = {_FIRST_STEP.name: _FIRST_STEP} | RELATIONS
+    if name not in known and name.startswith(_LATER):
+        return Relation(name, _Later(name.removeprefix(_LATER)))
+    check_choice("relation", name, known)
+    return known[name]
 
 
 def check_can_hold(relations: Sequence[Relation], suite: Suite, role: Roles) -> None:

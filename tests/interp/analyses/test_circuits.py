@@ -49,10 +49,29 @@ def test_scrambling_shows_a_mask_that_carries_the_answer():
     assert scores.loc["scrambled", "mean"] > 0.95
 
 
+@pytest.mark.filterwarnings("error:Random circuits")
+def test_the_known_circuit_is_recovered_without_the_answer():
+    model = interp.constructed_model()
+    batch = model.suite.sample(16, (4, 8))
+    circuit = interp.find_circuit(model, batch, answer_free=True, controls=3)
+    assert not circuit.table["uses_answer"].any()
+    assert repr(circuit) == "Circuit(L0H0 task_token, L0MLP, L1H1 first_step, L1H1 later_position)"
+    scores = circuit.scores.query("condition == 'circuit'")
+    assert scores.groupby("mode")["mean"].min().to_dict() == {"rollout": 1, "teacher": 1}
+
+
+def test_an_untrained_model_is_warned_of(make_model):
+    model = make_model(heads=(1,))
+    with pytest.warns(UserWarning, match="Random circuits of this size do as well"):
+        interp.find_circuit(model, model.suite.sample(16, 6, task="copy"), answer_free=True)
+
+
 def test_mistakes_are_named(known):
     model, batch, _ = known
     with pytest.raises(InputError, match="lose too much"):
         interp.find_circuit(model, batch, ["self"])
+    with pytest.raises(InputError, match="true answer: next_item"):
+        interp.find_circuit(model, batch, ["eos", "next_item"], answer_free=True)
     with pytest.raises(InputError, match="leaves none"):
         interp.find_circuit(model, batch[:1])
     with interp.ablate(model, "L0H1"), pytest.raises(InputError, match="without hooks"):

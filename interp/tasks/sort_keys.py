@@ -1,0 +1,116 @@
+"""Compare two items as a task's sort keys do, and say which key decides each step of an answer."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Int
+
+from interp.errors import InputError
+from interp.tasks.batch import Batch
+from interp.tasks.definition import SuiteDefinition
+from interp.tasks.layout import Layout
+from interp.tasks.rules import POSITION, Task
+from interp.tasks.vocabulary import NA
+
+# The first step has no current item to compare with.
+FIRST = "first"
+
+Values = Mapping[str, Int[np.ndarray, "..."]]
+
+
+def sort_keys(suite: SuiteDefinition, task: Task) -> dict[str, int]:
+    """The keys that can decide an order, coarsest first: 1 if ascending, and -1 if descending.
+
+    Ties keep their input order, so "position" ends the list wherever items can tie. A task that
+    is a function has no keys that compare two items alone.
+    """
+    if task.keys is None:
+        return {}
+    directions: dict[str, int] = {}
+    for key in (*task.keys, POSITION):
+        directions.setdefault(key.removeprefix("-"), -1 if key.startswith("-") else 1)
+        names_one_item = directions.keys() >= set(suite.feature_names)
+        if POSITION in directions or (names_one_item and not getattr(suite, "repeats", False)):
+            break
+    return directions
+
+
+def key_values(layout: Layout) -> dict[str, Int[np.ndarray, "batch pos"]]:
+    """Each token's value under every key that a task may have, read from it and the prompt."""
+    values = {name: layout[name] for name in layout.suite.feature_names}
+    labels = layout["label"]
+    if layout.suite.labels != "shuffled":
+        return values | {POSITION: labels}  # labels ascend, so they stand for positions
+    # An output's position is that of the input with its label. The last column stands for NA.
+    position_of_label = np.full((len(labels), layout.suite.n_labels + 1), NA)
+    rows, positions = np.nonzero(layout.mask("input"))
+    position_of_label[rows, labels[rows, positions]] = positions
+    return values | {POSITION: np.take_along_axis(position_of_label, labels, axis=1)}
+
+
+def compare(
+    directions: Mapping[str, int], current: Values, other: Values
+) -> Iterator[tuple[str, Bool[np.ndarray, "..."], Int[np.ndarray, "..."]]]:
+    """For each key: whether the items tie on all keys before it, and how far `other` is ahead."""
+    ties = np.array(True)
+    for name, direction in directions.items():
+        gap = direction * (other[name] - current[name])
+        ties = ties & (current[name] != NA) & (other[name] != NA)
+        yield name, ties, gap
+        ties = ties & (gap == 0)
+
+
+def deciding_keys(batch: Batch) -> pd.DataFrame:
+    """Which sort key decides each step of each answer.
+
+    A key's candidates are the input items that tie with the current item on the earlier keys, and
+    come after it on this one. The next item is a candidate of the last key that has any. So this
+    reads the prompt and the current item, and never the next one.
+
+    Args:
+        batch: Rows of tasks that have sort keys.
+
+    Returns:
+        A line per `row` and `step`, in the order of `evaluate_tokens`. `decided_by` is a feature,
+        "position", or "first" at step 0. `candidates` counts that key's candidates, and `gap` is
+        how many values ahead the nearest is, which for "position" is counted in labels if they
+        ascend. Both are NA at step 0.
+
+    Raises:
+        InputError: If a row's task is a function.
+
+    >>> import interp
+    >>> text = "red star solid, blue circle solid, blue star empty"
+    >>> deciding_keys(interp.Suite().parse(text, task="sort_shape"))["decided_by"].tolist()
+    ['first', 'shape', 'color']
+    """
+    layout, suite = batch.layout, batch.suite
+    rows, positions = np.nonzero(layout.mask("predicting"))
+    decided_by = np.full(len(rows), FIRST, dtype=object)
+    candidates, gaps = np.full((2, len(rows)), NA)
+    values, prompt = key_values(layout), slice(suite.prompt_size(batch.lengths.max()))
+
+    for task in np.unique(batch.task):
+        directions = sort_keys(suite, suite.tasks[task])
+        if not directions:
+            raise InputError(
+                f"Task {suite.task_names[task]!r} is a function, so it has no sort keys to tell "
+                "its steps apart. Choose rows of other tasks, or define it with Task(keys=...)."
+            )
+        (steps,) = np.nonzero(batch.task[rows] == task)
+        current = {name: values[name][rows[steps], positions[steps], None] for name in directions}
+        others = {name: values[name][rows[steps], prompt] for name in directions}
+        is_input = layout.mask("input")[rows[steps], prompt]
+        for name, ties, gap in compare(directions, current, others):
+            is_candidate = is_input & ties & (gap > 0)
+            has_any = is_candidate.any(axis=1)
+            decided_by[steps[has_any]] = name
+            candidates[steps[has_any]] = is_candidate.sum(axis=1)[has_any]
+            gaps[steps[has_any]] = gap.min(axis=1, where=is_candidate, initial=2**30)[has_any]
+
+    table = {"row": rows, "step": layout["step"][rows, positions], "decided_by": decided_by}
+    counts = {"candidates": candidates, "gap": gaps}
+    return pd.DataFrame(
+        table | {name: pd.arrays.IntegerArray(count, count == NA) for name, count in counts.items()}
+    )
