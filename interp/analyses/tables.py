@@ -24,8 +24,8 @@ class HeadTables:
 
     `scores` is what a term of the query and a term of the key add to a head's score. `logits` is
     what a term of the key adds to the logits, when the head gives that key all its attention.
-    `by_position` has what depends on positions alone: a factor on the scores, and then an offset,
-    which is minus infinity for a key that the query cannot see.
+    `by_position` has what depends on positions alone: length scaling, ALiBi and the causal mask.
+    RoPE mixes positions with values, so under it only `logits` means anything.
     """
 
     heads: list[str]
@@ -137,21 +137,25 @@ def _heads(model: Transformer, layer: int) -> list[str]:
 
 @torch.no_grad()
 def _position_rule(model: Transformer, layer: int) -> Callable[[Scores], Scores]:
-    attn = model.blocks[layer].attn
-    positions = torch.arange(model.cfg.n_ctx)
+    attn, positions = model.blocks[layer].attn, torch.arange(model.cfg.n_ctx)
     factor = torch.ones(len(positions)) * attn.sharpness(positions) * attn.attn_scale
+    slopes = torch.tensor(attn.slopes or (0.0,))[:, None, None]
 
     def by_position(scores: Scores) -> Scores:
-        seen = positions[: scores.shape[-1]]
-        return (scores * factor[seen, None]).masked_fill(seen > seen[:, None], -torch.inf)
+        size = scores.shape[-1]
+        distances = positions[:size, None] - positions[:size]
+        scores = scores * factor[:size, None] - slopes * distances
+        return scores.masked_fill(distances < 0, -torch.inf)
 
     return by_position
 
 
 def _later_norms(model: Transformer, layer: int) -> list[str]:
     """The norms between a head's output and the logits."""
-    layers = range(layer, model.cfg.n_layers)
-    return [f"blocks.{later}.{norm}" for later in layers for norm in ("ln1", "ln2")]
+    if model.cfg.norm == "pre":
+        return ["ln_final"]
+    names = {module: name for name, module in model.named_modules()}
+    return [names[norm] for block in model.blocks[layer:] for norm in block.norms_on_stream]
 
 
 def _scale_hooks(model: Transformer, layer: int) -> list[str]:
@@ -160,7 +164,10 @@ def _scale_hooks(model: Transformer, layer: int) -> list[str]:
 
 def _gain(model: Transformer, layer: int, recorded: Recorded) -> Float[Tensor, "batch pos 1"]:
     """What the later norms multiply each token by."""
-    return 1 / torch.stack([recorded[hook] for hook in _scale_hooks(model, layer)]).prod(0)
+    gain = torch.ones(*next(iter(recorded.values())).shape[:2], 1)
+    for hook in _scale_hooks(model, layer):
+        gain = gain / recorded[hook]
+    return gain
 
 
 @torch.no_grad()
@@ -169,5 +176,7 @@ def _to_logits(model: Transformer, layer: int) -> Float[Tensor, "head d_head d_o
     rows = widened(model.blocks[layer].attn.W_O[: len(_heads(model, layer))])
     for norm in _later_norms(model, layer):
         rows = (rows - rows.mean(-1, keepdim=True)) * model.get_submodule(norm).w
-    fields = model.suite.split_logits(rows @ widened(model.W_U)).values()
-    return torch.cat([logits - logits.mean(-1, keepdim=True) for logits in fields], -1).cpu()
+    fields = model.suite.split_logits(rows @ widened(model.W_U))
+    if not model.architecture.has_labels:
+        fields["label"] = torch.zeros_like(fields["label"])  # these logits are never trained
+    return torch.cat([each - each.mean(-1, keepdim=True) for each in fields.values()], -1).cpu()

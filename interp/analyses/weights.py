@@ -18,7 +18,10 @@ from interp.network.network import check_batch, require_stock
 from interp.tasks import Batch, Roles
 
 _FITTED_SHARE = 0.75
-_PARTS_READ = {"scores": ["wiring", "attn"], "logits": ["wiring", "attn", "ln1", "ln2", "unembed"]}
+_PARTS_READ = {
+    "scores": ["wiring", "attn"],
+    "logits": ["wiring", "attn", "ln1", "ln2", "ln_final", "unembed"],
+}
 
 
 def attention_tables(
@@ -35,9 +38,9 @@ def attention_tables(
 
     A token has one value in each of its fields: every feature, "label", and "kind" (a task, "eos"
     or "item"). A head's score for two tokens is the sum of the lines for their values. For layer 0
-    that is exact, and needs no batch. With a batch, each head's queries, keys and values are fitted
-    as such sums, per task, on three quarters of the sequences, and checked on the rest.
-    With `length_scaling`, multiply a score by log(2 + query position) / log 32.
+    that is exact and needs no batch, except under pre-norm. With a batch, each head's queries, keys
+    and values are fitted as such sums, per task, on three quarters of the sequences, and checked on
+    the rest. Length scaling and ALiBi apply to the sum, as they do in the model.
 
     Args:
         model: The model to read.
@@ -60,8 +63,8 @@ def attention_tables(
         its real attention. It is NaN if those do not vary, or if no row of the task was held out.
 
     Raises:
-        InputError: If a batch is needed and missing, if the tables would be too large, or if you
-            changed a part of the model that they rely on.
+        InputError: If a batch is needed and missing, for scores under RoPE, if the tables would be
+            too large, or if you changed a part of the model that they rely on.
 
     >>> import interp
     >>> model = interp.load("six-task")
@@ -73,11 +76,16 @@ def attention_tables(
     heads(model)  # refuses what is no sortlens model
     check_choice("layer", layer, range(model.cfg.n_layers))
     groups = _checked_interactions(model, interactions)
+    if of == "scores" and model.architecture.encoding == "rope":
+        raise InputError(
+            "Under RoPE, what two values add to a score depends on their distance, so no one table "
+            "holds it. Use score_heads or attention_maps, or pass of='logits'."
+        )
     if batch is None:
-        if layer or groups or of != "scores":
+        if layer or groups or of != "scores" or model.cfg.norm == "pre":
             raise InputError(
-                "Only layer 0's scores follow from the weights alone. Pass a batch to fit on: "
-                "attention_tables(model, model.suite.sample(200, (5, 25)), layer=...)."
+                "Only layer 0's scores follow from the weights alone, and not under pre-norm. "
+                "Pass a batch to fit on: attention_tables(model, model.suite.sample(200, 10))."
             )
         return _from_weights(model)
     check_batch(model, batch)
@@ -95,7 +103,7 @@ def attention_tables(
         shares = np.full(len(tables.heads), np.nan)
         if task in held_out.task:
             shares = explain(tables, model, held_out[held_out.task == task], layer, role)
-        lines = _score_lines(tables) if of == "scores" else _logit_lines(tables)
+        lines = _score_lines(tables) if of == "scores" else _logit_lines(tables, model)
         lines.insert(0, "task", name)
         parts.append(lines.join(pd.Series(shares, tables.heads, name="explained"), on="head"))
     return with_conditions(pd.concat(parts, ignore_index=True), model)
@@ -131,11 +139,12 @@ def _score_lines(tables: HeadTables) -> pd.DataFrame:
     return _crossed(tables.heads, queries, keys).assign(score=scores.ravel())
 
 
-def _logit_lines(tables: HeadTables) -> pd.DataFrame:
+def _logit_lines(tables: HeadTables, model: Transformer) -> pd.DataFrame:
     keys = tables.key_terms.names[tables.key_was_seen].add_prefix("key_")
-    outputs = Terms(tables.key_terms.suite).names.add_prefix("output_")
-    logits = tables.logits[:, tables.key_was_seen]
-    return _crossed(tables.heads, keys, outputs).assign(logit=logits.ravel())
+    outputs = Terms(model.suite).names.add_prefix("output_")
+    is_trained = (outputs["output_field"] != "label").to_numpy() | model.architecture.has_labels
+    logits = tables.logits[:, tables.key_was_seen][:, :, is_trained]
+    return _crossed(tables.heads, keys, outputs[is_trained]).assign(logit=logits.ravel())
 
 
 def _crossed(head_names: list[str], rows: pd.DataFrame, columns: pd.DataFrame) -> pd.DataFrame:

@@ -14,7 +14,7 @@ from interp.tasks.definition import SuiteDefinition
 from interp.tasks.layout import Layout
 from interp.tasks.roles import Roles
 from interp.tasks.rules import POSITION, function_name
-from interp.tasks.sort_keys import compare, key_values, sort_keys
+from interp.tasks.sort_keys import column_of, compare, sort_keys
 from interp.tasks.suite import Suite
 from interp.tasks.vocabulary import NA
 
@@ -45,10 +45,6 @@ class Positions:
     @property
     def suite(self) -> SuiteDefinition:
         return self._layout.suite
-
-    def key_values(self) -> dict[str, Int[np.ndarray, "batch _query _key"]]:
-        """Each token's value under each sort key: the features, and its position in the input."""
-        return {name: self._select(grid) for name, grid in key_values(self._layout).items()}
 
 
 RelationTest = Callable[[Positions, Positions], np.ndarray]
@@ -114,13 +110,17 @@ class _Later:
     def __call__(self, query: Positions, key: Positions) -> np.ndarray:
         suite = query.suite
         check_choice("sort key", self.sort_key, [*suite.feature_names, POSITION])
-        current, others = query.key_values(), key.key_values()
         holds = np.zeros(np.broadcast_shapes(query["pos"].shape, key["pos"].shape), dtype=bool)
         tasks = np.asarray(query["task"])[:, 0, 0]
         for task in suite.tasks:
-            rows = tasks == task.name
-            pair = [{name: side[name][rows] for name in side} for side in (current, others)]
-            for name, ties, gap in compare(sort_keys(suite, task), *pair):
+            rows, directions = tasks == task.name, sort_keys(suite, task)
+            if self.sort_key not in directions or not rows.any():
+                continue
+            current, others = (
+                {name: np.asarray(side[column_of(name)])[rows] for name in directions}
+                for side in (query, key)
+            )
+            for name, ties, gap in compare(directions, current, others):
                 if name == self.sort_key:
                     holds[rows] = ties & (gap > 0)
         return holds & query.has_role("output") & key.has_role("input")

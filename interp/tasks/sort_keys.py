@@ -9,7 +9,6 @@ from jaxtyping import Bool, Int
 from interp.errors import InputError
 from interp.tasks.batch import Batch
 from interp.tasks.definition import SuiteDefinition
-from interp.tasks.layout import Layout
 from interp.tasks.rules import POSITION, Task
 from interp.tasks.vocabulary import NA
 
@@ -31,22 +30,14 @@ def sort_keys(suite: SuiteDefinition, task: Task) -> dict[str, int]:
     for key in (*task.keys, POSITION):
         directions.setdefault(key.removeprefix("-"), -1 if key.startswith("-") else 1)
         names_one_item = directions.keys() >= set(suite.feature_names)
-        if POSITION in directions or (names_one_item and not getattr(suite, "repeats", False)):
+        if POSITION in directions or (names_one_item and not suite.repeats):
             break
     return directions
 
 
-def key_values(layout: Layout) -> dict[str, Int[np.ndarray, "batch pos"]]:
-    """Each token's value under every key that a task may have, read from it and the prompt."""
-    values = {name: layout[name] for name in layout.suite.feature_names}
-    labels = layout["label"]
-    if layout.suite.labels != "shuffled":
-        return values | {POSITION: labels}  # labels ascend, so they stand for positions
-    # An output's position is that of the input with its label. The last column stands for NA.
-    position_of_label = np.full((len(labels), layout.suite.n_labels + 1), NA)
-    rows, positions = np.nonzero(layout.mask("input"))
-    position_of_label[rows, labels[rows, positions]] = positions
-    return values | {POSITION: np.take_along_axis(position_of_label, labels, axis=1)}
+def column_of(sort_key: str) -> str:
+    """Where a token holds its value. Labels ascend in any task that goes by input position."""
+    return "label" if sort_key == POSITION else sort_key
 
 
 def compare(
@@ -74,8 +65,8 @@ def deciding_keys(batch: Batch) -> pd.DataFrame:
     Returns:
         A line per `row` and `step`, in the order of `evaluate_tokens`. `decided_by` is a feature,
         "position", or "first" at step 0. `candidates` counts that key's candidates, and `gap` is
-        how many values ahead the nearest is, which for "position" is counted in labels if they
-        ascend. Both are NA at step 0.
+        how many values ahead the nearest is, which for "position" is counted in labels.
+        Both are NA at step 0.
 
     Raises:
         InputError: If a row's task is a function.
@@ -89,7 +80,7 @@ def deciding_keys(batch: Batch) -> pd.DataFrame:
     rows, positions = np.nonzero(layout.mask("predicting"))
     decided_by = np.full(len(rows), FIRST, dtype=object)
     candidates, gaps = np.full((2, len(rows)), NA)
-    values, prompt = key_values(layout), slice(suite.prompt_size(batch.lengths.max()))
+    prompt = slice(suite.prompt_size(batch.lengths.max()))
 
     for task in np.unique(batch.task):
         directions = sort_keys(suite, suite.tasks[task])
@@ -99,6 +90,7 @@ def deciding_keys(batch: Batch) -> pd.DataFrame:
                 "its steps apart. Choose rows of other tasks, or define it with Task(keys=...)."
             )
         (steps,) = np.nonzero(batch.task[rows] == task)
+        values = {name: layout[column_of(name)] for name in directions}
         current = {name: values[name][rows[steps], positions[steps], None] for name in directions}
         others = {name: values[name][rows[steps], prompt] for name in directions}
         is_input = layout.mask("input")[rows[steps], prompt]

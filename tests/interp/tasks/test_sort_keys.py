@@ -12,12 +12,16 @@ TASKS = [
     *("copy", "reverse", "group_color", "sort_shape"),
     Task(name="mixed", keys=["-texture", "shape", "-position", "color"]),
 ]
-SUITES = {"plain": {}}
+SUITES = {
+    "plain": Suite(tasks=TASKS),
+    "repeats": Suite(tasks=TASKS, repeats=True),
+    "shuffled labels": Suite(tasks=["sort_color"], labels="shuffled"),
+}
 
 
 @pytest.fixture(params=SUITES)
 def batch(request):
-    return Suite(tasks=TASKS, **SUITES[request.param]).sample(6, (1, 30), seed=0)
+    return SUITES[request.param].sample(6, (1, 30), seed=0)
 
 
 def first_difference(task, one, other):
