@@ -74,7 +74,7 @@ def fit_tables(
         q, k, v = (recorded[hook][:, :, : len(heads)].numpy() for hook in hooks)
         queries.add(part.layout, part.layout.mask(role), q)
         keys_and_values.add(part.layout, part.layout.mask(), np.stack([k, v], axis=2))
-        gains.append(_gain(model, layer, recorded)[part.mask(role)])
+        gains.append(_gain(model, layer, recorded, part.mask(role)))
 
     q, (k, v) = queries.solve().swapaxes(0, 1), keys_and_values.solve().transpose(1, 2, 0, 3)
     to_logits = torch.cat(gains).mean() * _to_logits(model, layer)
@@ -114,7 +114,7 @@ def logits_explained(
     missed = squares = sums = torch.zeros((), dtype=torch.float64)
     for _, part, recorded in record_chunks(model, batch, hooks + _scale_hooks(model, layer)):
         chosen = part.mask(role)
-        z, gain = recorded[hooks[0]][chosen][:, :n_heads], _gain(model, layer, recorded)[chosen]
+        z, gain = recorded[hooks[0]][chosen][:, :n_heads], _gain(model, layer, recorded, chosen)
         real = (torch.einsum("thd,hdu->thu", z, to_logits.to(z)) * gain[:, None]).double()
         fitted = tables.written(part.layout, recorded[hooks[1]][:, :n_heads])[chosen]
         missed = missed + (real - fitted).square().sum((0, 2))
@@ -162,11 +162,13 @@ def _scale_hooks(model: Transformer, layer: int) -> list[str]:
     return [f"{norm}.hook_scale" for norm in _later_norms(model, layer)]
 
 
-def _gain(model: Transformer, layer: int, recorded: Recorded) -> Float[Tensor, "batch pos 1"]:
-    """What the later norms multiply each token by."""
-    gain = torch.ones(*next(iter(recorded.values())).shape[:2], 1)
+def _gain(
+    model: Transformer, layer: int, recorded: Recorded, chosen: Bool[Tensor, "batch pos"]
+) -> Float[Tensor, "token 1"]:
+    """What the later norms multiply each chosen token by."""
+    gain = torch.ones(int(chosen.sum()), 1)
     for hook in _scale_hooks(model, layer):
-        gain = gain / recorded[hook]
+        gain = gain / recorded[hook][chosen]
     return gain
 
 

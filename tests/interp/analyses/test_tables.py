@@ -89,7 +89,8 @@ def test_the_logits_written_agree_with_direct_attribution(make_model, architectu
     wanted = batch.meta["next_shape"].dropna().to_numpy(int)
     real = interp.logit_attribution(model, batch).query("field == 'shape'").set_index("component")
     fitted = written[np.arange(len(wanted)), :, wanted].mean(0)
-    np.testing.assert_allclose(fitted, real.loc[tables.heads, "mean"], rtol=0.05)
+    expected = real.loc[tables.heads, "mean"]
+    np.testing.assert_allclose(fitted, expected, atol=0.02 * expected.abs().max())
     assert interp.attention_tables(model, batch, of="logits")["explained"].min() > 0.99
 
 
