@@ -139,7 +139,7 @@ def _heads(model: Transformer, layer: int) -> list[str]:
 def _position_rule(model: Transformer, layer: int) -> Callable[[Scores], Scores]:
     attn, positions = model.blocks[layer].attn, torch.arange(model.cfg.n_ctx)
     factor = torch.ones(len(positions)) * attn.sharpness(positions) * attn.attn_scale
-    slopes = torch.tensor(attn.slopes or (0.0,))[:, None, None]
+    slopes = torch.tensor(attn.slopes or (0.0,))[: len(_heads(model, layer)), None, None]
 
     def by_position(scores: Scores) -> Scores:
         size = scores.shape[-1]

@@ -79,6 +79,8 @@ def test_the_logits_written_agree_with_direct_attribution(make_model, architectu
     with torch.no_grad():
         model.embed.b_item += ballast
         model.embed.b_task += ballast
+        if model.cfg.norm == "pre":
+            model.blocks[0].ln1.w.fill_(300)
         attn = model.blocks[0].attn
         for weight in (attn.W_Q, attn.W_K, attn.W_V):
             weight -= ballast[:, None] * (ballast @ weight)[:, None] / ballast.square().sum()
