@@ -204,8 +204,13 @@ def preset(name: str) -> Config:
     Raises:
         InputError: If there is no such preset.
     """
+    return Config(name=name, **_whole_preset(name))
+
+
+def _whole_preset(name: str) -> dict[str, Any]:
+    """With its suite and architecture given even where they are the defaults."""
     check_choice("preset", name, PRESETS)
-    return Config(name=name, **{"suite": {}, "architecture": {}} | PRESETS[name])
+    return {"suite": {}, "architecture": {}} | PRESETS[name]
 
 
 def read_config(path: PathLike) -> Config:
@@ -251,7 +256,7 @@ class ConfigFile:
 
     def base(self, start_from: StartSource | None = None) -> Config:
         """The configuration apart from its grid. `start_from` replaces the file's own."""
-        fields = {"name": self.path.stem} | self._fields
+        fields: dict[str, Any] = {"name": self.path.stem} | self._fields
         fields |= {} if start_from is None else {"start_from": start_from}
         try:
             config = _changed_preset(fields) if "preset" in fields else Config(**fields)
@@ -269,8 +274,7 @@ class ConfigFile:
 
 def _changed_preset(changes: dict[str, Any]) -> Config:
     fields = dict(changes)
-    check_choice("preset", name := fields.pop("preset"), PRESETS)
-    for key, base in ({"suite": {}, "architecture": {}} | PRESETS[name]).items():
+    for key, base in _whole_preset(fields.pop("preset")).items():
         given = fields.setdefault(key, base)
         if isinstance(base, dict) and isinstance(given, dict):
             fields[key] = base | given

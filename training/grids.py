@@ -51,7 +51,7 @@ def points(grid: Mapping[str, list[Any]]) -> Iterator[Point]:
 
 def changed(config: Config, point: Point) -> Config:
     """All at once, as two settings may fit each other and not the configuration's own."""
-    changes = {}
+    changes: dict[str, Any] = {}
     for table, kind in TABLES.items():
         # length_scaling is in two tables, and is off only if it is off in both.
         fields = {key: value for key, value in point.items() if key in kind.model_fields}

@@ -12,12 +12,10 @@ from interp.files import PathLike, with_index_as_columns
 from interp.model import Transformer, load
 from interp.model.storage import RECORD, SNAPSHOTS, find_run, read_record
 
-Measurement = pd.DataFrame | pd.Series | Mapping[str, Any]
-
 
 def over_training(
     run: PathLike,
-    measure: Callable[[Transformer], Measurement],
+    measure: Callable[[Transformer], pd.DataFrame | pd.Series | Mapping[str, Any]],
     *,
     device: str | torch.device = "cpu",
 ) -> pd.DataFrame:

@@ -17,18 +17,18 @@ _RAGGED = "For sequences of different lengths, pass a list of them without paddi
 
 def sequences_from_arrays(suite: SuiteDefinition, items: Any, labels: Any) -> Sequences:
     item_rows = [_item_numbers(suite, row) for row in _rows("items", items)]
-    label_rows: Sequence[Any] = [None] * len(item_rows)
+    given: list[list[int]] = [[] for _ in item_rows]
     if labels is not None:
         label_rows = _rows("labels", labels)
         if [row.shape for row in label_rows] != [row.shape for row in item_rows]:
             raise InputError("Pass one label for each item of each sequence, or pass none.")
+        given = [row.tolist() for row in label_rows]
     for number, row in enumerate(item_rows):
         if not suite.repeats and len(np.unique(row)) < len(row):
             raise InputError(
                 f"Sequence {number} holds an item twice. Items must be distinct, unless the suite "
                 "has repeats=True."
             )
-    given = [[] if row is None else row.tolist() for row in label_rows]
     return as_sequences(suite, [row.tolist() for row in item_rows], given)
 
 

@@ -201,7 +201,8 @@ class Suite(SuiteDefinition):
         Raises:
             InputError: If too few items are left for a length.
         """
-        left_out = self.held_out_items.items.any(axis=0) if left_out is None else left_out
+        if left_out is None:
+            left_out = np.asarray(self.held_out_items.items.any(axis=0))
         if left_out.any():
             self._check_enough_left(left_out, lengths)
             weights = np.where(
