@@ -83,11 +83,11 @@ class _PartialPatches:
 
     def along_input(self, rows: Rows, amounts: Sequence[float]) -> Slopes:
         """The mean slope towards each site's whole change, as the embeddings go to the source's."""
-        hooks = [site.hook for site in self.sites]
+        hooks = [site.hook for site in (EMBED, *self.sites)]
         base = record(self.model, self.pairs.base[rows].tokens, hooks, rows)
         slopes = []
         for amount in amounts:
-            with editing(self.model, self._moved(EMBED, None, torch.tensor([amount]))):
+            with editing(self.model, self._moved(EMBED, None, torch.tensor([amount]), base)):
                 slopes.append(self._slopes(rows, self.sites, 0.0, base))
         return torch.stack(slopes).mean(0)
 

@@ -48,7 +48,7 @@ def explain(
             the one whose item is least probable.
         healthy: A model of the same suite and architecture, from which to restore each head, as
             one more repair. If `model` has hooks or interventions, it defaults to `model` without.
-        confidence: The probability that a repair must give the wanted item. Most mistakes are near
+        confidence: The probability that a repair must give the wanted item. Many mistakes are near
             ties, which any nudge may flip. With 0, flipping is enough.
 
     Returns:

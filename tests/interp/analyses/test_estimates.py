@@ -155,6 +155,16 @@ def test_along_the_input_is_the_mean_slope_between_the_two_embeddings(model):
     assert estimate.to_numpy() == pytest.approx(expected, rel=0.01, abs=1e-3)
 
 
+@pytest.mark.parametrize(
+    "options", [{"method": "gradient"}, {"method": "integrated", "along": "input", "steps": 2}]
+)
+def test_a_senders_paths_to_everything_add_up_to_its_node(model, options):
+    pairs, everything = pairs_for(model), [*model.all_head_labels(), "L0MLP", "L1MLP", "logits"]
+    paths = rises(model, pairs, ["embed", "L0H0"], to=everything, **options)
+    nodes = rises(model, pairs, ["blocks.0.hook_resid_pre", "L0H0"], **options)
+    assert paths.to_numpy() == pytest.approx(nodes.to_numpy(), abs=1e-4)
+
+
 def test_an_estimate_never_passes_for_an_exact_effect(model):
     pairs = pairs_for(model)
     methods = ["exact", "gradient", "integrated"]
