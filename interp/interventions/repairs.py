@@ -34,9 +34,10 @@ class Step:
     prompt_size: int
     wanted_token: int
     wanted_key: int  # where that item is in the input
+    has_labels: bool
 
     @classmethod
-    def of(cls, batch: Batch, row: int, number: int) -> "Step":
+    def of(cls, model: Transformer, batch: Batch, row: int, number: int) -> "Step":
         part = batch[row]
         layout, tokens = part.layout, part.tokens[0]
         (pos,) = np.flatnonzero(layout["step"][0] == number)
@@ -51,6 +52,7 @@ class Step:
             prompt_size=int(batch.suite.prompt_size(part.lengths[0])),
             wanted_token=int(tokens[pos + 1]),
             wanted_key=int(wanted_key),
+            has_labels=model.architecture.has_labels,
         )
 
     @property
@@ -61,7 +63,11 @@ class Step:
     def leads_here(self, forward_pass: Pass) -> Bool[Tensor, "batch query"]:
         """Where a pass has this step's prompt, and has read no other tokens than this step has."""
         tokens = forward_pass.known_tokens.cpu()[:, : len(self.tokens)]
-        agreed = (tokens == self.tokens[: tokens.shape[1]]).cumprod(1).sum(1, keepdim=True)
+        vocab = forward_pass.suite.vocab
+        is_same = vocab.decode(tokens) == vocab.decode(self.tokens[: tokens.shape[1]])
+        if not self.has_labels:  # then a generated item's label is arbitrary, and is never read
+            is_same[..., -2] = True
+        agreed = is_same.all(-1).cumprod(1).sum(1, keepdim=True)
         return (agreed >= self.prompt_size) & (torch.tensor(forward_pass.positions) < agreed)
 
 

@@ -77,7 +77,7 @@ def explain(
     runner = RowRunner(model, batch, row)
     logits = runner.repeatable_logits()
     by_step = judge_steps(model, batch[row], logits)
-    chosen = Step.of(batch, row, _step_to_explain(by_step) if step is None else step)
+    chosen = Step.of(model, batch, row, _step_to_explain(by_step) if step is None else step)
     fields = compare_fields(model, chosen, logits[chosen.pos])
     is_right = bool(fields["right"].all())
 
