@@ -1,9 +1,12 @@
-"""Every analysis of a model takes bfloat16, and none makes a result of NaN."""
+"""Every analysis of a model takes bfloat16 and each variant, and none makes a result of NaN."""
+
+import warnings
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from variants import MIXTURES, VARIANTS
 
 import interp
 
@@ -27,6 +30,10 @@ ANALYSES = {
     "rollout": lambda m, b: interp.evaluate_tokens(m, b, "rollout"),
     "ablation_effects": lambda m, b: interp.ablation_effects(m, b, "L1H0", method="resample"),
     "patching_effects": lambda m, b: interp.patching_effects(m, pairs(m, b), "embed", to="logits"),
+    "estimated_effects": lambda m, b: interp.patching_effects(
+        m, pairs(m, b), "L0H0", to="L1H0", method="gradient"
+    ),
+    "explain": lambda m, b: interp.explain(m, b, step=2).added,
     "score_heads": lambda m, b: interp.score_heads(m, b, "eos"),
     "attention_to": lambda m, b: interp.attention_to(m, b, "eos"),
     "attention_maps": lambda m, b: interp.attention_maps(m, b).table,
@@ -39,6 +46,14 @@ ANALYSES = {
     "collect": lambda m, b: pd.DataFrame(interp.collect(m, b, SITE).values),
     "input_embeddings": lambda m, b: interp.partition_variance(interp.input_embeddings(m)).shares,
     "partition": lambda m, b: interp.partition_variance(stream(m, b), shapes(b)).shares,
+}
+
+# What an analysis says of a variant that it does not apply to.
+REFUSALS = {
+    ("label_order", "pre rope"): "no label or position embedding",
+    ("label_order", "bare alibi"): "no label or position embedding",
+    ("attention_tables", "pre rope"): "RoPE",
+    ("attention_tables", "pre fourier"): "pre-norm",
 }
 
 
@@ -55,6 +70,24 @@ def test_bfloat16_gives_about_the_same(trained, batch, name):
     for column in expected.select_dtypes("float").columns.difference(["low", "high"]):
         error = np.nan_to_num(table[column] - expected[column])
         assert abs(error).mean() < 0.03 * max(1, expected[column].abs().mean()), column
+
+
+@pytest.mark.parametrize("variant", MIXTURES)
+@pytest.mark.parametrize("name", ANALYSES)
+def test_a_variant_gives_what_its_forward_gives_or_is_refused(make_model, name, variant):
+    model = make_model(**VARIANTS[variant])
+    batch = model.suite.sample(4, 4, task="sort_shape")
+    if (name, variant) in REFUSALS:
+        with pytest.raises(interp.InputError, match=REFUSALS[name, variant]):
+            ANALYSES[name](model, batch)
+        return
+    table = ANALYSES[name](model, batch).select_dtypes("float")
+    assert table.notna().any(axis=None)
+    # A hook of the user's sends every pass through `forward`.
+    with model.hooks([("hook_embed", lambda embed, hook: None)]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The activations that are put in")
+        expected = ANALYSES[name](model, batch).select_dtypes("float")
+    pd.testing.assert_frame_equal(table, expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ANALYSES)
