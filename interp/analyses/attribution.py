@@ -43,8 +43,9 @@ def logit_attribution(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.
     parts_used = ["wiring", "attn", "ln1", "ln2", "ln_final", "unembed"]
     require_stock(model, "logit_attribution", parts_used)
     has_final_norm = model.cfg.norm == "pre"
-    scales = "ln_final.hook_scale" if has_final_norm else "hook_scale"
-    hooks = model.select_hooks(lambda name: name.endswith((*_WRITTEN, scales)))
+    norms = ["ln_final"] if has_final_norm else ["ln1", "ln2"]
+    endings = (*_WRITTEN, *(f"{norm}.hook_scale" for norm in norms))
+    hooks = model.select_hooks(lambda name: name.endswith(endings))
     hooks.append(_stream_sites(model)[-1])
     W_U, b_U = _on_cpu(model.W_U), _on_cpu(model.b_U)
     # The hook that the logits are a linear map of, and that map.
