@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check
 
-.PHONY: report test lint test-tl39 test-lowest test-examples test-wheel benchmarks runs
+.PHONY: report docs test lint test-tl39 test-lowest test-examples test-wheel benchmarks runs
 
 report: .venv/installed
 	$(BIN)/sortlens report --out reports/main
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
@@ -15,6 +18,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/python .ci/released_api.py
 
 # TransformerLens 3.9 goes in a folder of its own, ahead of the environment's 4.x.
 test-tl39: .venv/installed-dev

@@ -15,7 +15,7 @@ from interp.errors import InputError
 from interp.files import csv_bytes, with_index_as_columns
 from interp.lab.claims import Verdict
 from interp.lab.replication import Replication
-from interp.views import AttentionView, style
+from interp.views import View, style
 
 _LINES_SHOWN = 200
 # Text under these names has a place of its own in the section.
@@ -66,11 +66,11 @@ def _make_part(experiment: str, name: str, result: Any) -> Part:
     if isinstance(result, matplotlib.figure.Figure):
         files = style.render_all(result, ["png", "pdf"])
         return Part("figure", name, result.get_figwidth(), files=files)
-    if isinstance(result, AttentionView):
-        return Part("heads", name, result, files={"csv": csv_bytes(result.maps.table)})
+    if isinstance(result, View):
+        return Part("heads", name, result, files={"csv": csv_bytes(result.table)})
     raise InputError(
         f"{experiment} returned a {type(result).__name__} as {name!r}. Return tables, numbers, "
-        "matplotlib figures, attention views, verdicts, text, or a dict of those."
+        "matplotlib figures, views, verdicts, text, or a dict of those."
     )
 
 
