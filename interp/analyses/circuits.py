@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from interp.errors import InputError
 from interp.evaluation import evaluate, summarize
+from interp.evaluation.scores import item_fields
 from interp.interventions import ablate
 from interp.interventions.attention import keep_edges
 from interp.limits import check_whole
@@ -26,7 +27,6 @@ from interp.tasks.relations import Relations, find_relations
 
 # A head and a relation that it may attend along, or an MLP and None.
 Edge = tuple[str, Relation | None]
-_ACCURACIES = ["item_accuracy", "label_accuracy"]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -152,10 +152,16 @@ def _answer_free(suite: Suite, relations: Relations | None) -> list[Relation]:
     return named
 
 
-def _measure(model: Transformer, batch: Batch) -> Float[np.ndarray, "3"]:
-    """Both accuracies, and the geometric mean of the probability of each right value."""
-    means = evaluate(model, batch)[[*_ACCURACIES, "log_prob"]].to_numpy().mean(axis=0)
-    return np.append(means[:2], np.exp(means[2] / (len(model.suite.features) + 1)))
+def _measure(model: Transformer, batch: Batch) -> Float[np.ndarray, " measure"]:
+    """The accuracies, and the geometric mean of the probability of each right value."""
+    scores = evaluate(model, batch)
+    means = scores[[*_accuracies(scores), "log_prob"]].to_numpy().mean(axis=0)
+    return np.append(means[:-1], np.exp(means[-1] / len(item_fields(model))))
+
+
+def _accuracies(scores: pd.DataFrame) -> list[str]:
+    """A model without labels has no label accuracy."""
+    return [name for name in ("item_accuracy", "label_accuracy") if scores[name].notna().any()]
 
 
 def _prune(
@@ -240,8 +246,9 @@ def _rollouts(model: Transformer, batch: Batch, edges: list[Edge], seed: int) ->
 
 def _summary(tables: dict[str, pd.DataFrame], seed: int) -> pd.DataFrame:
     table = pd.concat(tables, names=["condition"]).reset_index("condition")
-    summary = summarize(table.drop(columns="intervention"), "condition", _ACCURACIES, seed=seed)
-    whole = tables["model"][_ACCURACIES].mean()
+    metrics = _accuracies(table)
+    summary = summarize(table.drop(columns="intervention"), "condition", metrics, seed=seed)
+    whole = tables["model"][metrics].mean()
     return summary.assign(faithfulness=summary["mean"] / summary["metric"].map(whole))
 
 

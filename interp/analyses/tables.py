@@ -179,6 +179,4 @@ def _to_logits(model: Transformer, layer: int) -> Float[Tensor, "head d_head d_o
     for norm in _later_norms(model, layer):
         rows = (rows - rows.mean(-1, keepdim=True)) * model.get_submodule(norm).w
     fields = model.suite.split_logits(rows @ widened(model.W_U))
-    if not model.architecture.has_labels:
-        fields["label"] = torch.zeros_like(fields["label"])  # these logits are never trained
     return torch.cat([each - each.mean(-1, keepdim=True) for each in fields.values()], -1).cpu()

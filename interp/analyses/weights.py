@@ -103,7 +103,7 @@ def attention_tables(
         shares = np.full(len(tables.heads), np.nan)
         if task in held_out.task:
             shares = explain(tables, model, held_out[held_out.task == task], layer, role)
-        lines = _score_lines(tables) if of == "scores" else _logit_lines(tables, model)
+        lines = _score_lines(tables) if of == "scores" else _logit_lines(tables)
         lines.insert(0, "task", name)
         parts.append(lines.join(pd.Series(shares, tables.heads, name="explained"), on="head"))
     return with_conditions(pd.concat(parts, ignore_index=True), model)
@@ -139,12 +139,11 @@ def _score_lines(tables: HeadTables) -> pd.DataFrame:
     return _crossed(tables.heads, queries, keys).assign(score=scores.ravel())
 
 
-def _logit_lines(tables: HeadTables, model: Transformer) -> pd.DataFrame:
+def _logit_lines(tables: HeadTables) -> pd.DataFrame:
     keys = tables.key_terms.names[tables.key_was_seen].add_prefix("key_")
-    outputs = Terms(model.suite).names.add_prefix("output_")
-    is_trained = (outputs["output_field"] != "label").to_numpy() | model.architecture.has_labels
-    logits = tables.logits[:, tables.key_was_seen][:, :, is_trained]
-    return _crossed(tables.heads, keys, outputs[is_trained]).assign(logit=logits.ravel())
+    outputs = Terms(tables.key_terms.suite).names.add_prefix("output_")
+    logits = tables.logits[:, tables.key_was_seen]
+    return _crossed(tables.heads, keys, outputs).assign(logit=logits.ravel())
 
 
 def _crossed(head_names: list[str], rows: pd.DataFrame, columns: pd.DataFrame) -> pd.DataFrame:

@@ -60,10 +60,12 @@ def test_the_known_circuit_is_recovered_without_the_answer():
     assert scores.groupby("mode")["mean"].min().to_dict() == {"rollout": 1, "teacher": 1}
 
 
-def test_an_untrained_model_is_warned_of(make_model):
-    model = make_model(heads=(1,))
+@pytest.mark.parametrize("variant", [{}, {"encoding": "alibi", "norm": "pre", "d_mlp": 0}])
+def test_an_untrained_model_is_warned_of(make_model, variant):
+    model = make_model(heads=(1,), **variant)
     with pytest.warns(UserWarning, match="Random circuits of this size do as well"):
-        interp.find_circuit(model, model.suite.sample(16, 6, task="copy"), answer_free=True)
+        batch = model.suite.sample(16, 6, task="copy")
+        interp.find_circuit(model, batch, answer_free=True, controls=3)
 
 
 def test_mistakes_are_named(known):

@@ -1,0 +1,316 @@
+"""The account, as four sections of the report."""
+
+from collections.abc import Iterable
+
+import pandas as pd
+
+import interp
+from experiments.mechanism import figures, forming, mistakes, picking
+from experiments.mechanism.division import (
+    LENGTHS,
+    choosing_steps,
+    division_of_labor,
+    serving_heads,
+    verdicts,
+)
+from experiments.mechanism.picture import TASK, draw_carry, measure_carry
+from experiments.mechanism.steps import Steps, tasks_with_keys
+from experiments.mechanism.successors import read_tables, successor_lines, value_table
+from experiments.paper.sections import NOT_RUN
+from experiments.tables import MISSING, percent, pick, plain
+from interp.tasks.rules import POSITION
+from interp.tasks.sort_keys import sort_keys
+from training import PRESETS
+
+_GAINS = (1.0, 2.0, 3.0, 4.0, 6.0, 10.0)
+_TEST_NAMES = {
+    picking.REST: "finer heads rest",
+    picking.WAKE: "finer heads aimed",
+    picking.DISTRACT: "coarser heads aimed",
+}
+
+
+def six_task_runs(runs: interp.Runs) -> dict[str, tuple[str, str, int]]:
+    """Every six-task preset that has weights, by title.
+
+    The model that `load("six-task")` gives comes first, or the nearest to it. It is never the best.
+    """
+    names = [name for name in PRESETS if name.startswith("six-task")]
+    kept = pick(runs.table, name=names, has_weights=True)[["name", "recipe", "seed"]]
+    keys = sorted(
+        kept.itertuples(index=False, name=None),
+        key=lambda key: (key[0] != "six-task", key[1] != "fast", key),
+    )
+    return {"{}, {} recipe, seed {}".format(*key): key for key in keys}
+
+
+def _models(runs: interp.Runs, every: bool) -> dict[str, interp.Transformer]:
+    chosen = list(six_task_runs(runs).items())[: None if every else 1]
+    return {title: interp.load(runs.folders[key]) for title, key in chosen}
+
+
+@interp.experiment
+def carry(runs: interp.Runs, seed: int) -> dict:
+    """The model sorts with a carry
+
+    A task orders items by a list of keys, such as shape, then color, then texture. A key's
+    candidates are the input items that tie with the item just output on the earlier keys, and come
+    after it on this one. The next item is the nearest candidate of the last key that has any, as on
+    an odometer. We give each second-layer head to the key whose candidates it attends to most. On
+    60 fresh sequences a task, of 15 to 25 items, we then replace one key's heads by their mean, and
+    count the steps that stay wholly right, by the key that decides them. A task is "divided" if
+    each key keeps at most half of its steps without its own heads, and at least half without any
+    other key's. It is "clean" at 10% and 90%. Copy and reverse have one key, so nothing to divide.
+    """
+    models = _models(runs, every=True)
+    if not models:
+        return {"finding": NOT_RUN}
+    (title, model), suite = next(iter(models.items())), interp.Suite()
+    several_keys = [task.name for task in suite.tasks if len(sort_keys(suite, task)) > 1]
+    divisions = {
+        name: division_of_labor(each, None if each is model else several_keys, seed=seed)
+        for name, each in models.items()
+    }
+    judged = _stacked({name: verdicts(table) for name, table in divisions.items()})
+    by_model = judged.groupby("model", sort=False)[["divided", "clean"]].all()
+    lead = judged[judged["model"] == title]
+    finding = (
+        f"In the first model, ablating a sort key's heads leaves at most "
+        f"{percent(lead['served'].max())} of the steps that this key decides, and at least "
+        f"{percent(lead['others'].min())} of any other key's. Of {len(models)} six-task models, "
+        f"{by_model['divided'].sum()} divide the work in this way in every task, and "
+        f"{by_model['clean'].sum()} cleanly."
+    )
+
+    ablations = "Ablations by key\nThe share of steps that stay right, in the first model."
+    pictures = {ablations: figures.draw_division(divisions[title])}
+    if measured := measure_carry(model, seed):
+        caption = f"The carry\nThe loudest head of each key under {TASK}, in the first model."
+        pictures = {caption: draw_carry(measured)} | pictures
+    (caption, figure), *rest = pictures.items()
+    return {
+        "finding": finding,
+        caption: figure,
+        "Steps kept without their own heads (at most) / without another key's (at least)": (
+            _verdict_table(judged)
+        ),
+        "More figures, and the data": dict(rest) | {"Ablations: data": _stacked(divisions)},
+        "source": f"The first model is {title}. All was computed from the stored weights.",
+    }
+
+
+def _verdict_table(judged: pd.DataFrame) -> pd.DataFrame:
+    marks = judged["clean"].map({True: " (clean)", False: ""})
+    cells = judged["served"].map(percent) + " / " + judged["others"].map(percent) + marks
+    table = judged.assign(cell=cells).pivot_table(
+        "cell", "model", "task", aggfunc="first", sort=False
+    )
+    return table.fillna(MISSING).rename_axis(columns=None).reset_index()
+
+
+@interp.experiment
+def loudest_head(runs: interp.Runs, seed: int, full: bool) -> dict:
+    """Each head finds a successor, and the loudest wins
+
+    A head's scores, fitted as a sum over the values of the current item and of an input item, show
+    how it finds the nearest later value. But a coarser key usually has candidates too, so which
+    head does the model follow? Our hypothesis is that finer keys' heads write more loudly (they add
+    more to the logits of what they attend to), and rest on EOS or a task token when they have no
+    candidate. Its rival is that the model knows which key decides, and listens to those heads
+    alone. If we make the finer heads rest, only the first says that the model will skip to the
+    coarser key's item. If we aim resting heads at a wrong item, only the first says that it will
+    output that item. Last, we amplify the coarser heads, which should then win. We test 60 fresh
+    sequences a task, of 15 to 25 items.
+    """
+    models = _models(runs, every=full)
+    if not models:
+        return {"finding": NOT_RUN}
+    (title, model), *others = models.items()
+    successors, tests, no_mlp, label_tables = _successors_and_tests(model, _GAINS, seed)
+    if tests.empty:
+        return {"finding": f"In {title}, no two sort keys have heads of their own."}
+    by = ["task", "coarser", "finer", "test", "gain"]
+    summary = interp.summarize(tests, by, ["follows", "stays"], seed=seed)
+    without_mlp = interp.summarize(no_mlp, ["task", "decided_by"], "right", seed=seed)
+    follows = summary[summary["metric"] == "follows"].groupby("test")["mean"].apply(_span)
+    finding = (
+        f"When a finer key's heads are made to rest, the model outputs the coarser key's item in "
+        f"{follows[picking.REST]} of steps, depending on the task and the keys. It outputs a wrong "
+        f"item that the finer heads are aimed at in {follows[picking.WAKE]}, and one that the "
+        f"coarser heads are aimed at in {follows[picking.DISTRACT]}. "
+        f"With the last MLP at its mean as few as {percent(without_mlp['mean'].min())} of a key's "
+        "steps stay right."
+    )
+
+    more: dict[str, object] = {}
+    if label_tables:
+        caption = "Tables of labels\nUnder copy, the heads share out the range of labels."
+        more[caption] = figures.draw_label_tables(label_tables)
+    more["Interventions: data"] = summary
+    more["Steps right with the last MLP at its mean"] = without_mlp
+    if others:
+        more["Other models: share of steps that follow the item"] = _other_models(others, seed)
+    caption = "Picking among heads\nEach marker is a task and two neighboring keys. Bars are 95%."
+    return {
+        "finding": finding,
+        caption: figures.draw_picking(summary),
+        "What the tables say of each key's heads": _successor_table(successors),
+        "More figures, and the data": more,
+        "source": f"This is {title}. All was computed from the stored weights.",
+    }
+
+
+def _successors_and_tests(
+    model: interp.Transformer, gains: Iterable[float], seed: int
+) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame, dict]:
+    successors, tests, no_mlp, label_tables = [], [], [], {}
+    for task in tasks_with_keys(model.suite):
+        choosing = choosing_steps(model, task, seed)
+        serving = serving_heads(model, choosing)
+        steps = Steps.sample(model.suite, task, 60, LENGTHS, seed, "picking")
+        tables = read_tables(model, Steps.sample(model.suite, task, 100, LENGTHS, seed, "tables"))
+        successors.append(successor_lines(tables, steps.task, serving))
+        tests.append(picking.interventions(model, steps, serving, list(gains), seed))
+        no_mlp.append(picking.without_last_mlp(model, steps, choosing))
+        if task == "copy":
+            heads = sorted(serving[POSITION])
+            label_tables = {head: value_table(tables, head, POSITION) for head in heads}
+    return pd.concat(successors), pd.concat(tests), pd.concat(no_mlp), label_tables
+
+
+def _other_models(models: Iterable[tuple[str, interp.Transformer]], seed: int) -> pd.DataFrame:
+    lines = []
+    for title, model in models:
+        successors, tests, *_ = _successors_and_tests(model, (), seed)
+        by_pair = tests.groupby(["test", "task", "finer"])["follows"].mean()
+        rises = successors.groupby("task")["loudness"].diff().dropna() > 0
+        lines.append(
+            {"model": title, "finer is louder": f"{rises.sum()} of {len(rises)}"}
+            | {_TEST_NAMES[test]: _span(shares) for test, shares in by_pair.groupby("test")}
+        )
+    return pd.DataFrame(lines).fillna(MISSING)
+
+
+def _successor_table(successors: pd.DataFrame) -> pd.DataFrame:
+    out_of = " of " + successors["values"].astype(str)
+    return (
+        successors[["task", "key", "heads"]]
+        .assign(
+            **{
+                "next value is highest, in one head": successors["best_head"].astype(str) + out_of,
+                "in some head": successors["any_head"].astype(str) + out_of,
+                "nearer beats farther": successors["nearer"].map(percent),
+                "loudness": successors["loudness"].map("{:.1f}".format),
+            }
+        )
+        .reset_index(drop=True)
+    )
+
+
+@interp.experiment
+def predicting_mistakes(runs: interp.Runs, seed: int, full: bool) -> dict:
+    """Do the tables predict the model's mistakes?
+
+    We fit the second layer's tables on 300 sequences a task, and put the model away. For each step
+    of fresh sequences of 26 to 50 items, each head votes for input items with the attention that
+    its table gives them, times its loudness. A step is doubtful if the best candidate of the
+    deciding key barely leads the second. The predictor is not told which is right, and has seen
+    none of the model's mistakes. Only then is the model run. The AUC is the chance that a wrong
+    step is ranked above a right one, and our aim was 0.9. The simple predictors are fitted to the
+    model's mistakes on the first sample, and combined by boosted trees.
+    """
+    models = _models(runs, every=False)
+    if not models:
+        return {"finding": NOT_RUN}
+    ((title, model),) = models.items()
+    aucs = _aucs(model, 1000 if full else 150, seed)
+    overall = aucs[aucs["task"] == mistakes.ALL_TASKS].set_index("predictor")
+    tables = overall.loc[mistakes.TABLES]
+    if pd.isna(tables["auc"]):
+        return {"finding": f"In {title}, the steps were all right or all wrong: nothing to rank."}
+    simple = overall.loc[list(mistakes.SIMPLE.values()), "auc"]
+    finding = (
+        f"The tables rank {tables['mistakes']:,} mistakes among {tables['steps']:,} fresh steps "
+        f"with an AUC of {_with_interval(tables)}, which "
+        f"{'meets' if tables['auc'] >= 0.9 else 'falls short of'} our aim. The best simple "
+        f"predictor reaches {plain(simple.max())}, and all of "
+        f"them together {plain(overall.loc[mistakes.COMBINED, 'auc'])}."
+    )
+    more = {"AUCs: data": aucs}
+    if full:
+        seeds = {name: key for name, key in six_task_runs(runs).items() if name != title}
+        seeds = {name: key for name, key in seeds.items() if key[:2] == ("six-task", "fast")}
+        if seeds:
+            by_seed = {
+                name: _aucs(interp.load(runs.folders[key]), 150, seed)
+                for name, key in seeds.items()
+            }
+            more["Other seeds"] = pick(_stacked(by_seed), task=mistakes.ALL_TASKS)
+    return {
+        "finding": finding,
+        "Predicting mistakes\nBars are 95% intervals, from resampling sequences.": (
+            figures.draw_aucs(aucs)
+        ),
+        "The data": more,
+        "source": f"This is {title}. All was computed from the stored weights.",
+    }
+
+
+def _aucs(model: interp.Transformer, n: int, seed: int) -> pd.DataFrame:
+    predictors = [mistakes.TABLES, mistakes.COMBINED, *mistakes.SIMPLE.values()]
+    return mistakes.auc_table(mistakes.ranked_steps(model, n, seed), predictors, seed)
+
+
+@interp.experiment
+def carry_forming() -> dict:
+    """When each part forms
+
+    We trained three more seeds with the fast recipe, and kept ten snapshots a decade. In each
+    snapshot we follow the heads that serve a key at the end of training, on 40 sequences a task. A
+    part has formed once it has made half of its rise, from the first snapshot to the last, and
+    stays above that.
+    """
+    record = pd.read_csv(forming.RECORD)
+    formed = forming.half_way_steps(record)
+    by_depth = formed[formed["task"].str.startswith("sort")].groupby("depth")["right"].median()
+    by_part = formed[list(figures.PARTS)].median()
+    finding = (
+        f"In the two sorts, the steps that the first, second and third key decide are half learned "
+        f"by training steps {by_depth[0]:,.0f}, {by_depth[1]:,.0f} and {by_depth[2]:,.0f}, as "
+        f"medians. Over all keys, the successor tables form at step {by_part['successor']:,.0f}, "
+        f"attention on the candidates at {by_part['finds']:,.0f}, and resting at "
+        f"{by_part['rests']:,.0f}."
+    )
+
+    def over_seeds(steps: pd.Series) -> str:
+        return ", ".join(MISSING if pd.isna(step) else f"{step:.0f}" for step in steps)
+
+    table = formed.groupby(["task", "key"], sort=False)[list(figures.PARTS)].agg(over_seeds)
+    names = {part: title.replace("\n", " ") for part, title in figures.PARTS.items()}
+    shown = ["copy", "group_shape", "sort_shape"]
+    rest = [task for task in record["task"].unique() if task not in shown]
+    return {
+        "finding": finding,
+        "The carry during training\nEach line is one seed.": figures.draw_forming(record, shown),
+        "The step at which each part forms, in each seed": table.rename(
+            columns=names
+        ).reset_index(),
+        "The other tasks, and the data": {
+            "The other tasks": figures.draw_forming(record, rest),
+            "Forming: data": record,
+        },
+        "source": "This is read from a record, which python -m experiments.mechanism writes.",
+    }
+
+
+def _stacked(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
+    return pd.concat(tables, names=["model"]).reset_index("model").reset_index(drop=True)
+
+
+def _span(shares: pd.Series) -> str:
+    low, high = percent(shares.min()), percent(shares.max())
+    return low if low == high else f"{low} to {high}"
+
+
+def _with_interval(line: pd.Series) -> str:
+    return f"{plain(line['auc'])} (95% interval {plain(line['low'])} to {plain(line['high'])})"

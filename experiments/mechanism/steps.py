@@ -1,0 +1,94 @@
+"""The steps of one task, with each sort key's candidates. Every part of the account reads these."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+import interp
+from interp.execution.recording import record_chunks
+from interp.model.sites import heads
+from interp.tasks.relations import find_relations
+from interp.tasks.sort_keys import FIRST, deciding_keys, sort_keys
+
+
+@dataclass(frozen=True, eq=False)
+class Steps:
+    """Tensors have a row for each line of `table`, and a column for each position of the batch."""
+
+    batch: interp.Batch
+
+    @classmethod
+    def sample(
+        cls, suite: interp.Suite, task: str, n: int, lengths: tuple[int, int], seed: int, use: str
+    ) -> "Steps":
+        """Samples for different uses share no draws."""
+        low, high = (min(length, suite.max_length) for length in lengths)
+        return cls(suite.sample(n, (low, high), task=task, seed=seed, purpose=f"{use} {task}"))
+
+    @property
+    def task(self) -> interp.Task:
+        return self.batch.suite.tasks[self.batch.task[0]]
+
+    @property
+    def keys(self) -> list[str]:
+        """Coarsest first."""
+        return list(sort_keys(self.batch.suite, self.task))
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        return deciding_keys(self.batch).join(self.batch.rows, on="row")
+
+    def decided_by(self, key: str) -> Bool[Tensor, " step"]:
+        return torch.tensor((self.table["decided_by"] == key).to_numpy())
+
+    def where(self, *relations: str) -> Bool[Tensor, "step key"]:
+        """Where any of these relations holds."""
+        masks = [each.mask(self.batch.layout) for each in find_relations(relations)]
+        return torch.from_numpy(np.any(masks, axis=0))[self.batch.mask("predicting")]
+
+    @cached_property
+    def candidates(self) -> dict[str, Bool[Tensor, "step key"]]:
+        """Each key's candidates. At the first step, every input item is one."""
+        later = {key: self.where(f"later_{key}") for key in self.keys}
+        return later | {FIRST: self.where("first_step")}
+
+    @cached_property
+    def resting_places(self) -> Bool[Tensor, "step key"]:
+        return self.where("eos", "task_token")
+
+    def of_pattern(
+        self, pattern: Float[Tensor, "batch head query key"]
+    ) -> Float[Tensor, "step head key"]:
+        return pattern.transpose(1, 2)[self.batch.mask("predicting")]
+
+    def attention(self, model: interp.Transformer) -> Float[Tensor, "step head key"]:
+        """Of the model's last layer."""
+        hook, n_heads = last_hook(model, "pattern"), len(last_heads(model))
+        n_rows, size = self.batch.tokens.shape
+        pattern = torch.zeros(n_rows, n_heads, size, size)
+        for rows, part, recorded in record_chunks(model, self.batch, [hook]):
+            width = part.tokens.shape[1]
+            pattern[rows, :, :width, :width] = recorded[hook][:, :n_heads].float()
+        return self.of_pattern(pattern)
+
+    def right(self, model: interp.Transformer) -> Bool[np.ndarray, " step"]:
+        """Whether every feature is right under teacher forcing, and the label if there is one."""
+        scores = interp.evaluate_tokens(model, self.batch)[["item_accuracy", "label_accuracy"]]
+        return (scores.min(axis=1) == 1).to_numpy()
+
+
+def tasks_with_keys(suite: interp.Suite) -> list[str]:
+    return [task.name for task in suite.tasks if task.keys is not None]
+
+
+def last_heads(model: interp.Transformer) -> list[str]:
+    return [name for name in heads(model) if name.startswith(f"L{model.cfg.n_layers - 1}H")]
+
+
+def last_hook(model: interp.Transformer, name: str) -> str:
+    return f"blocks.{model.cfg.n_layers - 1}.attn.hook_{name}"
