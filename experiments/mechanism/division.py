@@ -1,7 +1,7 @@
 """Which heads serve which sort key, and whether ablating them breaks that key's steps alone."""
 
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import pandas as pd
 
@@ -58,15 +58,23 @@ def division_of_labor(
     for task in tasks_with_keys(model.suite) if tasks is None else tasks:
         choosing = choosing_steps(model, task, seed)
         steps = Steps.sample(model.suite, task, n, LENGTHS, seed, "division")
-        for key, heads in ({"nothing": []} | serving_heads(model, choosing)).items():
-            options = {"role": "predicting", "reference": choosing.batch}
-            with interp.ablate(model, heads, "mean", **options) if heads else nullcontext():
+        ablations: Serving = {"nothing": []}
+        for key, heads in (ablations | serving_heads(model, choosing)).items():
+            with _at_mean(model, heads, choosing.batch):
                 by_key = steps.table.assign(right=steps.right(model)).groupby("decided_by")
             scores = by_key["right"].agg(steps="size", right="mean").reindex(steps.keys).dropna()
             names = {"task": task, "ablated": key, "heads": " ".join(heads)}
             tables.append(scores.reset_index().assign(**names))
     columns = ["task", "ablated", "heads", "decided_by", "steps", "right"]
     return pd.concat(tables, ignore_index=True)[columns]
+
+
+def _at_mean(
+    model: interp.Transformer, heads: list[str], reference: interp.Batch
+) -> AbstractContextManager[None]:
+    if not heads:
+        return nullcontext()
+    return interp.ablate(model, heads, "mean", role="predicting", reference=reference)
 
 
 def verdicts(division: pd.DataFrame) -> pd.DataFrame:

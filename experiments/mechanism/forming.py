@@ -11,7 +11,6 @@ from experiments.mechanism.division import LENGTHS, Serving, choosing_steps, ser
 from experiments.mechanism.steps import Steps, last_heads, tasks_with_keys
 from experiments.mechanism.successors import read_tables, successor_lines
 from interp.model.storage import ARTIFACTS
-from interp.tasks.sort_keys import sort_keys
 
 RECORD = ARTIFACTS / "measurements" / "forming.csv"
 SEEDS = (0, 1, 2)
@@ -62,12 +61,11 @@ def follow(run: Path, seed: int = 0) -> pd.DataFrame:
 def half_way_steps(record: pd.DataFrame) -> pd.DataFrame:
     """For each seed, task and key: the step from which each part stays above half of its rise.
 
-    That is NaN for a part that does not rise. `depth` counts the task's keys before this one.
+    That is NaN for a part that does not rise.
     """
-    suite, lines = interp.Suite(), []
-    keys = {task.name: list(sort_keys(suite, task)) for task in suite.tasks}
+    lines = []
     for (seed, task, key), run in record.groupby(["seed", "task", "key"], sort=False):
-        line = {"seed": seed, "task": task, "key": key, "depth": keys[task].index(key)}
+        line = {"seed": seed, "task": task, "key": key}
         for part in _PARTS:
             values = run[part].to_numpy()
             (below,) = np.nonzero(values < (values[0] + values[-1]) / 2)

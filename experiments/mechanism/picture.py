@@ -72,7 +72,7 @@ def measure_carry(model: interp.Transformer, seed: int) -> Carry | None:
 def draw_carry(carry: Carry) -> Figure:
     with style.for_a_page():
         figure = Figure(figsize=(7, 5.7), layout="constrained")
-        above, below = figure.subfigures(2, 1, height_ratios=(3.5, 2.2))
+        above, below = figure.subfigures(2, 1, squeeze=False, height_ratios=(3.5, 2.2))[:, 0]
         _draw_tables(above, carry)
         _heading(
             below, "The loudest head that finds an item decides. A head that finds none rests."

@@ -16,7 +16,7 @@ from experiments.mechanism.division import (
 from experiments.mechanism.picture import TASK, draw_carry, measure_carry
 from experiments.mechanism.steps import Steps, tasks_with_keys
 from experiments.mechanism.successors import read_tables, successor_lines, value_table
-from experiments.paper.sections import NOT_RUN
+from experiments.paper.sections import NOT_RUN, RECOMPUTED
 from experiments.tables import MISSING, percent, pick, plain
 from interp.tasks.rules import POSITION
 from interp.tasks.sort_keys import sort_keys
@@ -75,17 +75,17 @@ def carry(runs: interp.Runs, seed: int) -> dict:
     by_model = judged.groupby("model", sort=False)[["divided", "clean"]].all()
     lead = judged[judged["model"] == title]
     finding = (
-        f"In the first model, ablating a sort key's heads leaves at most "
+        f"In {title}, ablating a sort key's heads leaves at most "
         f"{percent(lead['served'].max())} of the steps that this key decides, and at least "
         f"{percent(lead['others'].min())} of any other key's. Of {len(models)} six-task models, "
         f"{by_model['divided'].sum()} divide the work in this way in every task, and "
         f"{by_model['clean'].sum()} cleanly."
     )
 
-    ablations = "Ablations by key\nThe share of steps that stay right, in the first model."
+    ablations = "Ablations by key\nThe share of steps that stay right."
     pictures = {ablations: figures.draw_division(divisions[title])}
     if measured := measure_carry(model, seed):
-        caption = f"The carry\nThe loudest head of each key under {TASK}, in the first model."
+        caption = f"The carry\nThe loudest head of each key under {TASK}."
         pictures = {caption: draw_carry(measured)} | pictures
     (caption, figure), *rest = pictures.items()
     return {
@@ -95,7 +95,7 @@ def carry(runs: interp.Runs, seed: int) -> dict:
             _verdict_table(judged)
         ),
         "More figures, and the data": dict(rest) | {"Ablations: data": _stacked(divisions)},
-        "source": f"The first model is {title}. All was computed from the stored weights.",
+        "source": f"The figures show {title}. {RECOMPUTED}",
     }
 
 
@@ -150,13 +150,15 @@ def loudest_head(runs: interp.Runs, seed: int, full: bool) -> dict:
     more["Steps right with the last MLP at its mean"] = without_mlp
     if others:
         more["Other models: share of steps that follow the item"] = _other_models(others, seed)
-    caption = "Picking among heads\nEach marker is a task and two neighboring keys. Bars are 95%."
+    caption = (
+        "Picking among heads\nA marker is a task and two adjacent keys. Bars are 95% intervals."
+    )
     return {
         "finding": finding,
         caption: figures.draw_picking(summary),
         "What the tables say of each key's heads": _successor_table(successors),
         "More figures, and the data": more,
-        "source": f"This is {title}. All was computed from the stored weights.",
+        "source": f"This is {title}. {RECOMPUTED} --full adds the other models.",
     }
 
 
@@ -252,7 +254,7 @@ def predicting_mistakes(runs: interp.Runs, seed: int, full: bool) -> dict:
             figures.draw_aucs(aucs)
         ),
         "The data": more,
-        "source": f"This is {title}. All was computed from the stored weights.",
+        "source": f"This is {title}. {RECOMPUTED} --full adds more steps, and other seeds.",
     }
 
 
@@ -265,38 +267,32 @@ def _aucs(model: interp.Transformer, n: int, seed: int) -> pd.DataFrame:
 def carry_forming() -> dict:
     """When each part forms
 
-    We trained three more seeds with the fast recipe, and kept ten snapshots a decade. In each
+    We trained three seeds afresh with the fast recipe, and kept ten snapshots a decade. In each
     snapshot we follow the heads that serve a key at the end of training, on 40 sequences a task. A
     part has formed once it has made half of its rise, from the first snapshot to the last, and
     stays above that.
     """
     record = pd.read_csv(forming.RECORD)
     formed = forming.half_way_steps(record)
-    by_depth = formed[formed["task"].str.startswith("sort")].groupby("depth")["right"].median()
-    by_part = formed[list(figures.PARTS)].median()
+    parts = list(figures.PARTS)
+    medians, can_rest = formed[parts].median(), formed.dropna(subset="rests")
     finding = (
-        f"In the two sorts, the steps that the first, second and third key decide are half learned "
-        f"by training steps {by_depth[0]:,.0f}, {by_depth[1]:,.0f} and {by_depth[2]:,.0f}, as "
-        f"medians. Over all keys, the successor tables form at step {by_part['successor']:,.0f}, "
-        f"attention on the candidates at {by_part['finds']:,.0f}, and resting at "
-        f"{by_part['rests']:,.0f}."
+        f"As medians over tasks, keys and seeds, a key's heads find its candidates by step "
+        f"{medians['finds']:,.0f}, single out the next value by {medians['successor']:,.0f}, and "
+        f"rest by {medians['rests']:,.0f}. Resting comes after finding in "
+        f"{(can_rest['rests'] > can_rest['finds']).sum()} of {len(can_rest)} cases."
     )
-
-    def over_seeds(steps: pd.Series) -> str:
-        return ", ".join(MISSING if pd.isna(step) else f"{step:.0f}" for step in steps)
-
-    table = formed.groupby(["task", "key"], sort=False)[list(figures.PARTS)].agg(over_seeds)
+    by_seed = formed.groupby("seed")[parts].median().map("{:,.0f}".format)
     names = {part: title.replace("\n", " ") for part, title in figures.PARTS.items()}
     shown = ["copy", "group_shape", "sort_shape"]
     rest = [task for task in record["task"].unique() if task not in shown]
     return {
         "finding": finding,
         "The carry during training\nEach line is one seed.": figures.draw_forming(record, shown),
-        "The step at which each part forms, in each seed": table.rename(
-            columns=names
-        ).reset_index(),
+        "The median step at which each part forms": by_seed.rename(columns=names).reset_index(),
         "The other tasks, and the data": {
             "The other tasks": figures.draw_forming(record, rest),
+            "The step at which each part forms": formed,
             "Forming: data": record,
         },
         "source": "This is read from a record, which python -m experiments.mechanism writes.",

@@ -161,7 +161,7 @@ def test_a_part_forms_when_it_stays_above_half_of_its_rise():
     parts = {"right": [0, 0.6, 0.4, 1], "finds": [0.2, 0.5, 0.7, 1], "successor": [1, 0, 0, 0]}
     record = pd.DataFrame(run | parts | {"rests": np.nan, "loudness": [0, 9, 9, 10]})
     formed = forming.half_way_steps(record).fillna(-1).iloc[0]
-    assert formed["depth":].tolist() == [1, 1000, 100, -1, -1, 10]
+    assert formed["right":].tolist() == [1000, 100, -1, -1, 10]
 
 
 def test_the_parts_of_a_planted_carry_are_whole():
