@@ -19,9 +19,13 @@ def n_special(suite):
     return 2 + len(suite.tasks) * suite.task_tokens
 
 
+def n_labels(suite):
+    return 1 if suite.labels == "none" else suite.n_labels
+
+
 def unpack(suite, token):
     """An item's token as (feature values..., label)."""
-    rest, label = divmod(token - n_special(suite), suite.n_labels)
+    rest, label = divmod(token - n_special(suite), n_labels(suite))
     values = []
     for feature in reversed(suite.features):
         rest, value = divmod(rest, len(feature.values))
@@ -33,7 +37,7 @@ def pack(suite, item):
     number = 0
     for feature, value in zip(suite.features, item, strict=False):
         number = number * len(feature.values) + value
-    return n_special(suite) + number * suite.n_labels + item[-1]
+    return n_special(suite) + number * n_labels(suite) + item[-1]
 
 
 def real(row):
@@ -42,7 +46,7 @@ def real(row):
 
 def fields(suite, logits):
     sizes = [len(feature.values) for feature in suite.features]
-    return logits.split([*sizes, suite.n_labels, n_special(suite)], dim=-1)
+    return logits.split([*sizes, n_labels(suite), n_special(suite)], dim=-1)
 
 
 def waves(suite, label):

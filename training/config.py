@@ -105,6 +105,8 @@ class Config(Settings):
                 f"The encoding {self.architecture.encoding!r} labels items by position, so its "
                 "labels cannot be shuffled. Use encoding='label', or drop labels='shuffled'."
             )
+        if self.suite.labels == "none" and self.architecture.has_labels:
+            raise InputError("A suite without labels needs the encoding 'none', 'rope' or 'alibi'.")
         if self.suite.labels == "index" and self.architecture.encoding == "label":
             raise InputError("Labels by index need the 'learnable' or 'sinusoidal' encoding.")
         if self.start_from and self.recipe.objective == "authors":

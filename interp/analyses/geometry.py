@@ -133,9 +133,9 @@ def group_similarity(
         raise InputError("An attention map has no direction per token. Choose another site.")
     tables = []
     for rows, part, recorded in record_chunks(model, batch, [site.hook for site in found]):
-        label = torch.from_numpy(part.layout["label"])  # which tells even equal items apart
-        chosen = part.mask(role) & (label >= 0)
-        pairs = chosen[:, :, None] & chosen[:, None] & (label[:, :, None] != label[:, None])
+        rank = torch.from_numpy(part.layout["rank"])  # which tells even equal items apart
+        chosen = part.mask(role) & (rank >= 0)
+        pairs = chosen[:, :, None] & chosen[:, None] & (rank[:, :, None] != rank[:, None])
         sharing = {"item": pairs}
         for name in batch.suite.feature_names:
             value = torch.from_numpy(part.layout[name])

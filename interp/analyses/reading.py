@@ -49,4 +49,6 @@ def stock_model(model: Transformer, seed: int) -> Transformer:
     stock = stock.with_uniform_heads() if model.padding_heads else stock
     stock.set_use_attn_result(model.cfg.use_attn_result)
     stock.set_use_split_qkv_input(model.cfg.use_split_qkv_input)
+    stock.set_use_attn_in(model.cfg.use_attn_in)
+    stock.set_use_hook_mlp_in(model.cfg.use_hook_mlp_in)
     return stock

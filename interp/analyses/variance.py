@@ -175,7 +175,7 @@ def partition_current_and_next(acts: Activations, **options: Any) -> dict[str, P
     check_collected(acts)
     if acts.suite is None:
         raise InputError("These activations have no suite. Call partition_by_task for each view.")
-    current = [*acts.suite.feature_names, "label"]
+    current = [*acts.suite.feature_names, *_label(acts)]
     following = [f"next_{name}" for name in current]
     both = acts[columns_of(acts.meta, current + following).notna().all(axis=1)]
     views = {"current": current, "next": following}
@@ -305,11 +305,15 @@ class _Fit:
         return Partition(shares.reset_index(), dimensions.reset_index())
 
 
+def _label(acts: Activations) -> list[str]:
+    return [] if acts.suite and acts.suite.labels == "none" else ["label"]
+
+
 def _factor_table(acts: Activations, factors: Any, first: list[str]) -> pd.DataFrame:
     if isinstance(factors, pd.DataFrame):
         return aligned(factors, acts.meta, "The table of factors")
     if factors is None:
-        factors = [*first, *feature_names(acts, "factors"), "label"]
+        factors = [*first, *feature_names(acts, "factors"), *_label(acts)]
     return columns_of(acts.meta, factors)
 
 

@@ -84,7 +84,9 @@ def check_storable(model: Transformer) -> None:
     if model.padding_heads:
         raise InputError("A run folder cannot hold padded heads. Save the original.")
     changes = [str(change) for change in model.changes()]
-    changes += [f"it has an edited {name}" for name in model.state_dict() if name.endswith(".W_O")]
+    if not model.architecture.output_projection:
+        edited = [name for name in model.state_dict() if name.endswith(".W_O")]
+        changes += [f"it has an edited {name}" for name in edited]
     if changes:
         raise InputError(
             f"A run folder cannot hold this model, because load could not rebuild it: {changes[0]}."

@@ -117,5 +117,5 @@ class Architecture(Settings):
     def fit(self, suite: Suite) -> Suite:
         """`suite`, with the kind of labels that this encoding reads."""
         if self.encoding != "label":
-            return suite.replace(labels="index")
-        return suite.replace(labels="random") if suite.labels == "index" else suite
+            return suite.replace(labels="index" if self.has_labels else "none")
+        return suite.replace(labels="random") if suite.labels in ("index", "none") else suite

@@ -48,6 +48,10 @@ def as_sequences(
 
 
 def _checked_labels(suite: SuiteDefinition, given: list[int], length: int) -> list[int]:
+    if suite.labels == "none":
+        if any(given):
+            raise InputError(f"This suite has no labels, so {given} will not do. Leave them out.")
+        return [0] * length
     if suite.labels == "index":
         if given and given != list(range(length)):
             raise InputError(f"This suite labels items by position, not {given}. Leave labels out.")

@@ -41,7 +41,7 @@ class SuiteDefinition(Settings):
     n_labels: Count = Field(default=50, le=limits.LABELS)
     task_tokens: bool = True
     # A model sets this from its encoding: the position baselines label items by input index.
-    labels: Literal["random", "shuffled", "index"] = "random"
+    labels: Literal["random", "shuffled", "index", "none"] = "random"
     repeats: bool = False
     held_out: tuple[str, ...] = ()
 
@@ -142,7 +142,9 @@ class SuiteDefinition(Settings):
 
     @cached_property
     def vocab(self) -> Vocabulary:
-        return Vocabulary(self.features, self.task_names if self.task_tokens else (), self.n_labels)
+        # Without labels the field stays, with one value, so it is always right and costs no loss.
+        n_labels = 1 if self.labels == "none" else self.n_labels
+        return Vocabulary(self.features, self.task_names if self.task_tokens else (), n_labels)
 
     def prompt_size(self, length: Size) -> Size:
         """The tokens in a prompt of `length` items: its task token, the items and EOS."""

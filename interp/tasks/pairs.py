@@ -75,6 +75,8 @@ def _check_nothing_becomes_held_out(base: Batch, source: Batch) -> None:
 
 
 def _move_one_label(batch: Batch, edited: Sequences, rng: np.random.Generator) -> None:
+    if batch.suite.labels == "none":
+        raise InputError("This suite has no labels. Change a feature or the task instead.")
     if batch.suite.labels == "index":
         raise InputError("This suite labels items by position, so a label cannot change alone.")
     held = _held(edited.labels, edited, batch.suite.n_labels)

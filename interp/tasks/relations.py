@@ -14,7 +14,7 @@ from interp.tasks.definition import SuiteDefinition
 from interp.tasks.layout import Layout
 from interp.tasks.roles import Roles
 from interp.tasks.rules import POSITION, function_name
-from interp.tasks.sort_keys import column_of, compare, sort_keys
+from interp.tasks.sort_keys import check_can_compare, column_of, compare, sort_keys
 from interp.tasks.suite import Suite
 from interp.tasks.vocabulary import NA
 
@@ -76,6 +76,8 @@ class Relation:
         ['first_step', 'later_color', 'later_position']
         """
         used = {name for task in suite.tasks for name in sort_keys(suite, task)}
+        if suite.labels == "none":
+            used.discard(POSITION)
         keys = [name for name in [*suite.feature_names, POSITION] if name in used]
         return [_FIRST_STEP, *(cls(_LATER + name, _Later(name)) for name in keys)]
 
@@ -110,6 +112,7 @@ class _Later:
     def __call__(self, query: Positions, key: Positions) -> np.ndarray:
         suite = query.suite
         check_choice("sort key", self.sort_key, [*suite.feature_names, POSITION])
+        check_can_compare(suite, self.sort_key)
         holds = np.zeros(np.broadcast_shapes(query["pos"].shape, key["pos"].shape), dtype=bool)
         tasks = np.asarray(query["task"])[:, 0, 0]
         for task in suite.tasks:

@@ -35,6 +35,14 @@ def sort_keys(suite: SuiteDefinition, task: Task) -> dict[str, int]:
     return directions
 
 
+def check_can_compare(suite: SuiteDefinition, sort_key: str) -> None:
+    if sort_key == POSITION and suite.labels == "none":
+        raise InputError(
+            "Without labels, an answer item does not hold its position in the input. "
+            "Choose tasks that sort by every feature, or another sort key."
+        )
+
+
 def column_of(sort_key: str) -> str:
     """Where a token holds its value. Labels ascend in any task that goes by input position."""
     return "label" if sort_key == POSITION else sort_key
@@ -89,6 +97,7 @@ def deciding_keys(batch: Batch) -> pd.DataFrame:
                 f"Task {suite.task_names[task]!r} is a function, so it has no sort keys to tell "
                 "its steps apart. Choose rows of other tasks, or define it with Task(keys=...)."
             )
+        check_can_compare(suite, list(directions)[-1])
         (steps,) = np.nonzero(batch.task[rows] == task)
         values = {name: layout[column_of(name)] for name in directions}
         current = {name: values[name][rows[steps], positions[steps], None] for name in directions}

@@ -38,7 +38,8 @@ class Suite(SuiteDefinition):
         task_tokens: Start the prompt and the answer with the task's token. Several tasks need it.
         labels: "random" draws distinct labels and puts them in ascending order. "shuffled" leaves
             them in random order, so that they name the items and say nothing of their order.
-            "index" is an item's position, and is set by a model that encodes positions.
+            "index" is an item's position, and under "none" items carry nothing. A model's encoding
+            sets those two.
         repeats: Draw items with replacement. Equal items keep their input order in the answer.
         held_out: Items that training never shows, by some of their values: "red circle" under
             every task, or "sort_shape: blue" under one.
@@ -211,6 +212,8 @@ class Suite(SuiteDefinition):
             item_log_weights = np.broadcast_to(weights, (len(lengths), self.vocab.n_items))
         draw_items = draw_with_repeats if self.repeats else draw_distinct
         items = draw_items(rng, lengths, self.vocab.n_items, item_log_weights)
+        if self.labels == "none":
+            return Sequences(items, np.zeros_like(items), lengths)
         if self.labels == "index":
             return Sequences(
                 items, np.broadcast_to(np.arange(items.shape[1]), items.shape), lengths

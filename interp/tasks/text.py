@@ -26,7 +26,8 @@ def token_names(suite: SuiteDefinition, tokens: Int[Tensor, " pos"]) -> list[str
         tokens.tolist(), suite.vocab.decode(tokens).tolist(), strict=True
     ):
         words = [f.values[value] for f, value in zip(suite.features, values, strict=True)]
-        names.append(specials[token] if token < len(specials) else f"{' '.join(words)} #{label}")
+        words += [] if suite.labels == "none" else [f"#{label}"]
+        names.append(specials[token] if token < len(specials) else " ".join(words))
     return names
 
 
@@ -62,9 +63,9 @@ def parse_token(suite: SuiteDefinition, text: str) -> int:
     if fold(text) in specials:
         return specials.index(fold(text))
     item, label = _parse_item(suite, fold(text))
-    if label is None:
+    if label is None and suite.labels != "none":
         raise InputError(f"To stand as a token, {text!r} needs a label, such as #3.")
-    return suite.vocab.first_item + item * suite.n_labels + label
+    return suite.vocab.first_item + item * suite.vocab.n_labels + (label or 0)
 
 
 def _parse_sequences(suite: SuiteDefinition, texts: Sequence[str]) -> Sequences:
@@ -111,6 +112,8 @@ def _parse_item(suite: SuiteDefinition, piece: str) -> tuple[int, int | None]:
             raise InputError(
                 f"{piece!r} has no {feature.name}. Add one of: {', '.join(feature.values)}."
             )
+    if "label" in named and suite.labels == "none":
+        raise InputError(f"This suite has no labels. Leave the number out of {piece!r}.")
     if named.get("label", 0) >= suite.n_labels:
         raise InputError(f"The label in {piece!r} is too large: the last is {suite.n_labels - 1}.")
     values = [named[name] for name in suite.feature_names]

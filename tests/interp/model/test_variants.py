@@ -68,8 +68,6 @@ def test_masked_tokens_are_as_good_as_absent(variant):
 
 
 def test_saving_keeps_the_variant(variant, rows, tmp_path):
-    if variant.architecture.output_projection:
-        pytest.skip("check_storable takes a learned W_O for an edited one")
     loaded = interp.load(interp.save(variant, tmp_path / "run"))
     assert loaded.architecture == variant.architecture
     assert torch.equal(loaded(rows), variant(rows))

@@ -1,0 +1,74 @@
+"""A model that cannot see labels is neither trained nor scored on them."""
+
+import numpy as np
+import plain
+import pytest
+import torch
+from small_runs import tiny, train
+
+import interp
+from interp import InputError
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    config = tiny(name="quick", steps=150, batch_size=32, lengths=(2, 3), keep="best")
+    features = [interp.Feature(name=name, values=[f"{name}1", f"{name}2"]) for name in "ab"]
+    architecture = {"heads": (2, 2), "d_model": 32, "encoding": "rope", "output_projection": True}
+    suite = {"features": features, "tasks": ["reverse"], "n_labels": 4}
+    out = tmp_path_factory.mktemp("runs") / "rope"
+    train(config.replace(suite=suite, architecture=architecture), out=out)
+    return out
+
+
+def test_a_run_records_no_label_accuracy(folder):
+    runs = interp.Runs(folder.parent)
+    for table in (runs.curves, runs.scores, runs.metrics):
+        assert table["label_accuracy"].isna().all() and table["item_accuracy"].notna().all()
+
+
+@pytest.mark.parametrize("mode", ["teacher", "rollout", "free"])
+def test_whole_answers_are_judged_by_their_items(folder, mode):
+    model = interp.load(folder)
+    batch = model.suite.sample(20, (2, 4))
+    scores = interp.evaluate(model, batch, mode)
+    expected = [plain.scores(model, plain.real(row), mode)["exact"] for row in batch.tokens]
+    assert scores["exact"].tolist() == expected and 0.3 < np.mean(expected) < 1
+    assert scores["label_accuracy"].isna().all()
+    tokens = interp.evaluate_tokens(model, batch, mode)
+    assert tokens["label_accuracy"].isna().all()
+
+
+@pytest.mark.filterwarnings("ignore:Random circuits")
+def test_text_and_circuits_do_without_labels(folder):
+    model = interp.load(folder)
+    answer = model.generate("reverse: a1 b2, a2 b2")
+    assert answer.endswith("<eos>, <reverse>, a2 b2, a1 b2, <eos>")
+    assert model.to_string(model.to_tokens(answer)[0]) == answer
+    circuit = interp.find_circuit(model, model.suite.sample(16, 3), keep=0.2, controls=1)
+    assert set(circuit.scores["metric"]) == {"item_accuracy"}
+
+
+def test_the_items_are_the_same_and_the_loss_has_no_term_for_a_label(make_model):
+    model = make_model(encoding="alibi")
+    batch = model.suite.sample(3, 5, seed=4)
+    assert batch.meta["item"].equals(interp.Suite().sample(3, 5, seed=4).meta["item"])
+    logits = model(batch)
+    nudged = logits.clone()
+    model.suite.split_logits(nudged.data)["label"].add_(torch.arange(logits.shape[1])[:, None])
+    assert torch.equal(model.loss_fn(logits, batch.tokens), model.loss_fn(nudged, batch.tokens))
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda m: m.suite.pairs(m.suite.sample(1, 3), "label"),
+        lambda m: m.suite.parse("red circle solid 3"),
+        lambda m: m.suite.batch([4, 5], labels=[1, 2]),
+        lambda m: interp.score_heads(m, m.suite.sample(1, 3), "later_position"),
+        lambda m: tiny().replace(suite=m.suite),
+    ],
+)
+def test_what_needs_labels_is_refused(make_model, mistake):
+    with pytest.raises(InputError, match="labels"):
+        mistake(make_model(encoding="none"))
