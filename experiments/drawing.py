@@ -36,7 +36,7 @@ def draw_tasks(batch: interp.Batch) -> Figure:
         axis.text(-0.9, height - 0.05, rule, ha="right", va="top", color=GREY, size="small")
         for place, item in enumerate(items.itertuples()):
             values = [feature.values[getattr(item, feature.name)] for feature in paper.FEATURES]
-            _draw_item(axis, place, height, *values)
+            draw_item(axis, place, height, *values)
             axis.text(place, height - 0.44, item.label, ha="center", va="top", size="x-small")
     axis.axhline(heights[:2].mean() - 0.15, color=GREY, lw=0.6)
     axis.set_ylim(heights[-1] - 0.8, 0.5)
@@ -44,7 +44,7 @@ def draw_tasks(batch: interp.Batch) -> Figure:
     return figure
 
 
-def _draw_item(axis: Axes, x: float, y: float, shape: str, color: str, texture: str) -> None:
+def draw_item(axis: Axes, x: float, y: float, shape: str, color: str, texture: str) -> None:
     marker, ink = MarkerStyle(paper.MARKERS[shape]), paper.INKS[color]
     outline = marker.get_path().transformed(marker.get_transform())
     size = 0.72 / outline.get_extents().width

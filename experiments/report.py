@@ -8,7 +8,7 @@ from rich import progress as bars
 from rich.console import Console
 
 import interp
-from experiments import beyond, one_model, paper
+from experiments import beyond, mechanism, one_model, paper
 from interp.errors import InputError, check_choices
 from interp.model.storage import training_changes
 from training import PRESETS, Config, preset
@@ -22,7 +22,9 @@ def built_in(model: str | None, runs: Path | None) -> tuple[interp.Experiment, .
     """The paper and what goes beyond it, or the experiments on one model."""
     if model is not None and runs is not None:
         raise InputError("Pass --model for a report on one model, or --runs for a sweep, not both.")
-    return (*paper.EXPERIMENTS, *beyond.EXPERIMENTS) if model is None else one_model.EXPERIMENTS
+    if model is not None:
+        return one_model.EXPERIMENTS
+    return (*paper.EXPERIMENTS, *mechanism.EXPERIMENTS, *beyond.EXPERIMENTS)
 
 
 def run_with_progress(

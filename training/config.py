@@ -29,7 +29,7 @@ from training.start import Start, StartSource, check_fits, with_inherited
 class Config(Settings):
     """Everything that decides a run's weights and scores.
 
-    Args:
+    Attributes:
         name: Names the run. `interp.Runs` takes runs of one name and recipe for seeds of one thing.
         suite: A `Suite`, or a dict of its fields.
         architecture: An `Architecture`, or a dict of its fields.
@@ -100,11 +100,7 @@ class Config(Settings):
             raise InputError(
                 f"longer_lengths must start above the training lengths, {self.recipe.lengths}."
             )
-        if self.suite.labels == "shuffled" and self.built[0].labels != "shuffled":
-            raise InputError(
-                f"The encoding {self.architecture.encoding!r} labels items by position, so its "
-                "labels cannot be shuffled. Use encoding='label', or drop labels='shuffled'."
-            )
+        self.architecture.fit(self.suite)
         if self.suite.labels == "none" and self.architecture.has_labels:
             raise InputError("A suite without labels needs the encoding 'none', 'rope' or 'alibi'.")
         if self.suite.labels == "index" and self.architecture.encoding == "label":

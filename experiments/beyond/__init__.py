@@ -3,7 +3,7 @@
 from experiments.beyond import explanations, lengths, steering
 
 EXPERIMENTS = (
-    explanations.circuits,  # much the slowest, so the others fill in beside it
+    explanations.circuits,
     explanations.attention_weights,
     steering.steering,
     lengths.exact_answers,

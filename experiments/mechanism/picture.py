@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
 
 import interp
-from experiments.drawing import _draw_item
+from experiments.drawing import draw_item
 from experiments.mechanism.division import LENGTHS, choosing_steps, serving_heads
 from experiments.mechanism.steps import Steps
 from experiments.mechanism.successors import loudest, loudness, read_tables, value_table
@@ -124,14 +124,14 @@ def _draw_step(axis: Axes, carry: Carry, step: int) -> None:
     axis.text(step - 1, 1.85, "current", ha="center", size="small")
     axis.text(columns[-1], 1.05, "rest", ha="center", va="center", size="small")
     for place, values in enumerate(carry.items):
-        _draw_item(axis, place, 1.05, *values)
+        draw_item(axis, place, 1.05, *values)
 
     for row, attention in enumerate(carry.attention[step]):
         axis.axhline(-row, color="#DDDDDD", lw=0.6, zorder=1)
         ink = _INK if carry.keys[row] == key else "#AAAAAA"
         axis.scatter(columns, np.full(len(columns), -row), 130 * attention, ink, lw=0, zorder=2)
     axis.text(step - 0.6, -3.3, "output", ha="right", va="center", size="small")
-    _draw_item(axis, step, -3.3, *carry.outputs[step])
+    draw_item(axis, step, -3.3, *carry.outputs[step])
 
     axis.set(xlim=(-0.7, n_items + 0.8), ylim=(-4, 2.5), aspect="equal", xticks=[])
     axis.set_title(f"{key} decides")

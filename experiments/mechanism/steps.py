@@ -13,7 +13,7 @@ import interp
 from interp.execution.recording import record_chunks
 from interp.model.sites import heads
 from interp.tasks.relations import find_relations
-from interp.tasks.sort_keys import FIRST, deciding_keys, sort_keys
+from interp.tasks.sort_keys import FIRST, sort_keys
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class Steps:
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        return deciding_keys(self.batch).join(self.batch.rows, on="row")
+        return self.batch.deciding_keys().join(self.batch.rows, on="row")
 
     def decided_by(self, key: str) -> Bool[Tensor, " step"]:
         return torch.tensor((self.table["decided_by"] == key).to_numpy())

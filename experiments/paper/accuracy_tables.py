@@ -39,7 +39,7 @@ def tables(runs: interp.Runs) -> dict:
         ),
         "Table S3\nModels that learn six tasks, over all of them.": overall,
         "Table S3, task by task": by_task,
-        "The runs": {"the runs": runs.table, "their scores": pick(runs.metrics, task="all")},
+        "The runs": {"the runs": runs.table},
         "source": RECORDED,
     }
 

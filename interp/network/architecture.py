@@ -19,7 +19,7 @@ class Architecture(Settings):
 
     docs/variants.md has the formulas, and what each variant changes for an analysis.
 
-    Args:
+    Attributes:
         heads: One head count per layer.
         d_model: The width of the residual stream. Each head count must divide it.
         d_mlp: The width of each MLP. With 0 there are none.
@@ -115,7 +115,22 @@ class Architecture(Settings):
         limits.check_size("The parameters", size, limits.PARAMETERS, _SMALLER)
 
     def fit(self, suite: Suite) -> Suite:
-        """`suite`, with the kind of labels that this encoding reads."""
+        """Give a suite the kind of labels that this encoding reads.
+
+        Args:
+            suite: Any suite.
+
+        Returns:
+            The suite that a model of this architecture has.
+
+        Raises:
+            InputError: If the labels are shuffled, and this encoding has none to shuffle.
+        """
+        if self.encoding != "label" and suite.labels == "shuffled":
+            raise InputError(
+                f"The encoding {self.encoding!r} goes by position, so it has no labels to shuffle. "
+                "Use encoding='label', or drop labels='shuffled'."
+            )
         if self.encoding != "label":
             return suite.replace(labels="index" if self.has_labels else "none")
         return suite.replace(labels="random") if suite.labels in ("index", "none") else suite

@@ -328,7 +328,8 @@ def require_stock(model: Network, purpose: str, parts: Sequence[str]) -> None:
     "wiring": the model's and the blocks' own forward, which joins the others.
     """
     for change in model.changes():
-        path = [name for name in change.part.split(".") if name != "blocks" and not name.isdigit()]
+        names = change.part.split(".")  # the model's own code has no name
+        path = [name for name in names if name not in ("", "blocks") and not name.isdigit()]
         if change.code and (path[0] if path else "wiring") in parts:
             raise InputError(
                 f"{purpose} holds only for the stock layers, and {change}. Ablation, patching and "

@@ -19,6 +19,7 @@ from interp.tasks.definition import SuiteDefinition
 from interp.tasks.layout import Layout
 from interp.tasks.roles import Roles
 from interp.tasks.sequences import Sequences
+from interp.tasks.sort_keys import deciding_keys
 from interp.tasks.vocabulary import PAD
 from interp.tasks.watched_meta import WatchedMeta
 
@@ -128,6 +129,29 @@ class Batch:
     def mask(self, role: Roles = None) -> Bool[Tensor, "batch pos"]:
         """Where `tokens` has a role, or any of several. Without one, every real token."""
         return torch.from_numpy(self.layout.mask(role))
+
+    def deciding_keys(self) -> pd.DataFrame:
+        """Which sort key decides each step of each answer.
+
+        A key's candidates are the input items that tie with the current item on the earlier keys,
+        and come after it on this one. The next item is a candidate of the last key that has any. So
+        this reads the prompt and the current item, and never the next one.
+
+        Returns:
+            A line per `row` and `step`, in the order of `evaluate_tokens`. `decided_by` is a
+            feature, "position", or "first" at step 0. `candidates` counts that key's candidates,
+            and `gap` is how many values ahead the nearest is, which for "position" is counted in
+            labels. Both are NA at step 0.
+
+        Raises:
+            InputError: If a row's task is a function.
+
+        >>> import interp
+        >>> text = "red star solid, blue circle solid, blue star empty"
+        >>> interp.Suite().parse(text, task="sort_shape").deciding_keys()["decided_by"].tolist()
+        ['first', 'shape', 'color']
+        """
+        return deciding_keys(self.layout)
 
     def check_for(self, suite: SuiteDefinition) -> None:
         """Refuse a batch whose tokens would mean something else to a model of `suite`."""

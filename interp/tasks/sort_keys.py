@@ -7,8 +7,8 @@ import pandas as pd
 from jaxtyping import Bool, Int
 
 from interp.errors import InputError
-from interp.tasks.batch import Batch
 from interp.tasks.definition import SuiteDefinition
+from interp.tasks.layout import Layout
 from interp.tasks.rules import POSITION, Task
 from interp.tasks.vocabulary import NA
 
@@ -60,37 +60,15 @@ def compare(
         ties = ties & (gap == 0)
 
 
-def deciding_keys(batch: Batch) -> pd.DataFrame:
-    """Which sort key decides each step of each answer.
-
-    A key's candidates are the input items that tie with the current item on the earlier keys, and
-    come after it on this one. The next item is a candidate of the last key that has any. So this
-    reads the prompt and the current item, and never the next one.
-
-    Args:
-        batch: Rows of tasks that have sort keys.
-
-    Returns:
-        A line per `row` and `step`, in the order of `evaluate_tokens`. `decided_by` is a feature,
-        "position", or "first" at step 0. `candidates` counts that key's candidates, and `gap` is
-        how many values ahead the nearest is, which for "position" is counted in labels.
-        Both are NA at step 0.
-
-    Raises:
-        InputError: If a row's task is a function.
-
-    >>> import interp
-    >>> text = "red star solid, blue circle solid, blue star empty"
-    >>> deciding_keys(interp.Suite().parse(text, task="sort_shape"))["decided_by"].tolist()
-    ['first', 'shape', 'color']
-    """
-    layout, suite = batch.layout, batch.suite
+def deciding_keys(layout: Layout) -> pd.DataFrame:
+    """The table of `Batch.deciding_keys`."""
+    suite = layout.suite
     rows, positions = np.nonzero(layout.mask("predicting"))
     decided_by = np.full(len(rows), FIRST, dtype=object)
     candidates, gaps = np.full((2, len(rows)), NA)
-    prompt = slice(suite.prompt_size(batch.lengths.max()))
+    prompt = slice(suite.prompt_size(layout.lengths.max()))
 
-    for task in np.unique(batch.task):
+    for task in np.unique(layout.tasks):
         directions = sort_keys(suite, suite.tasks[task])
         if not directions:
             raise InputError(
@@ -98,7 +76,7 @@ def deciding_keys(batch: Batch) -> pd.DataFrame:
                 "its steps apart. Choose rows of other tasks, or define it with Task(keys=...)."
             )
         check_can_compare(suite, list(directions)[-1])
-        (steps,) = np.nonzero(batch.task[rows] == task)
+        (steps,) = np.nonzero(layout.tasks[rows] == task)
         values = {name: layout[column_of(name)] for name in directions}
         current = {name: values[name][rows[steps], positions[steps], None] for name in directions}
         others = {name: values[name][rows[steps], prompt] for name in directions}

@@ -31,7 +31,7 @@ SPLITS = ("seen", "held_out", "shared")
 class Suite(SuiteDefinition):
     """Items, tasks and labels. The defaults are the paper's.
 
-    Args:
+    Attributes:
         features: What every item has one value of. The pool holds every combination.
         tasks: `Task`s, or names of the paper's six.
         n_labels: The size of the pool of labels, and so the greatest length.

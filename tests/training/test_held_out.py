@@ -52,4 +52,6 @@ def test_it_has_no_say_in_which_weights_are_kept(splits):
 def test_a_position_encoding_does_not_undo_shuffled_labels():
     suite = {"tasks": ["sort_shape"], "labels": "shuffled"}
     with pytest.raises(interp.InputError, match="shuffled"):
+        interp.Transformer(interp.Suite(**suite), interp.Architecture(encoding="rope"))
+    with pytest.raises(interp.InputError, match="shuffled"):
         training.Config(suite=suite, architecture={"encoding": "learnable"})

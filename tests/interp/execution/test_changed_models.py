@@ -246,3 +246,10 @@ def test_what_would_be_ignored_is_warned_of_or_refused(model, batch):
     for run in (model, model.generate):
         with pytest.raises(InputError, match="delete it"):
             run(batch)
+
+
+@pytest.mark.parametrize("analysis", [interp.logit_attribution, interp.logit_lens])
+def test_what_assumes_the_stock_wiring_refuses_a_forward_of_the_users(model, batch, analysis):
+    changed.subclassed_model(model)
+    with pytest.raises(InputError, match="only for the stock layers"):
+        analysis(model, batch)

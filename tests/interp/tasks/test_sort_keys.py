@@ -6,7 +6,6 @@ import pytest
 import interp
 from interp import InputError, Relation, Suite, Task
 from interp.tasks.relations import RELATIONS
-from interp.tasks.sort_keys import deciding_keys
 
 TASKS = [
     *("copy", "reverse", "group_color", "sort_shape"),
@@ -56,12 +55,12 @@ def test_a_step_is_decided_by_the_first_key_on_which_the_next_item_differs(batch
         for _, task, answer in answers(batch)
         for key in ["first", *(first_difference(task, *x) for x in itertools.pairwise(answer))]
     ]
-    assert deciding_keys(batch)["decided_by"].tolist() == expected
+    assert batch.deciding_keys()["decided_by"].tolist() == expected
 
 
 def test_candidates_and_gaps_are_counted():
     text = "red circle solid, red star solid, blue cross solid, blue circle empty"
-    steps = deciding_keys(Suite().parse(text, task="sort_shape")).fillna(-1)
+    steps = Suite().parse(text, task="sort_shape").deciding_keys().fillna(-1)
     assert steps[["decided_by", "candidates", "gap"]].to_numpy().tolist() == [
         ["first", -1, -1],
         ["color", 1, 3],
@@ -92,4 +91,4 @@ def test_a_task_that_is_a_function_has_no_keys():
     holds = Relation.from_sort_keys(suite)[1].mask(batch.layout).any(axis=(1, 2))
     assert holds.tolist() == [True, False]
     with pytest.raises(InputError, match="'evens_first' is a function"):
-        deciding_keys(batch)
+        batch.deciding_keys()
