@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import tomllib
 from pathlib import Path
 
 import nbformat
@@ -9,7 +10,6 @@ import pytest
 from nbclient import NotebookClient
 
 import interp
-import training
 from interp.tasks import relations
 from training.plans import plan
 
@@ -27,13 +27,31 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+def assert_read_as_written(written, configs):
+    """Every number, flag and word that a TOML block sets is in the configurations that it gives."""
+    stored = [config.model_dump(mode="json") for config in configs]
+    for key, values in written.pop("grid", {}).items():
+        tables = [config["recipe"] | config["architecture"] for config in stored]
+        assert sorted({str(table[key]) for table in tables}) == sorted(map(str, values))
+    written.pop("preset", None)
+    for key, value in written.items():
+        if not isinstance(value, dict):
+            assert stored[0][key] == value
+            continue
+        for name, setting in value.items():
+            if name in ("tasks", "held_out"):  # which are stored in a longer form
+                assert len(stored[0][key][name]) == len(setting)
+            else:
+                assert stored[0][key][name] == setting
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path):
     exec("\n".join(blocks(page, "python")), {"__name__": page.stem})
     for text in blocks(page, "toml"):
         (tmp_path / "config.toml").write_text(text)
-        for run in plan("config.toml", [0], None, {}).values():
-            assert run.config != training.Config(name="config")
+        configs = [run.config for run in plan("config.toml", [0], None, {}).values()]
+        assert_read_as_written(tomllib.loads(text), configs)
     for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / link).exists()
 
@@ -61,9 +79,10 @@ def test_the_new_tasks_are_learned():
     assert interp.evaluate(model, model.suite.sample(50, 4))["item_accuracy"].mean() > 0.7
 
 
-def test_the_interchange_example_runs(capsys):
+def test_the_interchange_example_beats_its_placebo(capsys):
     runpy.run_path(str(ROOT / "examples/interchange.py"))
-    assert re.fullmatch(r"task direction: \d+%.*\nplacebo: \d+%.*\n", capsys.readouterr().out)
+    swapped, placebo = map(int, re.findall(r"(\d+)%", capsys.readouterr().out))
+    assert swapped > placebo + 50
 
 
 def test_the_coverage_example_runs(monkeypatch):
@@ -78,5 +97,5 @@ def test_the_notebook_runs_and_shows_its_figures():
     shown = [
         output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
     ]
-    assert sum("image/png" in each for each in shown) == 4
+    assert sum("image/png" in each for each in shown) == 5
     assert sum("<iframe" in each.get("text/html", "") for each in shown) == 1

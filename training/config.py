@@ -69,7 +69,14 @@ class Config(Settings):
         super().__init__(*unnamed, **fields)
 
     def replace(self, /, **changes: Any) -> Self:
-        """A checked copy with some fields changed."""
+        """Make a checked copy with some fields changed.
+
+        Args:
+            **changes: The new values, by field. A recipe may be a name or a dict of changes.
+
+        Returns:
+            The copy.
+        """
         # A part that was never given stays so, for a later start_from to fill in.
         unset = {"suite", "architecture"} - self.model_fields_set
         return type(self)(**{key: value for key, value in self if key not in unset} | changes)
@@ -146,7 +153,7 @@ class Config(Settings):
         return self.folder_name("")
 
     def folder_name(self, label: str) -> str:
-        """With a grid's label, which is kept as it is, after the name."""
+        """For the library: with a grid's label, which is kept as it is, after the name."""
         if label:
             return f"{_slug(self.name)}{label}{_slug(f'-{self.recipe.name}-{self.seed}')}"
         return _slug(f"{self.name}-{self.recipe.name}-{self.seed}")

@@ -15,7 +15,35 @@ _STORED_ONLY_IF_USED = ("length_power", "optimizer", "restart_epochs", "objectiv
 
 
 class Recipe(Settings):
-    """The defaults are plain Adam on fresh sequences. docs/training.md explains each field."""
+    """How a model is trained. The defaults are plain Adam on fresh sequences.
+
+    Attributes:
+        name: What tables and folders call it.
+        steps: How many updates.
+        batch_size: Rows in each.
+        lengths: The shortest and the longest training sequence.
+        dataset_size: Draw this many sequences once, as the paper does, in place of fresh ones.
+        restart_epochs: Begin each pass over that dataset with a new batch.
+        lengths_per_batch: How many lengths a batch may mix. Fewer are faster.
+        length_power: Draw a length in proportion to this power of it.
+        crowded_fraction: The share of sequences that get the large groups of long ones, and the
+            share that get their close labels.
+        length_scaling: Turn on the architecture's `length_scaling`.
+        special_token_weight: The weight in the loss of the task token and of EOS. A row's items
+            share a weight of one.
+        objective: "standard", or the "authors" loss with their embeddings.
+        optimizer: "adamw", or "soap" for the matrices.
+        learning_rate: At the plateau.
+        betas: The optimizer's.
+        weight_decay: For matrices only.
+        clip_norm: The largest norm of the gradient.
+        warmup_steps: Over which the rate rises from 0.
+        cooldown_fraction: The last share of the steps, over which it falls to 0.
+        precision: "auto" takes bfloat16 where it is native, and float32 elsewhere.
+        evaluations: Points on the learning curves.
+        validation_rows: Rows behind each point, for each range of lengths.
+        keep: The "last" weights, or the "best" on validation.
+    """
 
     name: str = "custom"
     steps: Count = Field(le=1_000_000_000)
@@ -67,7 +95,14 @@ class Recipe(Settings):
         return fields
 
     def rate_factor(self, step: int) -> float:
-        """The schedule, for steps from 0: a linear rise, a plateau and a linear fall."""
+        """The schedule: a linear rise, a plateau and a linear fall.
+
+        Args:
+            step: From 0.
+
+        Returns:
+            What the learning rate is multiplied by.
+        """
         rising = (step + 1) / max(self.warmup_steps, 1)
         falling = (self.steps - step) / max(self.cooldown_fraction * self.steps, 1)
         return min(rising, 1.0, falling)

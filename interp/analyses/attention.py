@@ -31,11 +31,33 @@ def score_heads(
     role: Roles = "predicting",
     seed: int = 0,
 ) -> pd.DataFrame:
-    """The attention that each head gives to each relation, per task, from queries with `role`.
+    """Measure the attention that each head gives to each relation, per task.
 
-    `uniform` is what a head would score by attending evenly to all that it can see. A query counts
-    only if some key stands in the relation to it, so tasks without groups have no group lines.
-    Queries are averaged within a row, and then the rows, so that every length counts alike.
+    A query counts only if some key stands in the relation to it, so tasks without groups have no
+    group lines. Queries are averaged within a row, and then the rows, so that every length counts
+    alike.
+
+    Args:
+        model: It runs with whatever hooks and interventions are on it.
+        batch: The rows to run, teacher-forced.
+        relations: Relations, or their names. By default, every registered one.
+        role: Which queries count.
+        seed: For the intervals.
+
+    Returns:
+        The columns of `summarize`, with a line per `task`, `head` and `relation`. `uniform` is what
+        a head would score by attending evenly to all that it can see, and `uses_answer` says
+        whether the relation is computed from the true answer.
+
+    Raises:
+        InputError: For an unknown relation, or if no query has a key in any of them.
+
+    Example:
+        >>> import interp
+        >>> model = interp.constructed_model()
+        >>> scores = score_heads(model, model.suite.sample(4, length=8, task="copy"), "next_item")
+        >>> scores.set_index("head")["mean"].idxmax()
+        'L1H1'
     """
     found, heads = find_relations(relations), find_heads(model, all_heads(model))
     tables = []
@@ -64,11 +86,23 @@ def score_heads(
 def attention_to(
     model: Transformer, batch: Batch, relation: str | Relation, *, role: Roles = "predicting"
 ) -> pd.DataFrame:
-    """The lines of `batch.meta` with `role`, and a column per head: its attention on `relation`.
+    """Measure each head's attention on one relation, at each token.
 
-    That is NaN where no key stands in the relation. A mean over these lines weights each token
-    alike, so long rows count for more. `score_heads` weights each row alike: to get its figure,
-    average within `row` first.
+    A mean over these lines weights each token alike, so long rows count for more. `score_heads`
+    weights each row alike: to get its figure, average within `row` first.
+
+    Args:
+        model: It runs with whatever hooks and interventions are on it.
+        batch: The rows to run, teacher-forced.
+        relation: A relation, or its name.
+        role: Which queries to give lines for.
+
+    Returns:
+        The lines of `batch.meta` with `role`, and a column per head. That is NaN where no key
+        stands in the relation.
+
+    Raises:
+        InputError: For several relations or an unknown one, or a batch too large to hold.
     """
     if isinstance(relation, list | tuple):
         raise InputError("attention_to takes one relation. For several, use score_heads.")
@@ -91,8 +125,14 @@ def attention_to(
 class AttentionMaps:
     """One row's attention, with queries and keys in the same order.
 
-    Index `i` on either axis is position `positions[i]`. `group_starts` names the index at which
-    each group begins, among the input items and among the outputs.
+    Attributes:
+        patterns: [head, query, key]. Index `i` on either axis is position `positions[i]`.
+        heads: The heads' names.
+        tokens: The tokens' names, in the order of the axes.
+        meta: Their lines of `batch.meta`.
+        group_starts: The name of the group that begins at an index, among inputs and outputs.
+        order: Whether the input items are in "input" or in "output" order.
+        intervention: What was being done to the model.
     """
 
     patterns: Float[np.ndarray, "head query key"]
@@ -105,6 +145,7 @@ class AttentionMaps:
 
     @property
     def positions(self) -> np.ndarray:
+        """The position in the row of each index of the axes."""
         return self.meta["pos"].to_numpy()
 
     @property
@@ -123,7 +164,22 @@ def attention_maps(
     order: str = "output",
     heads: SiteNames | None = None,
 ) -> AttentionMaps:
-    """With `order="output"` the input items are put in answer order, as in Figs 4B and 5C."""
+    """Read one row's attention patterns, for `plot_attention`.
+
+    Args:
+        model: It runs with whatever hooks and interventions are on it.
+        batch: The rows to choose from.
+        row: Which of them.
+        order: With "output", the input items are put in the answer's order, so that attention to
+            the next item is a diagonal. With "input" they stay as they are.
+        heads: Names such as "L1H0". By default, all.
+
+    Returns:
+        The maps.
+
+    Raises:
+        InputError: For a row that the batch does not have, or an unknown head.
+    """
     check_batch(model, batch)
     check_choice("order", order, ["input", "output"])
     if not isinstance(row, int | np.integer) or not 0 <= row < len(batch):

@@ -49,7 +49,11 @@ class Circuit:
 
     @contextmanager
     def alone(self, model: Transformer) -> Iterator[None]:
-        """Zero all attention and every MLP outside the circuit."""
+        """Zero all attention and every MLP outside the circuit, inside a `with` block.
+
+        Args:
+            model: The model that the circuit was found in.
+        """
         with _only(model, self.edges):
             yield
 

@@ -36,12 +36,33 @@ def ablate(
     reference: Batch | None = None,
     seed: int = 0,
 ) -> AbstractContextManager[None]:
-    """Ablate heads ("L1H0") or MLPs ("L0MLP"), everywhere or at positions with `role`.
+    """Ablate heads or MLPs, inside a `with` block.
 
-    "mean" puts in the mean over the tokens of `reference` that have `role`. "resample" puts in the
-    activations of another sequence of the same length from `reference`, position by position.
-    Both read a copy of the model that has no hooks. Without a reference they sample one, under
-    every task.
+    Args:
+        model: The model to edit.
+        components: Heads such as "L1H0", or MLPs such as "L0MLP".
+        method: "zero", "mean" or "resample". "mean" puts in the mean over the tokens of `reference`
+            that have `role`. "resample" puts in the activations of another sequence of the same
+            length from `reference`, position by position. Both read a copy of the model that has no
+            hooks.
+        role: Ablate only at tokens with this role, or with any of a list. By default, at all.
+        reference: For "mean" and "resample". By default, a sample under every task.
+        seed: For that sample, and for the choice of the other sequence.
+
+    Returns:
+        A context manager. Tables that are made inside it name the ablation.
+
+    Raises:
+        InputError: For an unknown component or method, or a reference that does not fit.
+
+    Example:
+        >>> import interp
+        >>> model = interp.load("six-task")
+        >>> batch = model.suite.sample(4, length=10, task="sort_shape")
+        >>> with ablate(model, "L0H0"):
+        ...     scores = interp.evaluate(model, batch)
+        >>> scores["intervention"][0], bool(scores["exact"].any())
+        ('zero ablation of L0H0', False)
     """
     check_choice("method", method, ["zero", "mean", "resample"])
     sites, roles = find_components(model, components), chosen_roles(model.suite, role)

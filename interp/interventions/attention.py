@@ -29,14 +29,44 @@ USES_ANSWER = "uses the true answer"
 def knock_out(
     model: Transformer, heads: SiteNames, relations: Relations, *, role: Roles = None
 ) -> AbstractContextManager[None]:
-    """Zero these heads' attention where any of `relations` holds, for queries with `role`."""
+    """Zero heads' attention where any of some relations holds, inside a `with` block.
+
+    The rest of the attention is not renormalised.
+
+    Args:
+        model: The model to edit.
+        heads: Names such as "L1H0".
+        relations: Relations, or their names.
+        role: Edit only queries with this role, or with any of a list. By default, all.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        InputError: For an unknown head, or a built-in relation that can hold nowhere.
+    """
     return _masking(model, heads, relations, role, keep=False)
 
 
 def keep_only(
     model: Transformer, heads: SiteNames, relations: Relations, *, role: Roles = None
 ) -> AbstractContextManager[None]:
-    """Zero these heads' attention where none of `relations` holds, for queries with `role`."""
+    """Zero heads' attention where none of some relations holds, inside a `with` block.
+
+    The rest of the attention is not renormalised.
+
+    Args:
+        model: The model to edit.
+        heads: Names such as "L1H0".
+        relations: Relations, or their names.
+        role: Edit only queries with this role, or with any of a list. By default, all.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        InputError: For an unknown head, or a built-in relation that can hold nowhere.
+    """
     return _masking(model, heads, relations, role, keep=True)
 
 

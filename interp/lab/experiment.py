@@ -19,7 +19,11 @@ _INPUTS = ("model", "runs", "seed")
 
 @dataclass(frozen=True)
 class Experiment:
-    """A function that `interp.experiment` has marked. Calling it calls the function."""
+    """A function that `interp.experiment` has marked. Calling it calls the function.
+
+    Attributes:
+        function: That function.
+    """
 
     function: Callable[..., Any]
 

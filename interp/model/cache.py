@@ -33,6 +33,17 @@ class ActivationCache(DecomposingCache):
     """
 
     def apply_slice_to_batch_dim(self, batch_slice: Any) -> Self:
+        """Select rows.
+
+        Args:
+            batch_slice: The rows to keep. One number drops the batch axis.
+
+        Returns:
+            A cache of those rows.
+
+        Raises:
+            InputError: If this cache has no batch axis.
+        """
         rows = as_slice(batch_slice)
         if not self.has_batch_dim and rows.mode != "identity":
             raise InputError("This cache has no batch dimension to slice.")
@@ -50,11 +61,20 @@ class ActivationCache(DecomposingCache):
         mlp_input: bool = False,
         return_labels: bool = False,
     ) -> Labelled:
-        """The raw stream before each layer, up to `layer`.
+        """Stack the raw stream before each layer.
 
-        With `apply_ln`, each passes through the norms that are left before `layer`, as if nothing
-        more were written. That is the logit lens. Under pre-norm, a `layer` before the end gets
-        `apply_ln_to_stack`, as in TransformerLens.
+        Args:
+            layer: Go up to the input of this layer. None and -1 mean the end.
+            incl_mid: Also the stream between each attention and its MLP.
+            apply_ln: Pass each through the norms that are left before `layer`, as if nothing more
+                were written. That is the logit lens. Under pre-norm, a `layer` before the end gets
+                `apply_ln_to_stack`, as in TransformerLens.
+            pos_slice: The positions to keep.
+            mlp_input: Go on to the input of that layer's MLP.
+            return_labels: Also give the components' names.
+
+        Returns:
+            [component, batch, pos, d_model], and with `return_labels` the names too.
         """
         end = self._depth(layer, mlp_input)
         depths = [depth for depth in self._sublayers(0, end) if incl_mid or depth % 2 == 0] + [end]
@@ -77,7 +97,20 @@ class ActivationCache(DecomposingCache):
         incl_embeds: bool = True,
         return_labels: bool = False,
     ) -> Labelled:
-        """The embeddings, sublayer outputs and norm biases that sum to the input of `layer`."""
+        """Stack the embeddings, sublayer outputs and norm biases that sum to a layer's input.
+
+        Args:
+            layer: Go up to the input of this layer. None and -1 mean the end.
+            mlp_input: Go on to the input of that layer's MLP.
+            mode: "all", or only "attn" or "mlp".
+            apply_ln: Under pre-norm, apply `apply_ln_to_stack`. Under post-norm it changes nothing.
+            pos_slice: The positions to keep.
+            incl_embeds: Include the embeddings.
+            return_labels: Also give the components' names.
+
+        Returns:
+            [component, batch, pos, d_model], and with `return_labels` the names too.
+        """
         kinds = {"all": ["attn", "mlp", "norm"], "attn": ["attn"], "mlp": ["mlp"]}
         check_choice("mode", mode, kinds)
         chosen = kinds[mode] + ["embed"] * incl_embeds
@@ -94,7 +127,17 @@ class ActivationCache(DecomposingCache):
         mode: str = "all",
         incl_embeds: bool = True,
     ) -> list[str]:
-        """The labels of `decompose_resid`."""
+        """Name the components of `decompose_resid`.
+
+        Args:
+            layer: Go up to the input of this layer. None and -1 mean the end.
+            mlp_input: Go on to the input of that layer's MLP.
+            mode: "all", or only "attn" or "mlp".
+            incl_embeds: Include the embeddings.
+
+        Returns:
+            A name for each.
+        """
         _, labels = self.decompose_resid(layer, mlp_input, mode, False, None, incl_embeds, True)
         return list(labels)
 
@@ -111,7 +154,18 @@ class ActivationCache(DecomposingCache):
         pos_slice: Any = None,
         apply_ln: bool = False,
     ) -> Labelled:
-        """Each head's part of the input of `layer`."""
+        """Stack each head's part of a layer's input.
+
+        Args:
+            layer: Go up to the input of this layer. None and -1 mean the end.
+            return_labels: Also give the components' names.
+            incl_remainder: End with all the rest, so that the stack sums to the stream.
+            pos_slice: The positions to keep.
+            apply_ln: Under pre-norm, apply `apply_ln_to_stack`. Under post-norm it changes nothing.
+
+        Returns:
+            [component, batch, pos, d_model], and with `return_labels` the names too.
+        """
         stack, labels = self._decompose(
             self._depth(layer), ["head"], pos_slice, incl_remainder, apply_ln=apply_ln
         )
@@ -124,7 +178,17 @@ class ActivationCache(DecomposingCache):
         pos_slice: Any = None,
         project_output_onto: Tensor | None = None,
     ) -> Tensor:
-        """What each neuron adds to its own layer's `hook_mlp_out`, before any norm."""
+        """What each neuron adds to its own layer's `hook_mlp_out`, before any norm.
+
+        Args:
+            layer: Whose MLP.
+            neuron_slice: The neurons to keep.
+            pos_slice: The positions to keep.
+            project_output_onto: A direction or a matrix to multiply the last axis by.
+
+        Returns:
+            [batch, pos, neuron, d_model], or the last axis projected.
+        """
         results = self._neuron_results(layer, neuron_slice, pos_slice)
         return _project(results, project_output_onto)
 
@@ -139,7 +203,21 @@ class ActivationCache(DecomposingCache):
         project_output_onto: Tensor | None = None,
         mlp_input: bool = False,
     ) -> Labelled:
-        """Each neuron's part of the input of `layer`."""
+        """Stack each neuron's part of a layer's input.
+
+        Args:
+            layer: Go up to the input of this layer. None and -1 mean the end.
+            pos_slice: The positions to keep.
+            neuron_slice: The neurons to keep.
+            return_labels: Also give the components' names.
+            incl_remainder: End with all the rest, so that the stack sums to the stream.
+            apply_ln: Under pre-norm, apply `apply_ln_to_stack`. Under post-norm it changes nothing.
+            project_output_onto: A direction or a matrix to multiply the last axis by.
+            mlp_input: Go on to the input of that layer's MLP.
+
+        Returns:
+            [component, batch, pos, d_model], and with `return_labels` the names too.
+        """
         self._require_mlps("stack_neuron_results")
         depth = self._depth(layer, mlp_input)
         stack, labels = self._decompose(
@@ -158,7 +236,20 @@ class ActivationCache(DecomposingCache):
         return_labels: bool = False,
         project_output_onto: Tensor | None = None,
     ) -> Labelled:
-        """Embeddings, heads, neurons (or MLPs) and biases, in the order that they are written."""
+        """Stack the embeddings, heads, neurons and biases, in the order in which they are written.
+
+        Args:
+            layer: Go up to the input of this layer. None and -1 mean the end.
+            mlp_input: Go on to the input of that layer's MLP.
+            expand_neurons: Give each neuron, and not each MLP as a whole.
+            apply_ln: Under pre-norm, apply `apply_ln_to_stack`. Under post-norm it changes nothing.
+            pos_slice: The positions to keep.
+            return_labels: Also give the components' names.
+            project_output_onto: A direction or a matrix to multiply the last axis by.
+
+        Returns:
+            [component, batch, pos, d_model], and with `return_labels` the names too.
+        """
         kinds = ["embed", "head", "norm", *(["neuron", "mlp_bias"] if expand_neurons else ["mlp"])]
         depth = self._depth(layer, mlp_input)
         stack, labels = self._decompose(depth, kinds, pos_slice, apply_ln=apply_ln)
@@ -176,10 +267,23 @@ class ActivationCache(DecomposingCache):
     ) -> Float[Tensor, " component *token"]:
         """Each component's part of a token's logit, which is the sum of its units' logits.
 
-        The stack is a decomposition from this cache, made without `apply_ln` and already cut to
-        `pos_slice`. `tokens` is one token, or one for each row, position, or row and position. As
-        in TransformerLens, a list that fits both is one for each row. `b_U` is not included, nor
-        is the bias of a final norm.
+        `b_U` is not included, nor is the bias of a final norm.
+
+        Args:
+            residual_stack: A decomposition from this cache, made without `apply_ln` and already cut
+                to `pos_slice`.
+            tokens: One token, or one for each row, position, or row and position. As in
+                TransformerLens, a list that fits both is one for each row.
+            incorrect_tokens: Tokens of the same shape, whose logits are subtracted.
+            pos_slice: The positions that the stack holds.
+            batch_slice: The rows to keep.
+            has_batch_dim: Whether the stack has an axis for rows.
+
+        Returns:
+            The stack's shape, without its last axis.
+
+        Raises:
+            InputError: If the tokens do not fit the stack.
         """
         directions = self._directions(tokens, residual_stack)
         if incorrect_tokens is not None:
@@ -199,7 +303,19 @@ class ActivationCache(DecomposingCache):
     def stack_activation(
         self, activation_name: str, layer: int | None = -1, sublayer_type: str | None = None
     ) -> Tensor:
-        """One raw activation of each layer before `layer`."""
+        """Stack one raw activation of each layer.
+
+        Args:
+            activation_name: A short name, such as "pattern".
+            layer: Take the layers before this one. By default, all.
+            sublayer_type: "attn" or "mlp", where the name could mean either.
+
+        Returns:
+            The activations, with an axis for layers in front.
+
+        Raises:
+            NotImplementedError: If the layers have different head counts. Use `with_uniform_heads`.
+        """
         layers = range(self._depth(layer) // 2)
         activations = [self[activation_name, index, sublayer_type] for index in layers]
         if not activations:

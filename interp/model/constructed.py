@@ -28,9 +28,15 @@ _MARGIN = 20.0
 
 
 def constructed_model(seed: int = 0) -> Transformer:
-    """A model with a known circuit, to check a method against. `seed` draws the decoys.
+    """Build a model with a known circuit, to check a method against.
 
     It copies and reverses up to 16 items, by L0H0 (task_token), L0MLP and L1H1 (next_item).
+
+    Args:
+        seed: Draws the weights of the other heads, which are decoys.
+
+    Returns:
+        The model, in eval mode.
     """
     suite = Suite(tasks=["copy", "reverse"], n_labels=_LABELS)
     architecture = Architecture(heads=(2, 2), d_model=2 * _D_HEAD, d_mlp=2 * _LABELS + 2)

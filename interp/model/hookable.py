@@ -39,15 +39,26 @@ class Hookable(Network):
     _may_edit = True
 
     def set_use_attn_result(self, use_attn_result: bool) -> None:
-        """Switch `attn.hook_result` on or off."""
+        """Switch `attn.hook_result` on or off.
+
+        Args:
+            use_attn_result: True for on.
+        """
         self.cfg.use_attn_result = use_attn_result
 
     def set_use_split_qkv_input(self, use_split_qkv_input: bool) -> None:
-        """Switch `hook_q_input`, `hook_k_input` and `hook_v_input` on or off."""
+        """Switch `hook_q_input`, `hook_k_input` and `hook_v_input` on or off.
+
+        Args:
+            use_split_qkv_input: True for on.
+        """
         self.cfg.use_split_qkv_input = use_split_qkv_input
 
     def set_use_attn_in(self, use_attn_in: bool) -> None:
         """Switch `hook_attn_in` on or off.
+
+        Args:
+            use_attn_in: True for on.
 
         Raises:
             InputError: For True under post-norm, where the tools that ask for it are wrong.
@@ -57,6 +68,9 @@ class Hookable(Network):
     def set_use_hook_mlp_in(self, use_hook_mlp_in: bool) -> None:
         """Switch `hook_mlp_in` on or off.
 
+        Args:
+            use_hook_mlp_in: True for on.
+
         Raises:
             InputError: For True without MLPs, or under post-norm, where the tools that ask for it
                 are wrong.
@@ -64,20 +78,36 @@ class Hookable(Network):
         self.cfg.use_hook_mlp_in = use_hook_mlp_in
 
     def set_ungroup_grouped_query_attention(self, ungroup_grouped_query_attention: bool) -> None:
-        """Does nothing, because every head has its own keys and values already."""
+        """Does nothing, because every head has its own keys and values already.
+
+        Args:
+            ungroup_grouped_query_attention: Accepted for HookedTransformer's sake.
+        """
 
     def select_hooks(self, names: Names) -> list[str]:
-        """The hooks that a name, a list or a filter selects. Naming one that is off is an error."""
+        """List the hooks that a filter selects.
+
+        Args:
+            names: A hook's name, a list of them, or a test of a name.
+
+        Returns:
+            Their names. A test of a name leaves out the hooks that are switched off.
+
+        Raises:
+            InputError: If none matches, or one that is named is unknown or switched off.
+        """
         self.refresh_hook_points()
         return self._select(names)
 
     def switch_needed(self, name: str) -> str | None:
-        """The switch of `cfg` that is off and keeps this hook from running, if there is one."""
+        """For the library: the switch of `cfg` that is off and keeps this hook from running, if
+        there is one.
+        """
         switch = _SWITCHES.get(name.rpartition(".")[2])
         return None if switch is None or getattr(self.cfg, switch) else switch
 
     def how_to_switch_on(self, name: str) -> str | None:
-        """The call that a hook needs before it can be used, if it needs one."""
+        """For the library: the call that a hook needs before it can be used, if it needs one."""
         if switch := self.switch_needed(name):
             return f"model.set_{switch}(True)"
         if self.cfg.norm == "pre" and ".ln1." in name:
@@ -96,7 +126,19 @@ class Hookable(Network):
         level: int | None = None,
         prepend: bool = False,
     ) -> None:
-        """As in TransformerLens. `prepend` puts it first among your hooks, after any edit."""
+        """Attach a hook until `reset_hooks`, as in TransformerLens.
+
+        Args:
+            name: A hook's name, a list of them, or a test of a name.
+            hook: Gets the activation and `hook=`, and may return another activation.
+            dir: "fwd" for activations, or "bwd" for their gradients.
+            is_permanent: Keep it through `reset_hooks`.
+            level: The depth of `hooks` blocks that it belongs to.
+            prepend: Put it first among your hooks. The library's edits still come before it.
+
+        Raises:
+            InputError: For a hook that is unknown or switched off.
+        """
         for selected in self.select_hooks(name):
             super().add_hook(selected, hook, dir, is_permanent, level, prepend)
 
@@ -107,7 +149,20 @@ class Hookable(Network):
         reset_hooks_end: bool = True,
         clear_contexts: bool = False,
     ) -> Any:
-        """As in TransformerLens: a context manager for (name or filter, function) pairs."""
+        """Attach hooks inside a `with` block, as in TransformerLens.
+
+        Args:
+            fwd_hooks: Pairs of a name or a filter, and a function of the activation and `hook=`.
+            bwd_hooks: The same, for gradients.
+            reset_hooks_end: Remove them afterwards.
+            clear_contexts: Clear each hook's `ctx` afterwards.
+
+        Returns:
+            A context manager.
+
+        Raises:
+            InputError: For a hook that is unknown or switched off.
+        """
         self.refresh_hook_points()
         forward, backward = (
             [(name, hook) for names, hook in hooks for name in self._select(names)]
@@ -124,7 +179,23 @@ class Hookable(Network):
         clear_contexts: bool = False,
         **model_kwargs: Any,
     ) -> Any:
-        """Run the model with these hooks. Other arguments go to `forward`."""
+        """Run the model once with some hooks attached.
+
+        Args:
+            *model_args: For `forward`.
+            fwd_hooks: Pairs of a name or a filter, and a function of the activation and `hook=`.
+            bwd_hooks: The same, for gradients.
+            reset_hooks_end: Remove them afterwards.
+            clear_contexts: Clear each hook's `ctx` afterwards.
+            **model_kwargs: For `forward`.
+
+        Returns:
+            What `forward` returns.
+
+        Raises:
+            InputError: For a hook that is unknown or switched off, or that indexes a head which its
+                layer does not have.
+        """
         with self.hooks(fwd_hooks, bwd_hooks, reset_hooks_end, clear_contexts):
             try:
                 return self(*model_args, **model_kwargs)
@@ -152,20 +223,25 @@ class Hookable(Network):
         return_cache_object: bool = True,
         **model_kwargs: Any,
     ) -> tuple[Any, ActivationCache | dict[str, Tensor]]:
-        """Run the model, and keep its activations. Other arguments go to `forward`.
+        """Run the model, and keep its activations.
 
         Args:
+            *model_args: For `forward`.
             names_filter: A hook's name, a list of them, or a test of a name. By default, all.
+            incl_bwd: Also keep gradients, as NAME_grad. The output must be one number.
             device: Where to keep them. By default, where they are.
             remove_batch_dim: Drop the batch axis, which must have one row.
-            incl_bwd: Also keep gradients, as NAME_grad. The output must be one number.
             reset_hooks_end: Remove the caching hooks afterwards.
             clear_contexts: Clear each hook's `ctx` afterwards.
             pos_slice: The positions to keep.
             return_cache_object: Give an `ActivationCache`, and not a plain dict.
+            **model_kwargs: For `forward`.
 
         Returns:
             The model's output, and the cache. No later edit changes the cache.
+
+        Raises:
+            InputError: For a hook that is unknown or switched off.
         """
         stored, forward, backward = self.get_caching_hooks(
             names_filter, incl_bwd, device, remove_batch_dim, pos_slice=pos_slice
@@ -191,7 +267,19 @@ class Hookable(Network):
         cache: dict[str, Tensor] | None = None,
         pos_slice: Any = None,
     ) -> tuple[dict[str, Tensor], Hooks, Hooks]:
-        """A dict, and the forward and backward hooks that fill it. See `run_with_cache`."""
+        """Make hooks that fill a dict with activations, without attaching them.
+
+        Args:
+            names_filter: A hook's name, a list of them, or a test of a name. By default, all.
+            incl_bwd: Also keep gradients, as NAME_grad. The output must be one number.
+            device: Where to keep them. By default, where they are.
+            remove_batch_dim: Drop the batch axis, which must have one row.
+            cache: The dict to fill. By default, a new one.
+            pos_slice: The positions to keep.
+
+        Returns:
+            The dict, the forward hooks and the backward hooks.
+        """
         names = self.select_hooks(names_filter)
         stored = {} if cache is None else cache
         positions = Slice.unwrap(pos_slice)
@@ -222,7 +310,19 @@ class Hookable(Network):
         cache: dict[str, Tensor] | None = None,
         pos_slice: Any = None,
     ) -> dict[str, Tensor]:
-        """Attach `get_caching_hooks`, and return the dict that each later pass fills."""
+        """Attach hooks that fill a dict with the activations of each later pass.
+
+        Args:
+            names_filter: A hook's name, a list of them, or a test of a name. By default, all.
+            incl_bwd: Also keep gradients, as NAME_grad. The output must be one number.
+            device: Where to keep them. By default, where they are.
+            remove_batch_dim: Drop the batch axis, which must have one row.
+            cache: The dict to fill. By default, a new one.
+            pos_slice: The positions to keep.
+
+        Returns:
+            The dict.
+        """
         stored, forward, backward = self.get_caching_hooks(
             names_filter, incl_bwd, device, remove_batch_dim, cache, pos_slice
         )

@@ -39,9 +39,23 @@ Record = dict[str, Any]
 
 
 def load(model: PathLike, device: str | torch.device = "cpu") -> Transformer:
-    """A shipped model by name, or the model in a run folder: float32, in eval mode.
+    """Open a trained model.
 
     It warns if the model was trained or saved under hooks, which a folder cannot hold.
+
+    Args:
+        model: A name from `list_models`, or a run folder.
+        device: Where to put it.
+
+    Returns:
+        The model, in float32 and in eval mode.
+
+    Raises:
+        InputError: If there is no such model, or its files are damaged or from a newer release.
+
+    Example:
+        >>> load("six-task").architecture.heads
+        (1, 4)
     """
     folder = find_run(model)
     record = read_record(folder)
@@ -65,10 +79,20 @@ def load(model: PathLike, device: str | torch.device = "cpu") -> Transformer:
 
 
 def save(model: Transformer, folder: PathLike) -> Path:
-    """Write a model to a new folder that `load` opens.
+    """Write a model to a folder that `load` opens.
 
-    A model that `load` could not rebuild is refused. Hooks and interventions are not saved: the
-    record names them, and both `save` and `load` warn.
+    Hooks and interventions are not saved: the record names them, and both `save` and `load` warn.
+
+    Args:
+        model: The model to write.
+        folder: A folder that holds no run yet.
+
+    Returns:
+        The folder's path.
+
+    Raises:
+        InputError: If the folder holds a run, or if `load` could not rebuild the model, because its
+            code was changed.
     """
     folder = as_path(folder)
     if (folder / RECORD).exists() or (folder / WEIGHTS).exists():
@@ -128,7 +152,12 @@ def training_changes(record: Record, *, count_start: bool = True) -> str:
 
 
 def list_models() -> pd.DataFrame:
-    """The shipped models. Accuracies are teacher-forced, on lengths longer than in training."""
+    """List the shipped models.
+
+    Returns:
+        A line per name: its tasks, architecture, recipe, seed and run folder. The accuracies are
+        teacher-forced, on lengths longer than in training.
+    """
     rows: dict[str, dict[str, Any]] = {}
     for name, folder in _shipped().items():
         if any(line["run"] == folder.name for line in rows.values()):

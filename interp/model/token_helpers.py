@@ -20,7 +20,16 @@ class TokenHelpers(Network):
     def to_str_tokens(
         self, input: Any, prepend_bos: bool | None = None, padding_side: str | None = None
     ) -> list[str] | list[list[str]]:
-        """Readable tokens: a list for one row, and a list of lists for several."""
+        """Name each token.
+
+        Args:
+            input: Token ids, text or a `Batch`.
+            prepend_bos: Must be false for text, because there is no BOS token.
+            padding_side: Must be "right".
+
+        Returns:
+            A list of names for one row, and a list of lists for several.
+        """
         inputs.check_text_options(input, prepend_bos, padding_side)
         is_single = isinstance(input, int | np.integer) or getattr(input, "ndim", None) == 0
         rows = self.as_tokens(torch.as_tensor(input)[None] if is_single else input)
@@ -29,7 +38,14 @@ class TokenHelpers(Network):
         return names[0] if len(names) == 1 and not is_list_of_rows else names
 
     def to_string(self, tokens: Any) -> str | list[str]:
-        """Text for one token or one row, and a list of texts for several. Padding is left out."""
+        """Write tokens as text, without their padding.
+
+        Args:
+            tokens: One id, one row or several rows.
+
+        Returns:
+            A text for one token or row, and a list of texts for several rows.
+        """
         ids = inputs.check_ids(self.suite, tokens).cpu()
         if ids.ndim == 0:
             return self.to_single_str_token(int(ids))
@@ -38,11 +54,31 @@ class TokenHelpers(Network):
         return texts[0] if ids.ndim == 1 else texts
 
     def to_single_token(self, string: str) -> int:
-        """The id of one token, such as "<eos>" or "red circle solid #3"."""
+        """Look up one token's id.
+
+        Args:
+            string: Its name, such as `"<eos>"` or `"red circle solid #3"`.
+
+        Returns:
+            The id.
+
+        Raises:
+            InputError: If the text names no token.
+        """
         return text.parse_token(self.suite, string)
 
     def to_single_str_token(self, int_token: int) -> str:
-        """The name of one token id."""
+        """Look up one token's name.
+
+        Args:
+            int_token: Its id.
+
+        Returns:
+            The name.
+
+        Raises:
+            InputError: For several ids, or one that the suite does not have.
+        """
         ids = inputs.check_ids(self.suite, int_token).flatten().cpu()
         if len(ids) != 1:
             raise InputError(f"Pass one token id, not {len(ids)}. For several, use to_str_tokens.")
@@ -56,7 +92,17 @@ class TokenHelpers(Network):
         prepend_bos: bool | None = None,
         padding_side: str | None = None,
     ) -> int:
-        """Where a token, by name or id, stands "first" or "last" in one row of text or tokens.
+        """Find a token in one row.
+
+        Args:
+            single_token: Its name or id.
+            input: One row of text or tokens.
+            mode: Its "first" or its "last" occurrence.
+            prepend_bos: Must be false for text, because there is no BOS token.
+            padding_side: Must be "right".
+
+        Returns:
+            The position.
 
         Raises:
             InputError: If there are several rows, or the token is not there.
@@ -73,7 +119,17 @@ class TokenHelpers(Network):
         return positions[0 if mode == "first" else -1]
 
     def tokens_to_residual_directions(self, tokens: Any) -> Float[Tensor, "*shape d_model"]:
-        """The sum of the unembedding directions of each token's units."""
+        """The direction in the stream that raises each token's logits.
+
+        Args:
+            tokens: Names or ids, of any shape.
+
+        Returns:
+            The sum of the unembedding directions of each token's units: [*shape, d_model].
+
+        Raises:
+            InputError: If the unembedding's code was changed.
+        """
         require_stock(self, "A token's direction", ["unembed"])
         W_U = self.unembed.W_U
         return self.suite.vocab.multi_hot(self._ids(tokens)).to(W_U) @ W_U.T
@@ -91,7 +147,18 @@ class TokenHelpers(Network):
         None,
         Bool[Tensor, "batch pos"] | None,
     ]:
-        """The stream before layer 0, the tokens, None (no shortformer embedding) and the mask."""
+        """Run the embeddings alone, as in HookedTransformer.
+
+        Args:
+            input: Token ids, text or a `Batch`.
+            prepend_bos: Must be false for text, because there is no BOS token.
+            padding_side: Must be "right".
+            attention_mask: [batch, pos], with 0 for each token that no query may attend to.
+            past_kv_cache: Must be None.
+
+        Returns:
+            The stream before layer 0, the tokens, None (no shortformer embedding) and the mask.
+        """
         inputs.check_text_options(input, prepend_bos, padding_side)
         tokens = self.as_tokens(input, attention_mask)
         mask = inputs.check_attention_mask(attention_mask, tokens)

@@ -14,6 +14,11 @@ from interp.model.weights import Weights
 class Transformer(Hookable, TokenHelpers, Weights, Inapplicable):
     """An untrained model. `interp.load` and `training.train` return trained ones.
 
+    Args:
+        suite: The items and tasks. By default, the paper's six tasks.
+        architecture: By default, the paper's [1,4].
+        seed: For the weights.
+
     >>> from interp import Architecture, Suite
     >>> model = Transformer(Suite(), Architecture(heads=[1, 4]), seed=0)
     >>> logits, cache = model.run_with_cache(model.suite.sample(1, length=5).tokens)
@@ -45,7 +50,16 @@ class Transformer(Hookable, TokenHelpers, Weights, Inapplicable):
         return uniform.with_uniform_heads(self)
 
     def to(self, *args: Any, print_details: bool = False, **kwargs: Any) -> Self:
-        """`nn.Module.to`. It takes HookedTransformer's arguments too, and prints nothing."""
+        """Move the model, or change its dtype.
+
+        Args:
+            *args: As for `nn.Module.to`.
+            print_details: Accepted for HookedTransformer's sake. Nothing is printed.
+            **kwargs: As for `nn.Module.to`, or HookedTransformer's `device_or_dtype`.
+
+        Returns:
+            This model.
+        """
         if "device_or_dtype" in kwargs:
             args = (kwargs.pop("device_or_dtype"), *args)
         return super().to(*args, **kwargs)

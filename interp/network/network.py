@@ -140,7 +140,7 @@ class Network(HookedRootModule):
         resid: Float[Tensor, "batch pos d_model"] | None = None,
         layers: slice = slice(None),
     ) -> Float[Tensor, "batch pos d_model"]:
-        """The stream after `layers`, for a pass whose tokens have been checked.
+        """For the library: the stream after `layers`, for a pass whose tokens have been checked.
 
         If `layers` has no end, this is what the unembedding reads, so any final norm is applied.
         """
@@ -159,7 +159,7 @@ class Network(HookedRootModule):
     def before_unembedding(
         self, resid: Float[Tensor, "*shape d_model"]
     ) -> Float[Tensor, "*shape d_model"]:
-        """The last block's stream, through the final norm if there is one."""
+        """For the library: the last block's stream, through the final norm if there is one."""
         return self.ln_final(resid) if self.cfg.norm == "pre" else resid
 
     def loss_fn(
@@ -170,9 +170,19 @@ class Network(HookedRootModule):
         *,
         attention_mask: Tensor | None = None,
     ) -> Tensor:
-        """The training loss, or each prediction's cross-entropy (0 where none is scored).
+        """Compute the training loss from logits.
 
-        No prediction from or of a token that `attention_mask` hides is scored.
+        Args:
+            logits: [batch, pos, d_out].
+            tokens: The teacher-forced rows that they came from.
+            per_token: Give each prediction's cross-entropy, which is 0 where none is scored.
+            attention_mask: No prediction from or of a token that it hides is scored.
+
+        Returns:
+            One number, or [batch, pos - 1] of them.
+
+        Raises:
+            InputError: If a row has no answer after its first EOS.
         """
         if not isinstance(per_token, int):
             raise InputError("The third argument is per_token. Pass attention_mask by name.")
@@ -183,7 +193,7 @@ class Network(HookedRootModule):
         return losses * (weights > 0) if per_token else (losses * weights).sum()
 
     def as_tokens(self, input: Input, attention_mask: Any = None) -> Int[Tensor, "batch pos"]:
-        """Whatever the model accepts, as checked tokens on its device."""
+        """For the library: whatever the model accepts, as checked tokens on its device."""
         if isinstance(input, Batch):
             check_batch(self, input)
             input = input.tokens
@@ -201,10 +211,21 @@ class Network(HookedRootModule):
         padding_side: str | None = None,
         move_to_device: bool = True,
     ) -> Int[Tensor, "batch pos"]:
-        """The prompt for text such as "copy: red circle solid, blue square dotted", or for a list.
+        """Read text as tokens.
 
-        Text that holds <eos> is read token by token, in the form that `to_string` writes. Nothing
-        is cut off, whatever `truncate` says, because no position is too late for this model.
+        Args:
+            input: A prompt such as "copy: red circle solid, blue square dotted", or a list of them.
+                Text that holds `<eos>` is read token by token, in the form that `to_string` writes.
+            prepend_bos: Must be false for text, because there is no BOS token.
+            truncate: Has no effect, because no position is too late for this model.
+            padding_side: Must be "right".
+            move_to_device: Put them on the model's device.
+
+        Returns:
+            [batch, pos], padded on the right.
+
+        Raises:
+            InputError: For a word that names no task or value.
         """
         inputs.check_text_options(input, prepend_bos, padding_side)
         tokens = inputs.parse_texts(self.suite, input)

@@ -26,10 +26,17 @@ from interp.tasks.watched_meta import WatchedMeta
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Batch:
-    """Row `i` is `sequences[sequence[i]]` under `suite.tasks[task[i]]`.
+    """Rows of tokens, each a sequence under a task. `suite.sample`, `parse` and `batch` make them.
 
     Columns that you add to `meta` reach slices and analyses. After any other edit in place to
     `meta` or `tokens`, those refuse the batch.
+
+    Attributes:
+        suite: What the tokens mean.
+        sequences: The items and labels.
+        sequence: For each row, its index in `sequences`.
+        task: For each row, its index in `suite.tasks`.
+        origin: Where the sequences came from, in words.
     """
 
     suite: SuiteDefinition
@@ -42,7 +49,9 @@ class Batch:
     def crossed(
         cls, suite: SuiteDefinition, sequences: Sequences, tasks: Sequence[int], origin: str
     ) -> Batch:
-        """Every sequence under every one of `tasks`, with a sequence's rows together."""
+        """For the library: every sequence under every one of `tasks`, with a sequence's rows
+        together.
+        """
         sequence = np.repeat(np.arange(len(sequences)), len(tasks))
         return cls(suite, sequences, sequence, np.tile(tasks, len(sequences)), origin)
 
@@ -115,7 +124,18 @@ class Batch:
         return vars(self).get("_watched_meta")
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Batch, Batch]:
-        """The rows of a random `fraction` of the sequences, and the rest."""
+        """Divide the rows at random, keeping each sequence's rows together.
+
+        Args:
+            fraction: The share of the sequences in the first part.
+            seed: For the draw.
+
+        Returns:
+            The first part, and the rest.
+
+        Raises:
+            InputError: If either would be empty.
+        """
         sequences = stream(seed, "split").permutation(np.unique(self.sequence))
         count = round(fraction * len(sequences)) if 0 < fraction < 1 else 0
         if not 0 < count < len(sequences):
@@ -127,7 +147,14 @@ class Batch:
         return self[chosen], self[~chosen]
 
     def mask(self, role: Roles = None) -> Bool[Tensor, "batch pos"]:
-        """Where `tokens` has a role, or any of several. Without one, every real token."""
+        """Mark the tokens that have a role.
+
+        Args:
+            role: One role, or a list. By default, every token but padding.
+
+        Returns:
+            Booleans, in the shape of `tokens`.
+        """
         return torch.from_numpy(self.layout.mask(role))
 
     def deciding_keys(self) -> pd.DataFrame:
@@ -154,7 +181,9 @@ class Batch:
         return deciding_keys(self.layout)
 
     def check_for(self, suite: SuiteDefinition) -> None:
-        """Refuse a batch whose tokens would mean something else to a model of `suite`."""
+        """For the library: refuse a batch whose tokens would mean something else to a model of
+        `suite`.
+        """
         # What is held out changes no token, so a model and its control can share a batch.
         fields = [name for name in type(suite).model_fields if name != "held_out"]
         differing = [name for name in fields if getattr(suite, name) != getattr(self.suite, name)]

@@ -122,10 +122,12 @@ class SuiteDefinition(Settings):
 
     @property
     def feature_names(self) -> list[str]:
+        """The features' names, in order."""
         return [feature.name for feature in self.features]
 
     @property
     def task_names(self) -> list[str]:
+        """The tasks' names, in the order of their tokens."""
         return [task.name for task in self.tasks]
 
     @property
@@ -142,34 +144,66 @@ class SuiteDefinition(Settings):
 
     @cached_property
     def vocab(self) -> Vocabulary:
+        """The token ids, and the fields and units that they stand for."""
         # Without labels the field stays, with one value, so it is always right and costs no loss.
         n_labels = 1 if self.labels == "none" else self.n_labels
         return Vocabulary(self.features, self.task_names if self.task_tokens else (), n_labels)
 
     def prompt_size(self, length: Size) -> Size:
-        """The tokens in a prompt of `length` items: its task token, the items and EOS."""
+        """For the library: the tokens in a prompt of `length` items: its task token, the items and
+        EOS.
+        """
         return length + int(self.task_tokens) + 1
 
     def answer_size(self, prompt_size: Size) -> Size:
-        """The tokens in the right answer to a prompt. An answer rearranges it, so as many."""
+        """For the library: the tokens in the right answer to a prompt. An answer rearranges it, so
+        as many.
+        """
         return prompt_size
 
     def row_size(self, length: Size) -> Size:
-        """The tokens in a teacher-forced row of `length` items: its prompt and its answer."""
+        """For the library: the tokens in a teacher-forced row of `length` items: its prompt and its
+        answer.
+        """
         prompt_size = self.prompt_size(length)
         return prompt_size + self.answer_size(prompt_size)
 
     def split_logits(
         self, logits: Float[Tensor, "*shape d_out"]
     ) -> dict[str, Float[Tensor, "*shape _"]]:
-        """The logits of each feature, of "label", and of "kind" (each task, EOS, item)."""
+        """Split logits into their fields, each of which has a softmax of its own.
+
+        Args:
+            logits: From a model of this suite, of any shape.
+
+        Returns:
+            The logits of each feature, of "label", and of "kind" (each task, EOS, item).
+
+        Raises:
+            InputError: For logits of another width.
+        """
         return self.vocab.split(logits)
 
     def best_tokens(self, logits: Float[Tensor, "*shape d_out"]) -> Int[Tensor, "*shape"]:
-        """The likeliest token. A plain argmax is no token id, as the logits hold several fields."""
+        """The likeliest tokens. A plain argmax is no token id, as the logits hold several fields.
+
+        Args:
+            logits: From a model of this suite, of any shape.
+
+        Returns:
+            Token ids, in that shape without its last axis.
+        """
         return self.vocab.encode(self.vocab.best_values(logits))
 
     def feature_values(self, items: Integer[np.ndarray, "*shape"]) -> dict[str, np.ndarray]:
+        """Look up items' features.
+
+        Args:
+            items: Their numbers in the pool, as in the column `item`.
+
+        Returns:
+            For each feature, the number of each item's value.
+        """
         sizes = [len(feature.values) for feature in self.features]
         return dict(zip(self.feature_names, np.unravel_index(items, sizes), strict=True))
 
@@ -179,7 +213,7 @@ class SuiteDefinition(Settings):
         lengths: Integer[np.ndarray, " batch"],
         tasks: Integer[np.ndarray, " batch"],
     ) -> Int[np.ndarray, "batch item"]:
-        """The input position of each answer item, under each row's own task."""
+        """For the library: the input position of each answer item, under each row's own task."""
         order = self._order(items, lengths, tasks)
         if self.labels == "shuffled" and any(task.keys is None for task in self.tasks):
             self._check_same_from_sorted_input(items, lengths, tasks, order)
@@ -216,6 +250,7 @@ class SuiteDefinition(Settings):
         return order
 
     def task_indices(self, task: TaskNames) -> list[int]:
+        """For the library: the number of each named task, or of every task for None."""
         if isinstance(task, str | list | tuple):
             asked = {task} if isinstance(task, str) else set(task)
             for name in sorted(asked & {each.name for each in paper.TASKS} - {*self.task_names}):
@@ -227,7 +262,7 @@ class SuiteDefinition(Settings):
         return [self.task_names.index(name) for name in names]
 
     def length_range(self, length: Any) -> tuple[int, int]:
-        """One length or a (low, high) pair, as a pair that this suite can draw."""
+        """For the library: one length or a (low, high) pair, as a pair that this suite can draw."""
         ends = length if isinstance(length, tuple | list) else (length, length)
         if len(ends) != 2:
             raise InputError(f"A length is a number or a (low, high) pair, not {length!r}.")

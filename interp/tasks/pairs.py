@@ -13,7 +13,13 @@ from interp.tasks.sequences import Sequences
 
 @dataclass(frozen=True)
 class Pairs:
-    """Patching runs `base`, with activations from `source`. Each holds its own true answer."""
+    """Two batches of equal lengths, row by row, for patching. `suite.pairs` makes them.
+
+    Attributes:
+        base: What patching runs.
+        source: Where its activations come from. Each batch holds its own true answer.
+        change: What differs between them: "task", "label" or a feature.
+    """
 
     base: Batch
     source: Batch

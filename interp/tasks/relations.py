@@ -24,7 +24,7 @@ _LATER = "later_"
 class Positions:
     """The queries or the keys, as arrays that broadcast to [batch, query, key].
 
-    `positions[name]` is a column of `batch.meta`, with -1 for NA.
+    `positions[name]` is a column of `batch.meta`, with -1 for NA. A relation's test is given these.
     """
 
     def __init__(self, layout: Layout, select: Callable[[np.ndarray], np.ndarray]) -> None:
@@ -40,10 +40,19 @@ class Positions:
         return Column.of(column, name, values.get(name.removeprefix("next_"), ()))
 
     def has_role(self, role: Roles) -> Bool[np.ndarray, "batch _query _key"]:
+        """Mark the queries or keys that have a role.
+
+        Args:
+            role: One role, or a list. None stands for every token but padding.
+
+        Returns:
+            Booleans that broadcast to [batch, query, key].
+        """
         return self._select(self._layout.mask(role))
 
     @property
     def suite(self) -> SuiteDefinition:
+        """The suite that the tokens belong to."""
         return self._layout.suite
 
 
@@ -52,7 +61,12 @@ RelationTest = Callable[[Positions, Positions], np.ndarray]
 
 @dataclass(frozen=True)
 class Relation:
-    """A named test of a query and a key. `register_relation` makes one from a function."""
+    """A named test of a query and a key. `register_relation` makes one from a function.
+
+    Attributes:
+        name: What tables call it.
+        test: From the `Positions` of the queries and of the keys, to booleans.
+    """
 
     name: str
     test: RelationTest
@@ -72,8 +86,10 @@ class Relation:
         Returns:
             "first_step", and a relation for each key that some task has.
 
-        >>> [relation.name for relation in Relation.from_sort_keys(Suite(tasks=["group_color"]))]
-        ['first_step', 'later_color', 'later_position']
+        Example:
+            >>> relations = Relation.from_sort_keys(Suite(tasks=["group_color"]))
+            >>> print(*(relation.name for relation in relations))
+            first_step later_color later_position
         """
         used = {name for task in suite.tasks for name in sort_keys(suite, task)}
         if suite.labels == "none":
@@ -84,12 +100,30 @@ class Relation:
     def mask(
         self, layout: Layout, queries: Int[np.ndarray, "batch query"] | None = None
     ) -> Bool[np.ndarray, "batch query key"]:
-        """Where the relation holds between real tokens, and the query can see the key."""
+        """Mark where the relation holds between real tokens, and the query can see the key.
+
+        Args:
+            layout: A batch's `layout`.
+            queries: The positions to ask for in each row. By default, all.
+
+        Returns:
+            Booleans, [batch, query, key].
+
+        Raises:
+            InputError: If the test gives anything but booleans.
+        """
         return self._apply(layout, queries)[0]
 
     @cache  # noqa: B019 - relations are few, and live as long as the process
     def uses_answer(self, suite: Suite) -> bool:
-        """Whether the relation reads a column that is computed from the true answer."""
+        """Say whether the relation reads a column that is computed from the true answer.
+
+        Args:
+            suite: The suite to try it on.
+
+        Returns:
+            True if it does.
+        """
         return self._apply(_example(suite), None)[1]
 
     def _apply(self, layout: Layout, queries: np.ndarray | None) -> tuple[np.ndarray, bool]:
@@ -139,7 +173,17 @@ Relations = str | Relation | Iterable[str | Relation]
 
 
 def register_relation(test: RelationTest) -> Relation:
-    """Add a relation, under the function's name, to those that every analysis knows."""
+    """Add a relation, under the function's name, to those that every analysis knows.
+
+    Args:
+        test: From the `Positions` of the queries and of the keys, to booleans.
+
+    Returns:
+        The relation.
+
+    Raises:
+        InputError: If the function has no name, or that of a built-in relation.
+    """
     name = function_name("relation", test)
     if name in RELATIONS and _is_built_in(RELATIONS[name]):
         raise InputError(f"Relation {name!r} is built in. Give yours another name.")

@@ -20,7 +20,12 @@ _KEY_FUNCTIONS: dict[str, KeyFunction] = {}
 
 
 class Feature(Settings):
-    """A property that every item has. Its values sort in the order given."""
+    """A property that every item has.
+
+    Attributes:
+        name: Such as "size".
+        values: Two or more names. They sort in the order given.
+    """
 
     name: str
     values: tuple[str, ...]
@@ -36,10 +41,12 @@ class Feature(Settings):
 
 
 class Task(Settings):
-    """Sort by each of `keys` in turn; ties keep their input order.
+    """A rule that puts items in order: sort by each key in turn, with ties in input order.
 
-    A key is a feature's name or "position", and a leading "-" reverses it. With `keys=None` the
-    rule is the function registered under this name: see `register_task`.
+    Attributes:
+        name: What tables and prompts call it.
+        keys: Each is a feature's name or "position", and a leading "-" reverses it. With None, the
+            rule is the function registered under this name: see `register_task`.
     """
 
     name: str
@@ -47,6 +54,7 @@ class Task(Settings):
 
     @property
     def function(self) -> KeyFunction | None:
+        """The registered function, for a task without keys."""
         return _KEY_FUNCTIONS.get(self.name) if self.keys is None else None
 
     @property
@@ -61,14 +69,14 @@ class Task(Settings):
         return None if first == POSITION else first
 
     def ranks_by(self, features: Sequence[str]) -> bool:
-        """Whether each of these features is a sort key before "position" is."""
+        """For the library: whether each of these features is a sort key before "position" is."""
         keys = [key.removeprefix("-") for key in (*(self.keys or ()), POSITION)]
         return set(features) <= set(keys[: keys.index(POSITION)])
 
     def order(
         self, columns: Items, lengths: Int[np.ndarray, " sequence"], names: ValueNames
     ) -> Int[np.ndarray, "sequence item"]:
-        """The input position of each answer item. Padding stays last."""
+        """For the library: the input position of each answer item. Padding stays last."""
         position = columns[POSITION]
         if self.keys is not None:
             keys = [-columns[key[1:]] if key[0] == "-" else columns[key] for key in self.keys]
@@ -101,8 +109,14 @@ class Task(Settings):
 def register_task(function: KeyFunction) -> Task:
     """Make a task from a function that returns a sort key, or a tuple of them.
 
-    It gets a [sequence, item] array of integers for each feature and for "position", all of one
-    length. A model refuses a function of this name that gives other answers than it was made for.
+    A model refuses a function of this name that gives other answers than it was made for.
+
+    Args:
+        function: It gets a [sequence, item] array of integers for each feature and for "position",
+            all of one length. Its name becomes the task's.
+
+    Returns:
+        The task, for a `Suite`.
 
     >>> @register_task
     ... def odd_positions_last(items):

@@ -80,8 +80,17 @@ def test_predict_reads_any_case_spacing_and_word_order(sortlens):
     assert answer["true"].str.split(" #").str[0].tolist() == [
         *("<reverse>", "star green empty", "square blue dotted", "circle red solid", "<eos>")
     ]
-    assert answer["right"].tolist() == (answer["model"] == answer["true"]).tolist()
     assert sortlens("predict", typed).count("<eos>") >= 6
+
+
+def test_predict_marks_the_tokens_that_are_wrong(sortlens):
+    model = interp.constructed_model()
+    color = model.suite.vocab.fields["color"]
+    model.b_U.data[color.start + 1] += 1e4  # it now calls everything red
+    interp.save(model, "all-red")
+    typed = "red circle solid, blue square dotted, red star empty"
+    answer = sortlens("predict", typed, "--model", "all-red", "--task", "copy", "--json")
+    assert [line["right"] for line in json.loads(answer)][1:4] == [True, False, True]
 
 
 def test_models_lists_what_loads_and_what_trains(sortlens):
