@@ -8,7 +8,7 @@ from rich import progress as bars
 from rich.console import Console
 
 import interp
-from experiments import beyond, mechanism, one_model, paper
+from experiments import beyond, mechanism, one_model, paper, variants
 from interp.errors import InputError, check_choices
 from interp.model.storage import training_changes
 from training import PRESETS, Config, preset
@@ -24,7 +24,7 @@ def built_in(model: str | None, runs: Path | None) -> tuple[interp.Experiment, .
         raise InputError("Pass --model for a report on one model, or --runs for a sweep, not both.")
     if model is not None:
         return one_model.EXPERIMENTS
-    return (*paper.EXPERIMENTS, *mechanism.EXPERIMENTS, *beyond.EXPERIMENTS)
+    return (*paper.EXPERIMENTS, *mechanism.EXPERIMENTS, *variants.EXPERIMENTS, *beyond.EXPERIMENTS)
 
 
 def run_with_progress(
@@ -38,10 +38,11 @@ def run_with_progress(
     processes: int | None = 1,
     full: bool = False,
 ) -> Path:
-    by_name = {each.name: each for each in experiments}
+    by_name = {experiment.name: experiment for experiment in experiments}
     chosen = [by_name[name] for name in check_choices("experiment", only or by_name, by_name)]
     loaded = None if model is None else interp.load(model, device)
-    found, console = None if runs is None else _checked_runs(runs), Console(stderr=True)
+    checked_runs = None if runs is None else _checked_runs(runs)
+    console = Console(stderr=True)
     if processes is None:
         # A task that is a function is registered in this process only.
         processes = 1 if loaded and loaded.rules else min(joblib.cpu_count(), _MOST_PROCESSES)
@@ -71,7 +72,7 @@ def run_with_progress(
             chosen,
             loaded,
             out,
-            runs=found,
+            runs=checked_runs,
             seed=seed,
             full=full,
             processes=processes,

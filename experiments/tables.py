@@ -29,6 +29,12 @@ def over_seeds(table: pd.DataFrame, by: list[str], metrics: list[str]) -> pd.Dat
     return summary.assign(low=summary["mean"] - error, high=summary["mean"] + error).reset_index()
 
 
+def mean_and_deviation(by_seed: pd.Series) -> str:
+    """Shares, in percent and as the paper writes them: "99.48 ± 0.13"."""
+    spread = f" ± {100 * by_seed.std():.2f}" if len(by_seed) > 1 else ""
+    return f"{100 * by_seed.mean():.2f}{spread}"
+
+
 def _form(pattern: str, scale: float = 1) -> Form:
     def write(value: float) -> str:
         if math.isnan(value):

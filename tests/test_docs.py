@@ -10,6 +10,7 @@ import pytest
 from nbclient import NotebookClient
 
 import interp
+import training
 from interp.tasks import relations
 from training.plans import plan
 
@@ -33,7 +34,8 @@ def assert_read_as_written(written, configs):
     for key, values in written.pop("grid", {}).items():
         tables = [config["recipe"] | config["architecture"] for config in stored]
         assert sorted({str(table[key]) for table in tables}) == sorted(map(str, values))
-    written.pop("preset", None)
+    if "preset" in written:
+        assert configs[0].suite == training.preset(written.pop("preset")).suite
     for key, value in written.items():
         if not isinstance(value, dict):
             assert stored[0][key] == value
@@ -41,6 +43,8 @@ def assert_read_as_written(written, configs):
         for name, setting in value.items():
             if name in ("tasks", "held_out"):  # which are stored in a longer form
                 assert len(stored[0][key][name]) == len(setting)
+                words = re.findall(r"[\w-]+", str(setting))
+                assert set(words) <= set(re.findall(r"[\w-]+", str(stored[0][key][name])))
             else:
                 assert stored[0][key][name] == setting
 

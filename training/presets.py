@@ -1,4 +1,4 @@
-"""Every configuration in the paper's Tables S2 and S3, and two more, as fields of a `Config`."""
+"""The paper's Tables S2 and S3, our longer models and the variants, as fields of a `Config`."""
 
 from typing import Any
 
@@ -43,4 +43,24 @@ LONG: Fields = EXACT | {
     "longer_lengths": (26, 100),
 }
 
-PRESETS = TABLE_S2 | TABLE_S3 | {"six-task-exact": EXACT, "six-task-long": LONG}
+
+def _variant(learning_rate: float, suite: Fields | None = None, **architecture: Any) -> Fields:
+    recipe = {"name": "quick", "learning_rate": learning_rate}
+    return {"suite": suite or {}, "architecture": architecture, "recipe": recipe}
+
+
+_SORTS = {"tasks": ["sort_shape", "sort_color"]}
+# `python -m experiments.variants` finds the learning rates. ALiBi needs several heads in a layer,
+# so every way to show position has them.
+VARIANTS = {
+    "positions-labels": _variant(5e-3, heads=(4, 4)),
+    "positions-none": _variant(5e-3, heads=(4, 4), encoding="none"),
+    "positions-rope": _variant(5e-3, heads=(4, 4), encoding="rope"),
+    "positions-alibi": _variant(5e-3, heads=(4, 4), encoding="alibi"),
+    "sorts-ascending": _variant(5e-3, _SORTS),
+    "sorts-shuffled": _variant(5e-3, _SORTS | {"labels": "shuffled"}),
+    "six-task-prenorm": _variant(5e-3, norm="pre"),
+    "six-task-attention-only": _variant(5e-3, d_mlp=0),
+}
+
+PRESETS = TABLE_S2 | TABLE_S3 | VARIANTS | {"six-task-exact": EXACT, "six-task-long": LONG}

@@ -53,9 +53,12 @@ def follow(run: Path, seed: int = 0) -> pd.DataFrame:
         for task in tasks_with_keys(final.suite)
     ]
     served = [(steps, serving) for steps, serving in samples if any(serving.values())]
-    return interp.over_training(
-        run, lambda model: pd.concat([parts(model, *each) for each in served], ignore_index=True)
-    )
+
+    def measure(model: interp.Transformer) -> pd.DataFrame:
+        by_task = [parts(model, steps, serving) for steps, serving in served]
+        return pd.concat(by_task, ignore_index=True)
+
+    return interp.over_training(run, measure)
 
 
 def half_way_steps(record: pd.DataFrame) -> pd.DataFrame:

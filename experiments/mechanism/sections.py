@@ -20,7 +20,7 @@ from experiments.paper.sections import NOT_RUN, RECOMPUTED
 from experiments.tables import MISSING, percent, pick, plain
 from interp.tasks.rules import POSITION
 from interp.tasks.sort_keys import sort_keys
-from training import PRESETS
+from training.presets import TABLE_S3
 
 _GAINS = (1.0, 2.0, 3.0, 4.0, 6.0, 10.0)
 _TEST_NAMES = {
@@ -31,11 +31,11 @@ _TEST_NAMES = {
 
 
 def six_task_runs(runs: interp.Runs) -> dict[str, tuple[str, str, int]]:
-    """Every six-task preset that has weights, by title.
+    """Every model of the paper's block, items and six tasks that has weights, by title.
 
     The model that `load("six-task")` gives comes first, or the nearest to it. It is never the best.
     """
-    names = [name for name in PRESETS if name.startswith("six-task")]
+    names = [*TABLE_S3, "six-task-exact", "six-task-long"]
     kept = pick(runs.table, name=names, has_weights=True)[["name", "recipe", "seed"]]
     keys = sorted(
         kept.itertuples(index=False, name=None),
@@ -68,8 +68,8 @@ def carry(runs: interp.Runs, seed: int) -> dict:
     (title, model), suite = next(iter(models.items())), interp.Suite()
     several_keys = [task.name for task in suite.tasks if len(sort_keys(suite, task)) > 1]
     divisions = {
-        name: division_of_labor(each, None if each is model else several_keys, seed=seed)
-        for name, each in models.items()
+        name: division_of_labor(tested, None if tested is model else several_keys, seed=seed)
+        for name, tested in models.items()
     }
     judged = _stacked({name: verdicts(table) for name, table in divisions.items()})
     by_model = judged.groupby("model", sort=False)[["divided", "clean"]].all()

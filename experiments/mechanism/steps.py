@@ -48,7 +48,7 @@ class Steps:
 
     def where(self, *relations: str) -> Bool[Tensor, "step key"]:
         """Where any of these relations holds."""
-        masks = [each.mask(self.batch.layout) for each in find_relations(relations)]
+        masks = [relation.mask(self.batch.layout) for relation in find_relations(relations)]
         return torch.from_numpy(np.any(masks, axis=0))[self.batch.mask("predicting")]
 
     @cached_property

@@ -7,7 +7,7 @@ import pandas as pd
 import interp
 from experiments.paper.sections import NOT_RUN, RECORDED
 from experiments.paper.study import Study, studies
-from experiments.tables import MISSING, pick
+from experiments.tables import MISSING, mean_and_deviation, pick
 from training.presets import PRESETS, TABLE_S2, TABLE_S3
 
 _THE_PAPER = "Li and McClelland"
@@ -51,7 +51,7 @@ def _beside(reported: pd.DataFrame, recipes: list[Study]) -> pd.DataFrame:
         line[_THE_PAPER] = f"{mean:.2f} ± {deviation:.2f}"
         for study in recipes:
             final = pick(study.metrics, name=name, task=task, lengths="longer", mode="teacher")
-            line[f"Ours, {study.recipe} recipe"] = _cell(100 * final[f"{measure}_accuracy"])
+            line[f"Ours, {study.recipe} recipe"] = _cell(final[f"{measure}_accuracy"])
         lines.append(line)
     table = pd.DataFrame(lines)
     return table.loc[:, (table != MISSING).any()]
@@ -68,9 +68,8 @@ def _model(name: str, task: str) -> str:
 def _cell(by_seed: pd.Series) -> str:
     if by_seed.empty:
         return MISSING
-    spread = f" ± {by_seed.std():.2f}" if len(by_seed) > 1 else ""
     count = "" if len(by_seed) == _PAPERS_SEEDS else f" ({len(by_seed)})"
-    return f"{by_seed.mean():.2f}{spread}{count}"
+    return mean_and_deviation(by_seed) + count
 
 
 def _finding(overall: pd.DataFrame) -> str:

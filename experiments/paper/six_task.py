@@ -85,13 +85,13 @@ def one_head_shifts_group(runs: SeedRuns) -> Numbers:
 
     The drops are in item accuracy, when that head is zeroed.
     """
-    found = runs.measured(next_group_head, "six-task")
+    finder = runs.measured(next_group_head, "six-task")
     drops = runs.measured(forced_drops, "six-task")
-    drops = pick(drops, component=found["head"], task=_GROUPING, metric="item_accuracy")
+    drops = pick(drops, component=finder["head"], task=_GROUPING, metric="item_accuracy")
     return {
-        "attention": found["attention"],
+        "attention": finder["attention"],
         "teacher_drop": drops["mean"].mean(),
-        "rollout_drop": found["rollout_drop"],
+        "rollout_drop": finder["rollout_drop"],
     }
 
 
@@ -205,7 +205,7 @@ def six_task_attention(study: Study) -> Iterator[Panel]:
         task: interp.attention_maps(model, batch, row)
         for row, task in enumerate(model.suite.task_names)
     }
-    table = pd.concat({task: found.table for task, found in maps.items()}, names=["task"])
+    table = pd.concat({task: maps[task].table for task in maps}, names=["task"])
     yield Panel(
         "Fig 5C",
         "Each head of our best model, as it puts 30 items in order under two tasks.",

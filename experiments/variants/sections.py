@@ -1,0 +1,190 @@
+"""The variants, as three sections of the report. Each is read from records."""
+
+from collections.abc import Mapping
+
+import pandas as pd
+
+import interp
+from experiments.paper.sections import NOT_RUN, RECORDED
+from experiments.tables import mean_and_deviation, over_seeds, pick, tenths
+from experiments.variants import carry, tuning
+
+POSITIONS = {
+    "positions-labels": "labels",
+    "positions-none": "no positions",
+    "positions-rope": "RoPE",
+    "positions-alibi": "ALiBi",
+}
+LABELS = {"sorts-ascending": "ascending labels", "sorts-shuffled": "shuffled labels"}
+
+# A column's heading, and the lengths, mode and metric that it shows.
+Columns = Mapping[str, tuple[str, str, str]]
+_ITEMS: Columns = {
+    "Items, lengths 5 to 25": ("training", "teacher", "item_accuracy"),
+    "Items, 26 to 50": ("longer", "teacher", "item_accuracy"),
+    "Items under rollout, 26 to 50": ("longer", "rollout", "item_accuracy"),
+}
+_LABELS: Columns = {"Labels, 26 to 50": ("longer", "teacher", "label_accuracy")}
+_SCORES = "In percent: the mean and standard deviation over seeds."
+_BY_LENGTH = (
+    "Teacher-forced. Bands are standard errors over seeds, and training lengths are shaded."
+)
+
+
+@interp.experiment
+def positions(runs: interp.Runs) -> dict:
+    """Labels against no positions, RoPE and ALiBi
+
+    The paper compares labels with absolute positions. Language models now mostly use relative
+    ones, or none. We train each on the six tasks with the quick recipe, three seeds each, and with
+    four heads in both layers, because ALiBi needs several. Each scheme's learning rate comes from
+    the same search on a validation sample. Only models with labels predict them, so all are
+    compared on items alone. Labels also tell the model which input item each answer item is, and
+    predicting them is a further training signal. The recipe is short, and was designed for labels,
+    so this shows what each scheme learns in 1,250 steps and not the most that it could learn.
+    """
+    if not _has_all(runs, POSITIONS):
+        return {"finding": NOT_RUN}
+    means = _means(runs, POSITIONS, "item_accuracy")
+    others = [
+        f"{tenths(means[name])} with {words}"
+        for name, words in POSITIONS.items()
+        if words != "labels"
+    ]
+    by_length = _by_length(runs, POSITIONS, ["item_accuracy"])
+    return {
+        "finding": f"On lists longer than any in training, item accuracy is "
+        f"{tenths(means['positions-labels'])} with labels, against {', '.join(others)}.",
+        f"Ways to show position\n{_BY_LENGTH}": _draw_by_length(by_length),
+        f"Scores\n{_SCORES}": _scores(runs, POSITIONS, _ITEMS),
+        "By task, the learning rates, and the data": {
+            f"Items at lengths 26 to 50, by task\n{_SCORES}": _by_task(runs, POSITIONS),
+            "Validation accuracy by learning rate": _rates(POSITIONS),
+            "By length: data": by_length,
+        },
+        "source": RECORDED,
+    }
+
+
+@interp.experiment
+def shuffled_labels(runs: interp.Runs) -> dict:
+    """Does sorting need the labels' order?
+
+    Labels normally rise along the list. Shuffled, they still name the items, but say nothing of
+    their order. That makes four of the tasks impossible, so these models learn the two sorts, with
+    the quick recipe and three seeds each.
+    """
+    if not _has_all(runs, LABELS):
+        return {"finding": NOT_RUN}
+    items, labels = (_means(runs, LABELS, f"{score}_accuracy") for score in ("item", "label"))
+    by_length = _by_length(runs, LABELS, ["item_accuracy", "label_accuracy"])
+    return {
+        "finding": f"On lists longer than any in training, shuffled labels give "
+        f"{tenths(items['sorts-shuffled'])} of items and {tenths(labels['sorts-shuffled'])} of "
+        f"labels right. Ascending labels give {tenths(items['sorts-ascending'])} and "
+        f"{tenths(labels['sorts-ascending'])}.",
+        f"Shuffled labels\n{_BY_LENGTH}": _draw_by_length(by_length),
+        f"Scores\n{_SCORES}": _scores(runs, LABELS, {**_ITEMS, **_LABELS}),
+        "The learning rates, and the data": {
+            "Validation accuracy by learning rate": _rates(LABELS),
+            "By length: data": by_length,
+        },
+        "source": RECORDED,
+    }
+
+
+@interp.experiment
+def carry_in_variants(runs: interp.Runs) -> dict:
+    """Does the carry appear under pre-norm, or without MLPs?
+
+    We repeat the test for the carry on three architectures, each with three seeds of the quick
+    recipe. Each seed has four tasks with several sort keys, which makes twelve cases. A case is
+    "divided" if each key keeps at most half of its steps without its own heads, and at least half
+    without any other key's. It is "clean" at 10% and 90%.
+    """
+    if not _has_all(runs, carry.ARCHITECTURES):
+        return {"finding": NOT_RUN}
+    record = pd.read_csv(carry.RECORD)
+    judged = carry.judged(record)
+    cases = judged.groupby("name", sort=False)
+    counts = (
+        cases[["divided", "clean"]].sum().astype(str).add(" of " + cases.size().astype(str), axis=0)
+    )
+
+    table = _scores(runs, carry.ARCHITECTURES, {**_ITEMS, **_LABELS}, seeds=list(carry.SEEDS))
+    table = table.assign(Divided=counts["divided"].to_numpy(), Clean=counts["clean"].to_numpy())
+    measures = {"served": "without a key's own heads", "others": "without another key's"}
+    named = judged.rename(columns=measures).assign(model=judged["name"].map(carry.ARCHITECTURES))
+    summary = over_seeds(named, ["model", "task"], list(measures.values()))
+    figure = interp.plot_summary(
+        summary, "task", "model", bars=True, sharey=True, ylabel="steps that stay right"
+    )
+    caption = (
+        "The most that any key keeps without its own heads, and the least without another key's. "
+        "A carry is low on the left and high on the right. Lines are standard errors over seeds."
+    )
+    divided = counts["divided"]
+    return {
+        "finding": f"The heads divide the sort keys among them in {divided['six-task-prenorm']} "
+        f"cases under pre-norm, and in {divided['six-task-attention-only']} without MLPs. With the "
+        f"paper's architecture they do so in {divided['six-task']}.",
+        f"The carry in three architectures\n{caption}": figure,
+        f"Scores\n{_SCORES}": table,
+        "Each case, the learning rates, and the data": {
+            "Each case": judged,
+            "Validation accuracy by learning rate": _rates(carry.ARCHITECTURES),
+            "Ablations: data": record,
+        },
+        "source": "The ablations are read from a record, which python -m experiments.variants "
+        "writes. The accuracies are read from the records of the training runs.",
+    }
+
+
+def _has_all(runs: interp.Runs, names: Mapping[str, str]) -> bool:
+    return set(names) <= set(pick(runs.table, recipe="quick")["name"])
+
+
+def _means(runs: interp.Runs, names: Mapping[str, str], metric: str) -> pd.Series:
+    """By name: teacher-forced, on the longer lengths."""
+    final = pick(runs.metrics, name=list(names), recipe="quick", lengths="longer", mode="teacher")
+    return pick(final, task="all").groupby("name")[metric].mean()
+
+
+def _scores(
+    runs: interp.Runs, names: Mapping[str, str], columns: Columns, seeds: list[int] | None = None
+) -> pd.DataFrame:
+    final = pick(runs.metrics, recipe="quick", task="all")
+    final = final if seeds is None else pick(final, seed=seeds)
+    lines = []
+    for name, words in names.items():
+        line = {"Model": words}
+        for heading, (lengths, mode, metric) in columns.items():
+            by_seed = pick(final, name=name, lengths=lengths, mode=mode)[metric]
+            line[heading] = mean_and_deviation(by_seed)
+        lines.append(line)
+    return pd.DataFrame(lines)
+
+
+def _by_task(runs: interp.Runs, names: Mapping[str, str]) -> pd.DataFrame:
+    final = pick(runs.metrics, name=list(names), recipe="quick", lengths="longer", mode="teacher")
+    cells = final[final["task"] != "all"].pivot_table(
+        "item_accuracy", "task", "name", aggfunc=mean_and_deviation, sort=False
+    )
+    return cells.rename(columns=names).rename_axis(index="Task", columns=None).reset_index()
+
+
+def _by_length(runs: interp.Runs, names: Mapping[str, str], metrics: list[str]) -> pd.DataFrame:
+    scores = pick(runs.scores, name=list(names), recipe="quick", mode="teacher", by="length")
+    scores = scores.assign(model=scores["name"].map(names), length=scores["at"])
+    return over_seeds(scores, ["model", "length"], metrics)
+
+
+def _draw_by_length(by_length: pd.DataFrame) -> object:
+    return interp.plot_summary(by_length, "length", "model", shade=(5, 25), sharey=True)
+
+
+def _rates(names: Mapping[str, str]) -> pd.DataFrame:
+    record = pick(pd.read_csv(tuning.RECORD), name=list(names))
+    cells = record.pivot_table("item_accuracy", "learning_rate", "name")[record["name"].unique()]
+    cells = cells.map(tenths).rename(index="{:g}".format, columns=names)
+    return cells.rename_axis(index="Learning rate", columns=None).reset_index()
