@@ -20,7 +20,9 @@ def test_the_estimates_are_ranked_against_the_exact_effects(monkeypatch, make_mo
     table = run(monkeypatch, "patching_estimates.py", *arguments)["table"]
     errors = table.pivot(index="kind", columns="method", values="error")
     assert (errors["integrated along the site"] < errors["gradient"]).tolist() == [True, True]
-    assert table["spearman"].notna().all()
+    assert errors["integrated along the site"].max() < 0.05 < errors["gradient"].min()
+    ranks = table.pivot(index="kind", columns="method", values="spearman")
+    assert ranks["gradient"].max() < 0.97 < ranks["integrated along the site"].min()
 
 
 def test_repairs_are_counted(monkeypatch):
@@ -28,5 +30,6 @@ def test_repairs_are_counted(monkeypatch):
         monkeypatch, "repair_rates.py", "--model", "sort", "--sequences", 12, "--planted", 1
     )
     rates = names["rates"].set_index("metric")["mean"]
-    assert rates["sharpen"] <= rates["without the answer"] <= rates["any repair"]
-    assert "that head" in set(names["planted"]["named"])
+    assert rates[["sharpen", "without the answer", "any repair"]].tolist() == [1, 1, 1]
+    assert rates[["silence", "control"]].tolist() == [0, 0]
+    assert names["planted"]["named"].tolist() == ["that head"] * 4

@@ -73,6 +73,15 @@ def test_evaluate_prints_a_table(sortlens, by):
     assert header.split()[:4] == ["lengths", "mode", by, "item_accuracy"]
     assert len(lines) == {"task": 2, "length": 2, "step": 7}[by]
 
+    model = interp.load("sort")
+    score = interp.evaluate_tokens if by == "step" else interp.evaluate
+    scores = score(model, model.suite.sample(4, (6, 7), even_lengths=True))
+    expected = scores.groupby(by)["item_accuracy"].mean().rename(str).to_dict()
+    printed = {line.split()[2]: float(line.split()[3]) for line in lines}
+    printed.pop("all", None)
+    assert printed == pytest.approx(expected, abs=1e-4)
+    assert min(expected.values()) < 1
+
 
 def test_predict_reads_any_case_spacing_and_word_order(sortlens):
     typed = "  SOLID red circle,blue  Square dotted , star green empty,"
@@ -80,7 +89,8 @@ def test_predict_reads_any_case_spacing_and_word_order(sortlens):
     assert answer["true"].str.split(" #").str[0].tolist() == [
         *("<reverse>", "star green empty", "square blue dotted", "circle red solid", "<eos>")
     ]
-    assert sortlens("predict", typed).count("<eos>") >= 6
+    verdicts = [line for line in sortlens("predict", typed).splitlines() if ": " in line]
+    assert verdicts == [f"{task}: right" for task in interp.Suite().task_names]
 
 
 def test_predict_marks_the_tokens_that_are_wrong(sortlens):
@@ -91,6 +101,9 @@ def test_predict_marks_the_tokens_that_are_wrong(sortlens):
     typed = "red circle solid, blue square dotted, red star empty"
     answer = sortlens("predict", typed, "--model", "all-red", "--task", "copy", "--json")
     assert [line["right"] for line in json.loads(answer)][1:4] == [True, False, True]
+    lines = sortlens("predict", typed, "--model", "all-red", "--task", "copy").splitlines()
+    assert lines[0] == "copy: wrong"
+    assert [line.endswith("wrong") for line in lines[3:6]] == [False, True, False]
 
 
 def test_models_lists_what_loads_and_what_trains(sortlens):

@@ -73,8 +73,10 @@ def test_the_best_model_is_picked_on_validation_and_for_each_name():
 
 
 def test_a_recipe_that_changes_the_model_is_left_out():
-    assert [study.recipe for study in studies(interp.Runs())][:1] == ["paper"]
-    assert not {"quick", "exact"} & {study.recipe for study in studies(interp.Runs())}
+    runs = interp.Runs()
+    recipes = [study.recipe for study in studies(runs)]
+    assert recipes[0] == "paper"
+    assert set(runs.table["recipe"]) - set(recipes) >= {"quick", "exact"}
 
 
 def test_a_section_says_that_its_runs_are_missing():
@@ -116,8 +118,10 @@ def test_embedding_shares_are_those_that_were_planted():
 
 def test_the_record_holds_what_the_shipped_weights_give():
     (study,) = [study for study in studies(interp.Runs()) if study.recipe == "fast"]
+    assert MEASURED_CLAIMS
     for claim in MEASURED_CLAIMS:
         measured = claim.numbers(study.seeds[3]).to_dict()
+        assert pd.Series(measured).notna().any(), claim.claim.label
         kept = recorded(claim, study).seeds.loc[3].to_dict()
         # Another processor's rounding can turn a few answers of a rollout.
         assert kept == pytest.approx(measured, abs=0.01, nan_ok=True), claim.claim.label

@@ -67,7 +67,10 @@ def test_bfloat16_gives_about_the_same(trained, batch, name):
     expected = ANALYSES[name](trained, batch)
     table = ANALYSES[name](trained.copy().to(torch.bfloat16), batch)
     assert table.shape == expected.shape
-    for column in expected.select_dtypes("float").columns.difference(["low", "high"]):
+    columns = expected.select_dtypes("float").columns.difference(["low", "high"])
+    assert expected[columns].abs().max(axis=None) > 0.1
+    for column in columns:
+        assert table[column].isna().equals(expected[column].isna()), column
         error = np.nan_to_num(table[column] - expected[column])
         assert abs(error).mean() < 0.03 * max(1, expected[column].abs().mean()), column
 
@@ -82,7 +85,7 @@ def test_a_variant_gives_what_its_forward_gives_or_is_refused(make_model, name, 
             ANALYSES[name](model, batch)
         return
     table = ANALYSES[name](model, batch).select_dtypes("float")
-    assert table.notna().any(axis=None)
+    assert table.abs().max(axis=None) > 1e-2
     # A hook of the user's sends every pass through `forward`.
     with model.hooks([("hook_embed", lambda embed, hook: None)]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The activations that are put in")

@@ -135,7 +135,10 @@ def test_every_epoch_has_the_same_batches():
     batches = training_batches(config, config.suite)
     sizes = [len(batches(step)) for step in range(30)]
     epoch = next(step for step, size in enumerate(sizes) if size < 32) + 1
-    assert sum(sizes[:epoch]) % 6 == 0
+    read = [batches(step) for step in range(epoch)]
+    pairs = [pair for batch in read for pair in zip(batch.sequence, batch.task, strict=True)]
+    short = [index for index, length in enumerate(read[0].sequences.lengths) if length <= 25]
+    assert sorted(pairs) == [(sequence, task) for sequence in short for task in range(6)]
     assert batches(epoch).tokens.equal(batches(0).tokens)
 
 

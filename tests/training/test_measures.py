@@ -18,6 +18,7 @@ def test_scoring_in_parts_gives_the_means_of_the_whole(make_model, monkeypatch, 
 
     metrics, scores = measures.final_scores(model, config)
     assert max(sizes, default=0) <= 150
+    assert (len(sizes) > 1) == is_hooked
     for task, mean in rows.groupby("task")["item_accuracy"].mean().items():
         assert metrics["longer"]["teacher"][task]["item_accuracy"] == pytest.approx(mean, abs=1e-6)
     for by, table in {"length": rows, "step": tokens}.items():

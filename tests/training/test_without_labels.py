@@ -53,10 +53,14 @@ def test_the_items_are_the_same_and_the_loss_has_no_term_for_a_label(make_model)
     model = make_model(encoding="alibi")
     batch = model.suite.sample(3, 5, seed=4)
     assert batch.meta["item"].equals(interp.Suite().sample(3, 5, seed=4).meta["item"])
-    logits = model(batch)
-    nudged = logits.clone()
-    model.suite.split_logits(nudged.data)["label"].add_(torch.arange(logits.shape[1])[:, None])
-    assert torch.equal(model.loss_fn(logits, batch.tokens), model.loss_fn(nudged, batch.tokens))
+
+    row = batch.tokens[0].tolist()  # task, 5 items, EOS, and the same again
+    *features, _, kinds = (x.log_softmax(1) for x in plain.fields(model.suite, model(batch)[0]))
+    expected = -kinds[6, row[7] - 1] - kinds[12, row[13] - 1]
+    for pos in range(7, 12):
+        values = zip(features, plain.unpack(model.suite, row[pos + 1]), strict=False)
+        expected -= (sum(field[pos, value] for field, value in values) / 3 + kinds[pos, -1]) / 5
+    torch.testing.assert_close(model(batch[0], "loss"), expected)
 
 
 @pytest.mark.parametrize(
@@ -70,5 +74,5 @@ def test_the_items_are_the_same_and_the_loss_has_no_term_for_a_label(make_model)
     ],
 )
 def test_what_needs_labels_is_refused(make_model, mistake):
-    with pytest.raises(InputError, match="labels"):
+    with pytest.raises(InputError, match=r"no labels|[Ww]ithout labels"):
         mistake(make_model(encoding="none"))

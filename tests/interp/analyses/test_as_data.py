@@ -149,7 +149,7 @@ def test_a_damaged_file_is_refused(foreign, tmp_path):
     others = [b"", whole[:-1], b"\x80\x04pickle", safetensors.numpy.save({"a": np.ones(2)})]
     for content in (*flipped, *edited, *others):
         path.write_bytes(content)
-        with pytest.raises(InputError, match="damaged"):
+        with pytest.raises(InputError, match="is damaged"):
             Activations.load(path)
 
 

@@ -14,6 +14,7 @@ def test_an_ablations_effect_is_the_drop_from_the_baseline(trained):
     line = effects.loc["label_accuracy"]
     assert line["effect"] == "drop"
     assert [line["baseline"], line["mean"]] == pytest.approx([intact, intact - ablated])
+    assert 0 < ablated < intact - 0.1
 
 
 def test_pairs_are_scored_where_their_answers_differ(model, batch, small_chunks):

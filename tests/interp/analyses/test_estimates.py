@@ -125,6 +125,7 @@ def test_it_does_so_under_other_conditions(make_model, other_suite, condition):
         exact = rises(model, pairs, sites)
         estimate = rises(model, pairs, sites, method="integrated", steps=8)
     pd.testing.assert_frame_equal(estimate, exact, atol=0.05 * exact.abs().max(axis=None))
+    assert exact.abs().max(axis=None) > 1e-2
 
 
 def test_chunks_change_nothing(model, request):
@@ -163,6 +164,7 @@ def test_a_senders_paths_to_everything_add_up_to_its_node(model, options):
     paths = rises(model, pairs, ["embed", "L0H0"], to=everything, **options)
     nodes = rises(model, pairs, ["blocks.0.hook_resid_pre", "L0H0"], **options)
     assert paths.to_numpy() == pytest.approx(nodes.to_numpy(), abs=1e-4)
+    assert nodes.abs().max(axis=1).min() > 1e-2
 
 
 def test_an_estimate_never_passes_for_an_exact_effect(model):
@@ -204,5 +206,5 @@ def test_mistakes_are_named(model):
         with pytest.raises(InputError, match=message):
             interp.patching_effects(model, pairs, **options)
     model.add_hook("blocks.1.hook_resid_pre", lambda stream, hook: stream.detach())
-    with pytest.raises(InputError, match="gradient"):
+    with pytest.raises(InputError, match="No finite gradient reaches L0H0"):
         interp.patching_effects(model, pairs, method="gradient")

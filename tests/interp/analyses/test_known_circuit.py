@@ -24,6 +24,7 @@ def found(effects, metric, above):
         .groupby("component")["mean"]
         .agg(lambda means: means.abs().max())
     )
+    assert len(sizes) > 1 and sizes.notna().all(), sizes
     assert (sizes[sizes <= above] < above / 10).all(), sizes
     return set(sizes.index[sizes > above])
 
@@ -54,7 +55,7 @@ def test_head_scores(model, batch):
 def test_ablation(model, batch, method, mode):
     effects = interp.ablation_effects(model, batch, mode=mode, method=method)
     assert found(effects, "label_accuracy", above=0.1) == CIRCUIT
-    assert (effects.query("metric == 'exact'")["baseline"] == 1).all()
+    assert set(effects.query("metric == 'exact'")["baseline"]) == {1}
 
 
 def test_attention_masks(model, batch):
@@ -78,7 +79,7 @@ def test_patching_the_task(model, batch):
 def test_patching_a_feature_finds_only_the_head_that_copies(model, batch):
     effects = interp.patching_effects(model, model.suite.pairs(batch, "color"))
     assert found(effects, "log_prob_diff", above=1) == {"L1H1"}
-    assert (effects.query("component == 'L1H1' and metric == 'source_accuracy'")["mean"] == 1).all()
+    assert set(effects.query("component == 'L1H1' and metric == 'source_accuracy'")["mean"]) == {1}
 
 
 @pytest.mark.parametrize(
@@ -106,5 +107,5 @@ def test_attribution(model, batch):
 def test_the_logit_lens_has_the_answer_only_after_the_last_attention(model, batch):
     lens = interp.logit_lens(model, batch).query("metric == 'accuracy'")
     is_after = lens["site"].str.startswith("blocks.1")
-    assert (lens["mean"][is_after] == 1).all()
-    assert (lens["mean"][~is_after] < 0.4).all()
+    assert set(lens["mean"][is_after]) == {1}
+    assert lens["mean"][~is_after].max(skipna=False) < 0.4

@@ -95,6 +95,11 @@ def test_a_random_estimator_takes_the_seed(acts):
 
     assert accuracy(0) == accuracy(0) != accuracy(1)
 
+    # The seed also moves the split, which alone would change the accuracy.
+    options = {"estimator": RandomForestClassifier(1), "baselines": ()}
+    forests = [interp.fit_probe(acts, "color", seed=seed, **options).estimator for seed in (0, 1)]
+    assert [forest.random_state for forest in forests] == [0, 1]
+
 
 def test_a_sweep_is_its_single_probes(model, acts):
     sweep = interp.sweep_probes(

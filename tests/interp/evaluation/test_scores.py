@@ -39,11 +39,12 @@ def test_a_poor_models_scores_match_in_small_chunks(make_model, small_chunks, mo
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("raw", [False, True])
 def test_a_users_hook_sees_whole_batches_in_order(model, batch, small_chunks, mode, raw):
-    row, pos, shapes = 7, int(batch.lengths[7]) + 3, set()
+    row = int(batch.lengths.argmax()) + 1
+    pos, shapes = int(batch.lengths[row]) + 3, set()
 
     def edit(activation, row):
         shapes.add(activation.shape[:2])
-        activation[row, pos : pos + 1] *= -1
+        activation[row, pos:] *= -1
 
     intact = interp.evaluate(model, batch, mode)
     with model.hooks([("hook_embed", lambda activation, hook: edit(activation, 0))]):
@@ -57,6 +58,7 @@ def test_a_users_hook_sees_whole_batches_in_order(model, batch, small_chunks, mo
 
     assert shapes == {batch.tokens.shape}
     assert scores.loc[row, list(expected)].to_dict() == pytest.approx(expected)
+    assert expected["item_accuracy"] != pytest.approx(intact["item_accuracy"][row])
     assert (scores.pop("intervention")[0], intact.pop("intervention")[0]) == (
         "your own hooks",
         "none",

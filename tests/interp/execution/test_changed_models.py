@@ -55,6 +55,7 @@ def test_a_patch_to_a_class_is_honoured(model, batch, monkeypatch):
 def test_a_patch_that_no_module_shows_is_caught_by_comparison(model, batch, monkeypatch):
     monkeypatch.setattr(attention, "_softmax_or_zeros", torch.sigmoid)
     assert model.changes() == []
+    assert choose_route(model, "score") is Route.CHUNKED
     assert_scored_as_forward(model, batch)
 
 
@@ -148,6 +149,7 @@ def test_patching_follows_the_rows_of_a_changed_model(model, batch):
     pairs = model.suite.pairs(batch, "task")
     with interp.patch(model, pairs, "L0H0"):
         rows = [plain.real(row) for row in model.generate(pairs.base)]
+    assert rows != [plain.real(row) for row in model.generate(pairs.base)]
     for index, row in enumerate(rows):
         alone = interp.Pairs(pairs.base[index], pairs.source[index], "task")
         with interp.patch(model, alone, "L0H0"):

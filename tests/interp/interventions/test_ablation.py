@@ -96,6 +96,7 @@ def test_reset_hooks_does_not_end_an_intervention(model, batch):
         before = model(batch)
         model.reset_hooks(including_permanent=True)
         assert torch.equal(model(batch), before)
+    assert not torch.allclose(model(batch), before, atol=1e-2)
 
 
 def test_an_error_leaves_nothing_attached(model):

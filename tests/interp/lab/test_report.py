@@ -163,5 +163,6 @@ def test_a_worker_that_keeps_memory_is_not_restarted(tmp_path, recwarn):
         return interp.experiment(hoard)
 
     interp.write_report([hoarder(name) for name in "abcdef"], None, tmp_path, processes=2)
-    assert len({path.read_text().split()[1] for path in tmp_path.rglob("*.csv")}) <= 2
+    pids = [int(path.read_text().split()[1]) for path in tmp_path.rglob("*.csv")]
+    assert len(pids) == 6 and len(set(pids) - {os.getpid()}) in (1, 2)
     assert not [warning for warning in recwarn if "worker stopped" in str(warning.message)]

@@ -59,6 +59,7 @@ def test_at_no_moment_does_a_page_link_to_another_reports_tables(tmp_path, monke
     monkeypatch.setattr(os, "fsync", lambda _: moments.append(contents(tmp_path)))
     interp.write_report([first, second], None, tmp_path, seed=2, on_start=check_still_whole)
     assert len(moments) > 3
+    assert "Samples have seed 2." in contents(tmp_path)["index.html"]
     for files in [*moments, contents(tmp_path)]:
         seeds = {files[f"{name}/{name}.csv"].split()[1] for name in ("first", "second")}
         if "index.html" in files:

@@ -196,5 +196,5 @@ def test_faithfulness_of_no_edges_is_zero_unless_a_label_differs(model):
 
 @pytest.mark.parametrize("model", ["fourier", "rope"], indirect=True)
 def test_the_svd_interpreter_does_not_run_with_a_learned_projection_either(model):
-    with pytest.raises((KeyError, AssertionError)):
+    with pytest.raises((KeyError, AssertionError), match=r"W_U|Vectors shape"):
         SVDInterpreter(model).get_singular_vectors("OV", 1, head_index=0)

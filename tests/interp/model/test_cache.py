@@ -37,6 +37,7 @@ def test_stacks_sum_to_the_stream(cache, layer, mlp_input, stream, pos_slice):
         cache.get_full_resid_decomposition(expand_neurons=False, apply_ln=True, **options),
     ):
         assert len(stack) == len(labels) == len(set(labels))
+        assert "edits" not in labels  # that row would make up for any wrong part
         close(stack.sum(0), cache[stream][:, at])
     close(cache.accumulated_resid(**options)[0][-1], cache[stream][:, at])
 
@@ -100,10 +101,14 @@ def test_uneven_heads_do_not_stack(model, batch):
         model.run_with_cache(batch)[1].stack_activation("pattern")
 
 
-def test_inherited_accessors(model, cache):
+def test_inherited_accessors(model, batch, cache):
     close(cache.stack_activation("resid_mid"), torch.stack([cache["resid_mid", i] for i in (0, 1)]))
     assert list(cache.keys()) == model.select_hooks(None)
-    assert all(value is cache[name] for name, value in cache.items())
+    seen = {}
+    with model.hooks([(lambda name: True, lambda x, hook: seen.update({hook.name: x.detach()}))]):
+        model(batch.tokens)
+    close(dict(cache.items()), seen)
+    close(list(cache.values()), [seen[name] for name in cache])
     with torch.enable_grad():
         cache.toggle_autodiff(False)
         assert not torch.is_grad_enabled()

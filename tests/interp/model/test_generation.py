@@ -17,6 +17,7 @@ def test_generate_matches_a_plain_loop(make_model, small_chunks, cached, length_
     batch = model.suite.sample(3, (1, 8), seed=0)
     generated = model.generate(batch.prompts, use_past_kv_cache=cached)
     assert generated.shape == batch.tokens.shape
+    assert set((generated == model.suite.vocab.eos).sum(1).tolist()) == {1, 2}
     for own, row in zip(map(plain.real, generated), map(plain.real, batch.tokens), strict=True):
         assert own == row[: len(row) // 2] + plain.decode(model, row, "free")[0]
 

@@ -61,7 +61,7 @@ def test_the_usual_formulas_hold_with_the_zero_biases(make_model, batch):
     out = torch.einsum("bphd,hdm->bpm", cache["z", 1], model.W_O[1]) + model.blocks[1].attn.b_O
     assert_close([q, out], [cache["q", 1], cache["attn_out", 1]])
     assert model.b_K.shape == model.b_V.shape == (2, 2, 12)
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="single memory location"):
         model.blocks[0].attn.b_O.add_(1)
 
 

@@ -38,6 +38,7 @@ def test_head_patching_agrees_with_ours(model, pairs, tool, part):
         with interp.patch(model, pairs, name + part):
             expected[int(name[1]), int(name[3])] = metric(model(pairs.base)).item()
     close(theirs, expected)
+    assert (expected - metric(model(pairs.base))).abs().max() > 1e-2
     with pytest.raises(InputError, match="with_uniform_heads"):
         patch_heads(model, pairs.base.tokens, model.run_with_cache(pairs.source)[1], metric)
 
@@ -49,6 +50,7 @@ def test_patching_by_position_agrees_with_ours(model, pairs, kind):
     for layer in (0, 1):
         with interp.patch(model, pairs, f"blocks.{layer}.hook_{kind}", role="output"):
             close(theirs[layer, 4], metric(model(pairs.base)))
+    assert abs(theirs[1, 4] - metric(model(pairs.base))) > 1e-2
 
 
 def test_detect_head_runs_on_uniform_heads(model):
@@ -83,9 +85,10 @@ def test_node_attribution_is_the_first_order_effect_and_misses_labels(model, pai
         if node.layer == 1 and node.head is not None:
             theirs[node.head] += score
     close(theirs, step.grad)
+    assert step.grad.abs().max() > 1e-2
 
     relabelled = scores(model.suite.pairs(pairs.base, "label"))
-    assert not any(score for node, score in relabelled.items() if node.kind == "embed")
+    assert {score for node, score in relabelled.items() if node.kind == "embed"} == {0}
 
 
 @needs_4
@@ -117,5 +120,5 @@ def test_the_direct_path_of_3_9_is_not_the_true_one(model, pairs):
 
 
 def test_the_svd_interpreter_does_not_run(model):
-    with pytest.raises(KeyError):
+    with pytest.raises(KeyError, match="W_O"):
         SVDInterpreter(model).get_singular_vectors("OV", 1, head_index=0)

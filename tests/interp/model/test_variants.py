@@ -118,6 +118,7 @@ def test_a_heads_attribution_is_what_silencing_it_takes_away_with_scales_held(va
         silenced = centred_shape_logit(variant, batch)
     lost = centred_shape_logit(variant, batch) - silenced
     assert table.loc[(head, "shape"), "mean"] == pytest.approx(lost, abs=1e-4)
+    assert abs(lost) > 1e-3
 
 
 def test_the_lens_is_the_model_with_later_parts_zeroed(variant):
@@ -145,6 +146,7 @@ def test_stacks_sum_to_the_stream_and_to_a_tokens_logit(variant, rows):
         stack, labels = decompose(layer=1, return_labels=True)
         assert "edits" not in labels
         close(stack.sum(0), cache["resid_pre", 1])
+        assert "edits" not in decompose(return_labels=True)[1]
 
     token, bias = rows.tokens[0, 1], variant.b_U
     if variant.cfg.norm == "pre":

@@ -65,6 +65,15 @@ def test_a_user_adds_a_relation(model, batch):
         del RELATIONS["shares_next_color"]
     assert len(scores) == 6 * 5
     assert scores["uses_answer"].all()
+    shares = []
+    for row in map(plain.real, batch.tokens[batch.task == 0]):
+        half, colors = len(row) // 2, [plain.unpack(model.suite, token)[1] for token in row]
+        queries = range(half, len(row) - 2)
+        shares.append(
+            np.mean([colors[1 : half - 1].count(colors[q + 1]) / (q + 1) for q in queries])
+        )
+    uniform = scores.query("task == 'copy'")["uniform"]
+    assert uniform.tolist() == pytest.approx([np.mean(shares)] * 5, abs=1e-6)
 
 
 def test_a_built_in_relation_cannot_be_replaced():

@@ -76,6 +76,7 @@ def test_every_plot_fits_a_page_on_another_suite(make_model, other_suite, drawn,
     assert mpl.rcParams.copy() == settings
 
     width, height = figure.get_size_inches() * interp.views.style.DPI
+    assert len(drawn) > 2
     for text, size, box, _ in drawn:
         assert size >= 6 and "hook_" not in text, text
         assert box.x0 > -1 and box.x1 < width + 1 and box.y0 > -1 and box.y1 < height + 1, text

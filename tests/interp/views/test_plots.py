@@ -105,6 +105,10 @@ def test_group_similarity_is_bars_on_one_axis():
     assert list(ticks(second.xaxis)) == ["before layer 0", "after layer 0"]
     heights = {bars.get_label(): [bar.get_height() for bar in bars] for bars in second.containers}
     assert heights == {"any two items": [0.05, 0.07], "same shape": [0.06, 0.08]}
+    ends = np.array([lines.get_segments() for lines in second.collections])[..., 1]
+    np.testing.assert_allclose(
+        ends, [[(0.045, 0.07), (0.065, 0.09)], [(0.055, 0.08), (0.075, 0.1)]]
+    )
 
 
 def test_the_logit_lens_draws_the_chosen_metric():
@@ -162,6 +166,18 @@ def test_classes_and_numbers_are_drawn_on_their_own_axes():
     }
     first, second = interp.plot_cross_decoding(table.assign(train_task="y", train_target="a")).axes
     assert (cell(first, "y: a", "x: b"), cell(second, "y: a", "x: c")) == (0.8, -0.3)
+
+
+def test_a_sweep_of_probes_runs_along_its_sites_with_its_intervals():
+    sites = ["blocks.0.hook_resid_pre", SITE]
+    table = planted("accuracy", task=["x"], site=sites, target=["a", "b"])
+    _, second = interp.plot_probes(table).axes
+    (dots,), (intervals,) = second.lines, second.collections
+    scores = {round(x): y for x, y in dots.get_xydata()}
+    drawn = {name: scores[at] for name, at in ticks(second.xaxis).items()}
+    assert drawn == {"before layer 0": 0.02, "after layer 0": 0.04}
+    ends = np.array(intervals.get_segments())[..., 1]
+    np.testing.assert_allclose(ends, [(0.015, 0.04), (0.035, 0.06)])
 
 
 def partition(factors, scale=1):
