@@ -38,12 +38,12 @@ def project_out(
     Raises:
         InputError: If the columns are not orthonormal, or have another width than a site.
     """
-    found, roles = find_sites(model, sites), chosen_roles(model.suite, role)
+    edited_sites, roles = find_sites(model, sites), chosen_roles(model.suite, role)
     part, point = Subspace(subspace), torch.as_tensor(centre)
     if point.shape not in ((), (part.width,)):
         raise InputError(f"The centre needs {part.width} values, not shape {tuple(point.shape)}.")
-    where = describe((site.name for site in found), roles)
-    edits = replacing(found, roles, part.within(lambda *_: point))
+    where = describe((site.name for site in edited_sites), roles)
+    edits = replacing(edited_sites, roles, part.within(lambda *_: point))
     return editing(model, edits, lambda: f"project {part.name(point)} out of {where}")
 
 
@@ -57,7 +57,7 @@ class Subspace:
         self.width = len(self._at_first)
 
     @property
-    def basis(self) -> Float[Tensor, "unit rank"]:
+    def basis(self) -> Float[Tensor, "width rank"]:
         return _orthonormal(self._given) if self._is_learned else self._at_first
 
     def name(self, *others: Tensor) -> str:
@@ -69,7 +69,7 @@ class Subspace:
         def mixed(hook: str, activation: Tensor, forward_pass: Pass) -> Tensor:
             if is_attention_map(hook) or activation.shape[-1] != self.width:
                 raise InputError(
-                    f"This subspace is for {self.width} units, which {hook} does not have."
+                    f"This subspace is for {self.width} dimensions, which {hook} does not have."
                 )
             change = values(hook, activation, forward_pass).to(activation) - activation
             basis = self.basis.to(activation.dtype).to(activation.device)
@@ -78,16 +78,17 @@ class Subspace:
         return mixed
 
 
-def _orthonormal(subspace: Tensor) -> Float[Tensor, "unit rank"]:
+def _orthonormal(subspace: Tensor) -> Float[Tensor, "width rank"]:
     basis = subspace.cpu().double()  # in that order, because not every device has float64
     if basis.ndim == 1:
         basis = basis[:, None] / basis.norm()
     rounding = torch.finfo(subspace.dtype).eps if subspace.is_floating_point() else 0.0
-    if basis.ndim != 2 or not torch.allclose(
+    is_orthonormal = basis.ndim == 2 and torch.allclose(
         basis.T @ basis, torch.eye(basis.shape[1]).double(), atol=max(1e-4, rounding)
-    ):
+    )
+    if not is_orthonormal:
         raise InputError(
-            "A subspace is one direction, or a [units, rank] matrix with orthonormal columns, as "
+            "A subspace is one direction, or a [width, rank] matrix with orthonormal columns, as "
             "from feature_subspace or scipy.linalg.orth. To learn one, pass torch.linalg.qr(W).Q."
         )
     return basis

@@ -80,7 +80,10 @@ def test_a_subspace_patch_is_transformer_lens_interchange(model, embedded):
 def test_mistakes_are_named(model, batch):
     with pytest.raises(InputError, match="orthonormal"):
         interp.project_out(model, SITE, np.ones((24, 2)))
-    with interp.project_out(model, "L1H0", np.eye(24)), pytest.raises(InputError, match="24 units"):
+    with (
+        interp.project_out(model, "L1H0", np.eye(24)),
+        pytest.raises(InputError, match="24 dimensions"),
+    ):
         model(batch)
 
 
