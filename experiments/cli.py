@@ -73,9 +73,8 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a model into a run folder, and print its test scores."""
-    import pandas as pd
-
     import training
+    from experiments import commands
     from experiments.options import parse_spacing
     from interp import InputError
     from interp.files import as_path
@@ -100,15 +99,8 @@ def train(
     )
 
     record = read_record(out)
-    lines = [
-        {"lengths": "{}-{}".format(*split["lengths"]) + " held out" * (name == "held_out")}
-        | {"mode": mode, **split[mode]["all"]}
-        for name, split in record["metrics"].items()
-        for mode in split
-        if mode != "lengths"
-    ]
     summary = {"folder": str(out), "seconds": record["seconds"], "metrics": record["metrics"]}
-    table = _text(pd.DataFrame(lines).dropna(axis=1, how="all"), missing="")
+    table = _text(commands.recorded_scores(record["metrics"]), missing="")
     print(json.dumps(summary) if as_json else f"{table}\nThe model is in {out}")
 
 
@@ -211,9 +203,8 @@ def predict(
         print(_json(answers))
         return
     for name, lines in answers.fillna("").groupby("task", sort=False):
-        marked = lines[["model", "true"]].assign(
-            **{"": lines["right"].map({True: "", False: "wrong"})}
-        )
+        marks = lines["right"].map({True: "", False: "wrong"})
+        marked = lines[["model", "true"]].assign(**{"": marks})
         print(f"{name}: {'right' if lines['right'].all() else 'wrong'}\n{_text(marked)}\n")
 
 
@@ -247,8 +238,8 @@ def run(
     from experiments.report import run_with_progress
 
     folder = out or Path("reports", f"{file.stem}-{Path(model).resolve().name}")
-    found = interp.find_experiments(file)
-    print(run_with_progress(found, only or [], model, runs, folder, seed, device))
+    experiments = interp.find_experiments(file)
+    print(run_with_progress(experiments, only or [], model, runs, folder, seed, device))
 
 
 @app.command(**_example("report --only head_ablation --out reports/ablation"))
@@ -271,12 +262,18 @@ def report(
     """Test the paper's claims, and write them with their figures as one offline page."""
     from experiments.report import built_in, run_with_progress
 
-    name = Path(model).resolve().name if model else "other" if runs or only else "main"
+    if model:
+        name = Path(model).resolve().name
+    elif runs or only:
+        name = "other"
+    else:
+        name = "main"
     out = out or Path("reports", name)
-    found = built_in(model, runs)
-    print(
-        run_with_progress(found, only or [], model, runs, out, seed, processes=processes, full=full)
+    experiments = built_in(model, runs)
+    summary = run_with_progress(
+        experiments, only or [], model, runs, out, seed, processes=processes, full=full
     )
+    print(summary)
 
 
 def main() -> None:

@@ -3,8 +3,10 @@
 import itertools
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import pandas as pd
+from torch import Tensor
 
 import interp
 import training
@@ -32,9 +34,8 @@ def evaluate(
     """Means by `by`. By task, the task "all" comes first."""
     check_choice("grouping", by, ["task", "length", "step"])
     model = interp.load(name, device)
-    low, high = model.suite.length_range(
-        parse_range("--length", length) if length else _scored_lengths(name, split)
-    )
+    lengths = parse_range("--length", length) if length else _scored_lengths(name, split)
+    low, high = model.suite.length_range(lengths)
     batch = model.suite.sample(
         sequences, (low, high), seed=seed, task=tasks, even_lengths=True, split=split
     )
@@ -59,12 +60,28 @@ def predict(name: str, sequence: str, tasks: Sequence[str] | None) -> pd.DataFra
         raise InputError("Name the task once: before a colon, or with --task.")
     has_task = ":" in sequence and not tasks
     batch = parse_prompt(suite, sequence) if has_task else suite.parse(sequence, task=tasks)
-    start, lines = suite.prompt_size(batch.lengths[0]), []
-    for task, *rows in zip(batch.rows["task"], model.generate(batch), batch.tokens, strict=True):
-        answers = (token_names(suite, row[row != PAD][start:]) for row in rows)
-        for own, true in itertools.zip_longest(*answers):
-            lines.append({"task": task, "model": own, "true": true, "right": own == true})
+    prompt_size = suite.prompt_size(batch.lengths[0])
+
+    def answer(row: Tensor) -> list[str]:
+        return token_names(suite, row[row != PAD][prompt_size:])
+
+    lines = []
+    rows = zip(batch.rows["task"], model.generate(batch), batch.tokens, strict=True)
+    for task, generated_row, true_row in rows:
+        for given, true in itertools.zip_longest(answer(generated_row), answer(true_row)):
+            lines.append({"task": task, "model": given, "true": true, "right": given == true})
     return pd.DataFrame(lines)
+
+
+def recorded_scores(metrics: dict[str, Any]) -> pd.DataFrame:
+    """A record's means over all tasks: a line per split and mode, with the scores that apply."""
+    lines = []
+    for split, scores in metrics.items():
+        low, high = scores["lengths"]
+        lengths = f"{low}-{high} held out" if split == "held_out" else f"{low}-{high}"
+        modes = [key for key in scores if key != "lengths"]
+        lines += [{"lengths": lengths, "mode": mode, **scores[mode]["all"]} for mode in modes]
+    return pd.DataFrame(lines).dropna(axis=1, how="all")
 
 
 def presets() -> pd.DataFrame:

@@ -83,14 +83,11 @@ def train(
     config = resolve_config(config, recipe, seed, steps, folder if resume else None, start_from)
     model_was_given = model is not None
     if model is None:
-        model = _new_model(config, is_under_way=bool(resume and folder and holds_weights(folder)))
+        is_under_way = bool(resume and folder and holds_weights(folder))
+        model = _new_model(config, is_under_way)
     else:
         _check_given_model(config, model)
-    if not any(weight.requires_grad for weight in model.parameters()):
-        raise InputError(
-            "Every weight of this model is frozen, so there is nothing to train. "
-            "Call requires_grad_(True) on the parts that should learn."
-        )
+    _check_can_learn(model)
     if folder:
         check_storable(model)
     conditions = current_conditions(
@@ -140,15 +137,19 @@ def resolve_config(
     resumed: Path | None = None,
     start_from: StartSource | None = None,
 ) -> Config:
-    is_preset = not (isinstance(config, Config) or is_file_name(config) or (resumed and not config))
+    is_stored = bool(resumed and not config)
+    is_preset = not (isinstance(config, Config) or is_file_name(config) or is_stored)
     config = _base_config(config, resumed, start_from)
     # Naming the recipe that it already has keeps the configuration's changes to that recipe.
     if recipe not in (None, config.recipe.name):
         if isinstance(recipe, str) and not is_preset:
             _check_nothing_is_lost(config, recipe)
         config = config.replace(recipe=recipe)
-    config = config if seed is None else config.replace(seed=seed)
-    return config if steps is None else config.replace(recipe=config.recipe.replace(steps=steps))
+    if seed is not None:
+        config = config.replace(seed=seed)
+    if steps is not None:
+        config = config.replace(recipe=config.recipe.replace(steps=steps))
+    return config
 
 
 def _base_config(
@@ -173,9 +174,9 @@ def _base_config(
 
 
 def _check_nothing_is_lost(config: Config, replacement: str) -> None:
-    own = config.recipe
-    base = dict(named_recipe(own.name, config.suite)) if own.name in RECIPES else {}
-    if changed := [key for key, value in own if (key, value) not in base.items()]:
+    recipe = config.recipe
+    base = dict(named_recipe(recipe.name, config.suite)) if recipe.name in RECIPES else {}
+    if changed := [key for key, value in recipe if (key, value) not in base.items()]:
         raise InputError(
             f"Recipe {replacement!r} would discard this configuration's own {', '.join(changed)}. "
             f'Set name = "{replacement}" in its recipe instead.'
@@ -210,6 +211,14 @@ def _check_given_model(config: Config, given: interp.Transformer) -> None:
         )
 
 
+def _check_can_learn(model: interp.Transformer) -> None:
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise InputError(
+            "Every weight of this model is frozen, so there is nothing to train. "
+            "Call requires_grad_(True) on the parts that should learn."
+        )
+
+
 @contextmanager
 def _threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
@@ -223,6 +232,7 @@ def _threads(count: int) -> Iterator[None]:
 @contextmanager
 def _progress_bar(config: Config, shown: bool) -> Iterator[Callable[[int, float], None]]:
     console, steps = Console(stderr=True), config.recipe.steps
+    steps_per_line = math.ceil(steps / 10)  # where there is no terminal to redraw the bar in
     columns = (
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
@@ -237,7 +247,7 @@ def _progress_bar(config: Config, shown: bool) -> Iterator[Callable[[int, float]
             if not bar.tasks[0].started:  # so that resumed steps do not count toward the speed
                 bar.reset(task, completed=step, loss=loss)
             bar.update(task, completed=step, loss=loss)
-            if shown and not console.is_terminal and step < steps and step % -(-steps // 10) == 0:
+            if shown and not console.is_terminal and step < steps and step % steps_per_line == 0:
                 console.print(bar.make_tasks_table(bar.tasks))
 
         yield report

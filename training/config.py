@@ -135,8 +135,8 @@ class Config(Settings):
             tokens = (rows + len(suite.tasks)) * size  # rounded up to every task
             limits.check_size(f"The tokens of {key}", tokens, limits.BATCH_TOKENS, "Lower it.")
         n_datasets = len(set(suite.held_out_items.groups(suite.task_indices(None))))
-        items, remedy = (recipe.dataset_size or 0) * n_datasets * longest, "Lower dataset_size."
-        limits.check_size("The dataset's items", items, limits.STORED_VALUES, remedy)
+        items = (recipe.dataset_size or 0) * n_datasets * longest
+        limits.check_size("The dataset's items", items, limits.STORED_VALUES, "Lower dataset_size.")
         if recipe.crowded_fraction or suite.held_out:
             weights, remedy = recipe.batch_size * suite.vocab.n_items, "Lower batch_size."
             limits.check_size("A batch's weights of items", weights, limits.STORED_VALUES, remedy)
@@ -262,7 +262,8 @@ class ConfigFile:
     def base(self, start_from: StartSource | None = None) -> Config:
         """The configuration apart from its grid. `start_from` replaces the file's own."""
         fields: dict[str, Any] = {"name": self.path.stem} | self._fields
-        fields |= {} if start_from is None else {"start_from": start_from}
+        if start_from is not None:
+            fields["start_from"] = start_from
         try:
             config = _changed_preset(fields) if "preset" in fields else Config(**fields)
         except InputError as error:

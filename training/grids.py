@@ -55,8 +55,10 @@ def changed(config: Config, point: Point) -> Config:
     for table, kind in TABLES.items():
         # length_scaling is in two tables, and is off only if it is off in both.
         fields = {key: value for key, value in point.items() if key in kind.model_fields}
-        if fields:
-            changes |= {table: getattr(config, table).replace(**fields)} if table else fields
+        if not table:
+            changes |= fields
+        elif fields:
+            changes[table] = getattr(config, table).replace(**fields)
     return config.replace(**changes)
 
 

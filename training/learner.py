@@ -61,7 +61,7 @@ class Learner:
 
     def state(self) -> dict[str, Tensor]:
         """Weights as "model/NAME", and optimizer state as "optimizer/NAME/KEY"."""
-        state = {f"model/{name}": each for name, each in self.model.state_dict().items()}
+        state = {f"model/{name}": weight for name, weight in self.model.state_dict().items()}
         for optimizer in self.optimizers:
             state |= {f"optimizer/{key}": value for key, value in optimizer.state().items()}
         return state

@@ -73,20 +73,20 @@ class Run:
             self._check_same_loss(batches)
         if self.folder:
             write_run(self.folder, self.model, self.details, weights=False)
-        saved_at, first = -CHECKPOINT_SECONDS, progress.step
-        started, pause_at = time.perf_counter() - progress.seconds, progress.seconds + pause_after
+        first_step = progress.step
+        started = time.perf_counter() - progress.seconds
+        # Both count seconds of training, as `progress.seconds` does.
+        saved_at = -CHECKPOINT_SECONDS
+        pause_at = progress.seconds + pause_after
 
-        for progress.step in range(first, self.config.recipe.steps):
-            loss = self.learner.backward(batches(progress.step))
-            if math.isnan(loss):
-                raise self._diverged()
+        for progress.step in range(first_step, self.config.recipe.steps):
+            loss = self._backward(batches)
             self._measure()
             # Saved only now, when these weights are known to give a finite loss.
             progress.seconds, progress.loss = time.perf_counter() - started, loss
-            pauses = progress.seconds >= pause_at and progress.step > first
+            pauses = progress.seconds >= pause_at and progress.step > first_step
             if self.folder and (pauses or progress.seconds - saved_at >= CHECKPOINT_SECONDS):
-                best = {f"best/{name}": each for name, each in self.best.items()}
-                files.write_checkpoint(self.folder, self.id, self.learner.state() | best, progress)
+                self._write_checkpoint(self.folder)
                 saved_at = progress.seconds
             if pauses:
                 raise Paused(f"Paused at step {progress.step}. Resume the run in {self.folder}.")
@@ -94,8 +94,7 @@ class Run:
             report(progress.step + 1, loss)
 
         progress.step = self.config.recipe.steps
-        if math.isnan(self.learner.backward(batches(progress.step))):
-            raise self._diverged()
+        self._backward(batches)  # only to see that the last update left the loss finite
         self._measure()
         progress.seconds = time.perf_counter() - started
         self.model.zero_grad()
@@ -126,6 +125,17 @@ class Run:
         record = self.details | self.outcome | {"metrics": metrics}
         write_run(self.folder, self.model, record)
         (self.folder / files.CHECKPOINT).unlink(missing_ok=True)
+
+    def _backward(self, batches: Batches) -> float:
+        """The loss at this step, which leaves its gradients on the weights."""
+        loss = self.learner.backward(batches(self.progress.step))
+        if math.isnan(loss):
+            raise self._diverged()
+        return loss
+
+    def _write_checkpoint(self, folder: Path) -> None:
+        best = {f"best/{name}": weight for name, weight in self.best.items()}
+        files.write_checkpoint(folder, self.id, self.learner.state() | best, self.progress)
 
     def _write_trained(self) -> None:
         if self.folder is None:
@@ -161,8 +171,10 @@ class Run:
         recipe, progress, step = self.config.recipe, self.progress, self.progress.step
         if is_snapshot_due(self.conditions["snapshot_every"], step, recipe.steps):
             self._snapshot(step)
-        is_due = step % -(-recipe.steps // recipe.evaluations) == 0 or step == recipe.steps
-        if not is_due or (progress.curves and progress.curves[-1]["step"] == step):
+        steps_per_point = math.ceil(recipe.steps / recipe.evaluations)
+        is_due = step % steps_per_point == 0 or step == recipe.steps
+        is_measured = bool(progress.curves) and progress.curves[-1]["step"] == step
+        if not is_due or is_measured:
             return
         points = measures.curve_points(self.model, self.validation, step)
         progress.curves += points
@@ -171,7 +183,7 @@ class Run:
         score = measures.selection_score(points, self.model.architecture.has_labels)
         if recipe.keep == "best" and score > progress.best_score:
             progress.best_step, progress.best_score = step, score
-            self.best = {name: each.clone() for name, each in self.model.state_dict().items()}
+            self.best = {name: weight.clone() for name, weight in self.model.state_dict().items()}
 
     def _snapshot(self, step: int) -> Path:
         assert self.folder is not None

@@ -1,5 +1,6 @@
 """Learning curves on a validation sample, and final scores on a separate test sample."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -128,5 +129,6 @@ def _means(totals: pd.DataFrame) -> pd.DataFrame:
 
 
 def _sample(suite: Suite, split: str, rows: int, lengths: tuple[int, int], purpose: str) -> Batch:
-    n, drawn = -(-rows // len(suite.tasks)), "held_out" if split == "held_out" else "seen"
+    n = math.ceil(rows / len(suite.tasks))
+    drawn = "held_out" if split == "held_out" else "seen"
     return suite.sample(n, lengths, even_lengths=True, purpose=purpose, split=drawn)

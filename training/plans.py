@@ -101,8 +101,10 @@ def _at_point(
     config = resolve_config(source, recipe, steps=overrides.get("steps"), start_from=start)
     changes = {key: value for key, value in point.items() if key not in ("recipe", "start_from")}
     if "start_from" in point:
-        config = config.replace(name=source) if isinstance(source, str) else config
-        changes |= {"start_from": None} if point["start_from"] is None else {}
+        if isinstance(source, str):
+            config = config.replace(name=source)
+        if point["start_from"] is None:
+            changes["start_from"] = None
     config = grids.changed(config, changes)
     if config.start_from and config.start_from.model and config.start_from.model.frozen:
         raise InputError("A sweep trains every weight. Unfreeze start_from, or use training.train.")

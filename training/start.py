@@ -76,7 +76,9 @@ def with_inherited(fields: dict[str, Any], start: StartingModel) -> dict[str, An
         suite = inherited | suite
         known = {task.name: task for task in start.suite.tasks}
         tasks = suite["tasks"] if isinstance(suite["tasks"], list | tuple) else [suite["tasks"]]
-        suite["tasks"] = [known.get(t, t) if isinstance(t, str) else t for t in tasks]
+        suite["tasks"] = [
+            known.get(task, task) if isinstance(task, str) else task for task in tasks
+        ]
         if len(tasks) > 1 and "task_tokens" not in fields.get("suite", {}):
             suite["task_tokens"] = True
     if isinstance(architecture, dict):
@@ -105,7 +107,8 @@ def check_fits(start: StartingModel, suite: Suite, architecture: Architecture) -
                 f"Task {task.name!r} has the keys {known[task.name].keys} in start_from, and "
                 f"{task.keys} here. Tasks are matched by name, so give the new one another."
             )
-    check_rules(start.suite, {n: rule for n, rule in start.rules.items() if n in suite.task_names})
+    kept_rules = {name: rule for name, rule in start.rules.items() if name in suite.task_names}
+    check_rules(start.suite, kept_rules)
 
 
 @torch.no_grad()

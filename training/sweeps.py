@@ -98,15 +98,8 @@ def sweep(
         line |= {"folder": str(folder), "status": "skipped", "error": ""}
         line |= {column_name(key): value for key, value in runs[name].settings.items()}
         try:
-            record = existing_run(folder, config, resume=(folder / RECORD).exists())
-            if record and (changes := training_changes(record, count_start=False)):
-                raise InputError(f"{folder} holds a run with {changes}. Move it elsewhere.")
-            if record and is_finished(record):
-                for table in (CURVES, SCORES):
-                    read_table(folder, table, record)  # fails if it is damaged
-                if (folder / WEIGHTS).exists():
-                    load(folder)  # fails if they are damaged
-                elif keep_weights:
+            if _holds_finished_run(folder, config):
+                if keep_weights and not (folder / WEIGHTS).exists():
                     line["error"] = "It has no weights. For those, train it into another folder."
                 return line
             trainer(config, folder)
@@ -123,12 +116,29 @@ def sweep(
         try:
             pending = {threads.submit(settle, name, trainer): name for name in runs}
             for done in as_completed(pending):
-                line = lines[pending[done]] = done.result()
-                note = f"{len(lines)}/{len(runs)} {pending[done]} {line['status']} {line['error']}"
+                name = pending[done]
+                line = lines[name] = done.result()
+                note = f"{len(lines)}/{len(runs)} {name} {line['status']} {line['error']}"
                 console.print(note.strip(), highlight=False)
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
     return pd.DataFrame([lines[name] for name in runs])
+
+
+def _holds_finished_run(folder: Path, config: Config) -> bool:
+    """Refuses a folder that holds another run, or a finished one whose files are damaged."""
+    record = existing_run(folder, config, resume=(folder / RECORD).exists())
+    if record is None:
+        return False
+    if changes := training_changes(record, count_start=False):
+        raise InputError(f"{folder} holds a run with {changes}. Move it elsewhere.")
+    if not is_finished(record):
+        return False
+    for table in (CURVES, SCORES):
+        read_table(folder, table, record)
+    if (folder / WEIGHTS).exists():
+        load(folder)
+    return True
 
 
 @contextmanager

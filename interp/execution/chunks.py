@@ -31,7 +31,9 @@ def chunks(
         # The longest go first, so that later chunks fit in memory that has already been allocated.
         end = len(order)
         while end > 0:
-            start = max(0, end - max(1, tokens // int(sizes[order[end - 1]])))
+            longest = int(sizes[order[end - 1]])
+            n_rows = max(1, tokens // longest)
+            start = max(0, end - n_rows)
             yield order[start:end]
             end = start
 

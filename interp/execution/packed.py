@@ -7,13 +7,15 @@
 """
 
 import itertools
+from typing import NamedTuple
 
 import einops
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from interp.network.attention import Attention
 from interp.network.embedding import FourierPosEmbed
 from interp.network.layers import Block
 from interp.network.loss import is_scored
@@ -21,11 +23,17 @@ from interp.network.network import Network
 from interp.network.positions import rotated
 from interp.tasks import PAD
 
-# Rows of one size: how many, and their queries and keys. The queries are the last of the keys.
-Group = tuple[int, int, int]
 _MANY_ROWS = 32
 # A bfloat16 product compiles a kernel for each new shape, so filler keeps the token counts few.
 _NARROW_MULTIPLE = 64
+
+
+class Group(NamedTuple):
+    """Neighbouring rows of one size. A row's queries are the last of its keys."""
+
+    n_rows: int
+    n_queries: int
+    n_keys: int
 
 
 def packed_logits(
@@ -40,29 +48,42 @@ def packed_stream(
     model: Network, tokens: Int[Tensor, "batch pos"]
 ) -> tuple[Float[Tensor, "scored_and_filler d_model"], int]:
     """What the unembedding reads, and how many of its rows come before the filler."""
-    vocab = model.suite.vocab
     is_read = tokens[:, 1:] != PAD
-    is_wanted = is_scored(vocab, tokens)
+    is_wanted = is_scored(model.suite.vocab, tokens)
+    ids = _with_filler(tokens[:, :-1][is_read])
+    positions = _with_filler(is_read.nonzero()[:, 1])
     wanted = is_wanted[is_read].nonzero()[:, 0]
-    multiple = _NARROW_MULTIPLE if torch.is_autocast_enabled(tokens.device.type) else 1
-    ids, positions, scored = (
-        F.pad(each, (0, -len(each) % multiple))
-        for each in (tokens[:, :-1][is_read], is_read.nonzero()[:, 1], wanted)
-    )
-    shapes = zip(is_wanted.sum(1).tolist(), is_read.sum(1).tolist(), strict=True)
-    last_groups = [(len(list(rows)), *shape) for shape, rows in itertools.groupby(shapes)]
-    groups = [(n_rows, n_keys, n_keys) for n_rows, _, n_keys in last_groups]
+    last_groups = _groups(is_wanted, is_read)
+    groups = [group._replace(n_queries=group.n_keys) for group in last_groups]
 
+    # While there is a basis, the residual stream is `stream @ basis`.
     basis: Tensor | None
-    source, basis = _embedding_factors(model, ids)
+    stream, basis = _embedding_factors(model, ids)
     if model.cfg.norm == "pre":
         # Under autocast the product is narrow, and the stream would stay so.
-        source, basis = (source @ basis).to(model.cfg.dtype), None
+        stream, basis = (stream @ basis).to(model.cfg.dtype), None
     for block in model.blocks:
-        queries, sizes = (scored, last_groups) if block is model.blocks[-1] else (None, groups)
-        resid = _add_attention(block, source, basis, positions, queries, sizes)
-        source, basis = block.after_attention(resid), None
-    return model.before_unembedding(source), len(wanted)
+        if block is model.blocks[-1]:
+            resid = _add_attention(
+                block, stream, basis, positions, last_groups, _with_filler(wanted)
+            )
+        else:
+            resid = _add_attention(block, stream, basis, positions, groups)
+        stream, basis = block.after_attention(resid), None
+    return model.before_unembedding(stream), len(wanted)
+
+
+def _with_filler(by_token: Int[Tensor, " token"]) -> Int[Tensor, " token_and_filler"]:
+    multiple = _NARROW_MULTIPLE if torch.is_autocast_enabled(by_token.device.type) else 1
+    return F.pad(by_token, (0, -len(by_token) % multiple))
+
+
+def _groups(is_query: Bool[Tensor, "batch pos"], is_key: Bool[Tensor, "batch pos"]) -> list[Group]:
+    row_shapes = zip(is_query.sum(1).tolist(), is_key.sum(1).tolist(), strict=True)
+    return [
+        Group(len(list(rows)), n_queries, n_keys)
+        for (n_queries, n_keys), rows in itertools.groupby(row_shapes)
+    ]
 
 
 def _embedding_factors(
@@ -87,38 +108,53 @@ def _add_attention(
     stream: Float[Tensor, "key width"],
     basis: Float[Tensor, "width d_model"] | None,
     positions: Int[Tensor, " key"],
-    queries: Int[Tensor, " query"] | None,
     groups: list[Group],
+    queries: Int[Tensor, " query"] | None = None,
 ) -> Float[Tensor, "query d_model"]:
     """`stream @ basis` plus attention's output, at the tokens that are `queries` or else at all."""
 
     def at_queries(by_token: Tensor) -> Tensor:
         return by_token if queries is None else by_token.index_select(0, queries)
 
-    attn, source, resid = block.attn, block.before_attention(stream), at_queries(stream)
-    x = resid if source is stream else at_queries(source)
+    attn = block.attn
+    key_input = block.before_attention(stream)
+    resid = at_queries(stream)
+    query_input = resid if key_input is stream else at_queries(key_input)
+    query_positions = at_queries(positions)
     W_Q, W_K, W_V = (W if basis is None else basis @ W for W in (attn.W_Q, attn.W_K, attn.W_V))
-    _, width, d_head = W_Q.shape
-    sharpness = attn.sharpness(at_queries(positions))
+
+    sharpness = attn.sharpness(query_positions)
     if isinstance(sharpness, float):
         W_Q = W_Q * sharpness
     else:
-        x = x * sharpness[:, None]
+        query_input = query_input * sharpness[:, None]
 
     # With so few dimensions, W_Q @ W_K.mT is no larger than its two factors.
+    _, width, d_head = W_Q.shape
     if width <= 2 * d_head and not (attn.rotary_dim or attn.slopes):
-        mixed = _attend(_project(x, W_Q @ W_K.mT), [source], groups)
+        mixed = _attend(_project(query_input, W_Q @ W_K.mT), [key_input], groups)
         z = (mixed.transpose(0, 1) @ W_V).transpose(0, 1)
     else:
-        q, k, v = _project(x, W_Q), _project(source, W_K), _project(source, W_V)
+        q, k, v = _project(query_input, W_Q), _project(key_input, W_K), _project(key_input, W_V)
         if attn.rotary_dim:
-            q = rotated(q, at_queries(positions), attn.rotary_dim)
+            q = rotated(q, query_positions, attn.rotary_dim)
             k = rotated(k, positions, attn.rotary_dim)
-        places = torch.arange(max(size for _, _, size in groups), device=q.device)[None]
-        z = _attend(q, [k, v], groups, attn.distance_bias(places, places) if attn.slopes else None)
+        z = _attend(q, [k, v], groups, _distance_bias(attn, groups))
 
-    out = z.flatten(1) @ attn.W_O.flatten(0, 1) if block.cfg.output_projection else z.flatten(1)
+    out = z.flatten(1)
+    if block.cfg.output_projection:
+        out = out @ attn.W_O.flatten(0, 1)
     return out + resid if basis is None else torch.addmm(out, resid, basis)
+
+
+def _distance_bias(
+    attn: Attention, groups: list[Group]
+) -> Float[Tensor, "1 head longest longest"] | None:
+    if not attn.slopes:
+        return None
+    longest = max(group.n_keys for group in groups)
+    positions = torch.arange(longest, device=attn.W_Q.device)[None]
+    return attn.distance_bias(positions, positions)
 
 
 def _project(
@@ -139,18 +175,27 @@ def _attend(
     In that case the heads are run as one, which has that many times the queries.
     Tokens after the last group are filler, and attend to nothing.
     """
-    shape = memories[0].shape[1:]
-    repeats, longest = queries[0].numel() // shape.numel(), max(size for _, _, size in groups)
+    key_shape = memories[0].shape[1:]
+    # The number of heads if they are run as one, and otherwise 1.
+    repeats = queries[0].numel() // key_shape.numel()
+    longest = max(group.n_keys for group in groups)
     future = queries.new_full((longest, longest), -torch.inf).triu(1).repeat_interleave(repeats, 0)
     if bias is not None:
         future = future + bias.to(future.dtype)
-    *own, filler = _split(queries, [n * size for n, size, _ in groups])
-    parts = [own, *(_split(each, [n * size for n, _, size in groups])[:-1] for each in memories)]
+
+    query_counts = [group.n_rows * group.n_queries for group in groups]
+    key_counts = [group.n_rows * group.n_keys for group in groups]
+    *queries_by_group, filler = _split(queries, query_counts)
+    memories_by_group = [_split(memory, key_counts)[:-1] for memory in memories]
+
     mixed = []
-    for (n, n_queries, n_keys), *packed in zip(groups, *parts, strict=True):
-        mask = future[..., repeats * (n_keys - n_queries) : repeats * n_keys, :n_keys]
-        mixed.append(_mix(mask, *(each.view(n, -1, *shape) for each in packed)).flatten())
-    mixed += [filler.flatten()] if len(filler) else []
+    for group, *parts in zip(groups, queries_by_group, *memories_by_group, strict=True):
+        first_query = group.n_keys - group.n_queries
+        mask = future[..., repeats * first_query : repeats * group.n_keys, : group.n_keys]
+        by_row = [part.view(group.n_rows, -1, *key_shape) for part in parts]
+        mixed.append(_mix(mask, *by_row).flatten())
+    if len(filler):
+        mixed.append(filler.flatten())
     return (torch.cat(mixed) if len(mixed) > 1 else mixed[0]).view(queries.shape)
 
 
@@ -168,10 +213,10 @@ def _mix(
     is_narrow = q.dtype == torch.bfloat16
     if is_narrow and len(q) < _MANY_ROWS:
         with torch.autocast(q.device.type, enabled=False):
-            return _mix(*(each.float() for each in (mask, q, *memories))).bfloat16()
+            return _mix(*(tensor.float() for tensor in (mask, q, *memories))).bfloat16()
     if len(memories) == 1:
         return torch.baddbmm(mask, q, memories[0].mT).softmax(-1).bmm(memories[0])
-    q, k, v = (each.transpose(1, 2) for each in (q, *memories))
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, *memories))
     if is_narrow:
         return ((q @ k.mT + mask).softmax(-1) @ v).transpose(1, 2)
     return F.scaled_dot_product_attention(q, k, v, mask, scale=1.0).transpose(1, 2)

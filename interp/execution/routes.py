@@ -59,9 +59,7 @@ def choose_route(model: Network, job: Job) -> Route:
     edits = [attached.edit for _, attached in attached_edits(model)]
     if job == "generate" or any(isinstance(edit, Undraftable) for edit in edits):
         return Route.STEPWISE
-    if job == "record" or edits:
-        return Route.CHUNKED
-    if changes:
+    if job == "record" or edits or changes:
         return Route.CHUNKED
     if not (model.cfg.output_projection or all(block.attn.concatenates for block in model.blocks)):
         return Route.CHUNKED

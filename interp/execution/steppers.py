@@ -48,15 +48,17 @@ class CachedStepper:
         self._memory = Memory((len(tokens), tokens.shape[1]))
         # Rows with most left to do come first, so those that end drop off the cache with no copy.
         self._order = (at - ends).argsort(stable=True)
-        per_pass = TOKENS_PER_PASS // (int(at.max()) + 1) + 1
-        for places in at[self._order].argsort(stable=True).split(per_pass):
-            self._remember(places, size=max(1, int(at[self._order[places]].max())))
+        prefix_sizes = at[self._order]
+        rows_per_pass = TOKENS_PER_PASS // (int(at.max()) + 1) + 1
+        for places in prefix_sizes.argsort(stable=True).split(rows_per_pass):
+            self._remember(places, size=max(1, int(prefix_sizes[places].max())))
 
     def logits_at(
         self, at: Int[Tensor, " batch"], active: Bool[Tensor, " batch"]
     ) -> Float[Tensor, "batch d_out"]:
         """Those of a row that is not `active` mean nothing."""
-        live = self._order[: int(active[self._order].nonzero().max()) + 1]
+        last_active = int(active[self._order].nonzero().max())
+        live = self._order[: last_active + 1]
         self._memory.advance(at[live])
         logits = self.model.unembed(self.model.run(self._pass_over(live))[:, 0])
         return logits.new_zeros(len(at), logits.shape[1]).index_copy_(0, live, logits)

@@ -114,15 +114,16 @@ def _donated(clean: Transformer, reference: Batch | None, hooks: list[str], seed
             raise InputError(f"The reference has no sequence of length {length}. Add one.")
         return _Donors(clean, batch, hooks, seed)
 
-    def values(hook: str, activation: Tensor, this: Pass) -> Tensor:
-        donated, layout = torch.empty_like(activation), this.layout
+    def values(hook: str, activation: Tensor, forward_pass: Pass) -> Tensor:
+        donated, layout = torch.empty_like(activation), forward_pass.layout
         fingerprints = _fingerprints(layout, seed)
         for length in np.unique(layout.lengths):
             (rows,) = np.nonzero(layout.lengths == length)
             pool = donors(int(length))
             chosen = pool.choose(fingerprints[rows], layout.tasks[rows])
             pool.record(chosen)
-            donated[rows] = take(pool.recorded[hook], chosen, this.positions[rows]).to(donated)
+            positions = forward_pass.positions[rows]
+            donated[rows] = take(pool.recorded[hook], chosen, positions).to(donated)
         return donated
 
     return values
@@ -145,14 +146,16 @@ class _Donors:
         """For each row, a donor with another sequence."""
         keys = _mix(fingerprints + tasks.astype(np.uint64))
         candidates = np.arange(len(self.batch), dtype=np.uint64)
-        chosen, block = np.empty(len(keys), dtype=int), max(1, _DRAWS_AT_ONCE // len(candidates))
+        chosen = np.empty(len(keys), dtype=int)
+        block = max(1, _DRAWS_AT_ONCE // len(candidates))
         for start in range(0, len(keys), block):
             rows = slice(start, start + block)
             is_other = fingerprints[rows, None] != self.fingerprints
             if not is_other.any(axis=1).all():
                 length = self.batch.lengths[0]
                 raise InputError(f"The reference needs a second sequence of length {length}.")
-            chosen[rows] = np.where(is_other, _mix(keys[rows, None] + candidates), 0).argmax(axis=1)
+            draws = _mix(keys[rows, None] + candidates)
+            chosen[rows] = np.where(is_other, draws, 0).argmax(axis=1)
         return chosen
 
     def record(self, chosen: Int[np.ndarray, " row"]) -> None:
@@ -179,11 +182,11 @@ class _Donors:
 
 def _fingerprints(layout: Layout, seed: int) -> UInt64[np.ndarray, " batch"]:
     """A hash of each row's input items and labels."""
-    weights = stream(seed, "fingerprint").integers(
-        2**63, size=layout["pos"].shape[1], dtype=np.uint64
-    )
-    pairs = 1 + layout["item"] * layout.suite.n_labels + layout["label"]
-    return (np.where(layout.mask("input"), pairs, 0).astype(np.uint64) * weights).sum(axis=1)
+    n_positions = layout["pos"].shape[1]
+    weights = stream(seed, "fingerprint").integers(2**63, size=n_positions, dtype=np.uint64)
+    codes = 1 + layout["item"] * layout.suite.n_labels + layout["label"]
+    input_codes = np.where(layout.mask("input"), codes, 0).astype(np.uint64)
+    return (input_codes * weights).sum(axis=1)
 
 
 def _mix(x: UInt64[np.ndarray, "*shape"]) -> UInt64[np.ndarray, "*shape"]:

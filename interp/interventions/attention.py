@@ -5,7 +5,6 @@ would hand it over whole. During decoding, such a mask follows the true answer a
 step, whatever the model has generated so far.
 """
 
-import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -21,7 +20,7 @@ from interp.network.editing import editing
 from interp.network.passes import Pass
 from interp.network.points import Edit, Undraftable
 from interp.tasks import Relation, Roles
-from interp.tasks.relations import Relations, check_can_hold, find_relations
+from interp.tasks.relations import Relations, check_can_hold, find_relations, is_built_in
 
 USES_ANSWER = "uses the true answer"
 
@@ -75,42 +74,43 @@ def keep_edges(
 ) -> AbstractContextManager[None]:
     """`keep_only`, with each head's own relations. A head that has none is silenced."""
     by_site = {site: relations[site.name] for site in find_heads(model, relations)}
-    used = {each for own in relations.values() for each in own}
-    marked = f" ({USES_ANSWER})" if any(each.uses_answer(model.suite) for each in used) else ""
+    used = [relation for of_head in relations.values() for relation in of_head]
+    uses_answer = any(relation.uses_answer(model.suite) for relation in used)
+    marked = f" ({USES_ANSWER})" if uses_answer else ""
     # Circuits of one size must not share a name, or their scores would be pooled.
     edges = sorted((head, sorted(edge.name for edge in relations[head])) for head in relations)
     name = checksum(repr(edges).encode())[:6]
-    note = f"keep only a circuit of {sum(map(len, relations.values()))} edges ({name}){marked}"
+    note = f"keep only a circuit of {len(used)} edges ({name}){marked}"
     return editing(model, _edits(by_site, None, keep=True), note)
 
 
 def _masking(
     model: Transformer, heads: SiteNames, relations: Relations, role: Roles, keep: bool
 ) -> AbstractContextManager[None]:
-    sites, roles, found = (
-        find_heads(model, heads),
-        chosen_roles(model.suite, role),
-        find_relations(relations),
-    )
-    check_can_hold(found, model.suite, roles)
-    names = [f"{r.name} ({USES_ANSWER})" if r.uses_answer(model.suite) else r.name for r in found]
+    sites, roles = find_heads(model, heads), chosen_roles(model.suite, role)
+    chosen = find_relations(relations)
+    check_can_hold(chosen, model.suite, roles)
+    names = [
+        f"{relation.name} ({USES_ANSWER})" if relation.uses_answer(model.suite) else relation.name
+        for relation in chosen
+    ]
     verb = "keep only" if keep else "knock out"
     note = f"{verb} {', '.join(names)} in {describe((site.name for site in sites), roles)}"
-    return editing(model, _edits(dict.fromkeys(sites, found), roles, keep), note)
+    return editing(model, _edits(dict.fromkeys(sites, chosen), roles, keep), note)
 
 
 def _edits(
     relations: Mapping[Site, Sequence[Relation]], roles: Sequence[str] | None, keep: bool
 ) -> dict[str, Edit]:
-    def edit(layer: int, pattern: Tensor, this: Pass) -> Tensor:
+    def edit(layer: int, pattern: Tensor, forward_pass: Pass) -> Tensor:
         removed = torch.zeros_like(pattern, dtype=torch.bool)
         for site in (site for site in relations if site.layer == layer):
             holds = torch.zeros_like(removed[:, 0])
             for relation in relations[site]:
-                holds |= this.relates(relation)
+                holds |= forward_pass.relates(relation)
             removed[:, site.head] = ~holds if keep else holds
         if roles is not None:
-            removed &= this.has_role(roles)[:, None, :, None]
+            removed &= forward_pass.has_role(roles)[:, None, :, None]
         return pattern.masked_fill(removed, 0.0)
 
     layers = {site.layer for site in relations}
@@ -118,7 +118,6 @@ def _edits(
         f"blocks.{layer}.attn.hook_pattern": partial(edit, layer) for layer in layers
     }
     # A user's relation is given every key, so under teacher forcing it could read later ones.
-    tests = {relation.test for chosen in relations.values() for relation in chosen}
-    if all(inspect.getmodule(test) is inspect.getmodule(Relation) for test in tests):
+    if all(is_built_in(relation) for of_head in relations.values() for relation in of_head):
         return edits
     return {hook: Undraftable(edit) for hook, edit in edits.items()}

@@ -11,7 +11,7 @@ from torch import Tensor
 from interp.errors import InputError
 from interp.execution.recording import trace
 from interp.execution.routes import example_row
-from interp.interventions.replacing import chosen_roles, describe, digest
+from interp.interventions.replacing import by_hook, chosen_roles, describe, digest
 from interp.model import Transformer
 from interp.model.sites import Site, SiteNames, find_sites
 from interp.network.editing import editing
@@ -63,10 +63,10 @@ def edit(
     ...     model.intervention
     'edit L0H0 at output with silence'
     """
-    found, roles = find_sites(model, sites), chosen_roles(model.suite, role)
+    edited_sites, roles = find_sites(model, sites), chosen_roles(model.suite, role)
     if not callable(function):
         raise InputError(f"Pass a function such as lambda x: x + direction, not {function!r}.")
-    examples = _example_activations(model, found)
+    examples = _example_activations(model, edited_sites)
     is_random = any(_is_random(function, site, example) for site, example in examples.items())
     if not is_random:
         for site, example in examples.items():
@@ -74,11 +74,11 @@ def edit(
 
     def note() -> str:
         called = _name(function, list(examples.values())) if name is None else name
-        return f"edit {describe((site.name for site in found), roles)} with {called}"
+        return f"edit {describe((site.name for site in edited_sites), roles)} with {called}"
 
     edits: dict[str, Edit] = {
-        hook: partial(_edited, function, [site for site in found if site.hook == hook], roles)
-        for hook in dict.fromkeys(site.hook for site in found)
+        hook: partial(_edited, function, at_hook, roles)
+        for hook, at_hook in by_hook(edited_sites).items()
     }
     if is_random:
         edits = {hook: Undraftable(plain) for hook, plain in edits.items()}
@@ -116,10 +116,11 @@ def _apply(function: Function, site: Site, tokens: Tokens) -> Tokens:
 
 @torch.no_grad()
 def _example_activations(model: Transformer, sites: Sequence[Site]) -> dict[Site, Tokens]:
+    whole_hooks = {site.hook for site in sites if site.head is None}
     for site in sites:
         if is_attention_map(site.hook):
             raise InputError(f"{site.name} has no fixed width. Use interp.knock_out, or a hook.")
-        if site.head is not None and any(s.hook == site.hook and s.head is None for s in sites):
+        if site.head is not None and site.hook in whole_hooks:
             raise InputError(f"{site.name} is part of {site.hook}. Name only one of the two.")
     with torch.random.fork_rng():
         recorded = trace(model.copy(), example_row(model.suite), [site.hook for site in sites])

@@ -21,6 +21,7 @@ from interp.interventions.replacing import (
     chosen_roles,
     describe,
     replacing,
+    spread_over,
     take,
     unhooked,
 )
@@ -118,7 +119,9 @@ def path_edits(
     """Edits that hand `receivers` what the edits in `sent` would pass straight to them."""
     everything = find_components(model, components(model))
     read = [site.hook for site in receivers]
-    latest: tuple[Pass | None, Recorded] = (None, {})
+    # All receivers in one pass share one measurement.
+    measured_pass: Pass | None = None
+    measured: Recorded = {}
 
     def changes(forward_pass: Pass) -> Recorded:
         """How each receiver's input changes when the senders change and all else is frozen."""
@@ -136,14 +139,15 @@ def path_edits(
                 return trace(clean, forward_pass.known_tokens, hooks, forward_pass.rows)
 
         before = run([*read, *(site.hook for site in everything)])
-        after = run(read, replacing(everything, None, lambda hook, *_: before[hook]), *sent)
+        frozen = replacing(everything, None, lambda hook, *_: before[hook])
+        after = run(read, frozen, *sent)
         return {hook: after[hook] - before[hook] for hook in read}
 
     def values(hook: str, activation: Tensor, forward_pass: Pass) -> Tensor:
-        nonlocal latest
-        if latest[0] is not forward_pass:
-            latest = (forward_pass, changes(forward_pass))
-        change = take(latest[1][hook], np.arange(len(activation)), forward_pass.positions)
+        nonlocal measured_pass, measured
+        if measured_pass is not forward_pass:
+            measured_pass, measured = forward_pass, changes(forward_pass)
+        change = take(measured[hook], np.arange(len(activation)), forward_pass.positions)
         # Added, not put in place, so that a user's hooks upstream still count.
         return activation + change
 
@@ -222,13 +226,12 @@ def from_source(clean: Transformer, pairs: Pairs, sites: Sequence[Site]) -> Valu
             raise mistake
         taken = take(positions_first(hook, source.recorded[hook]), lines, forward_pass.positions)
         if is_attention_map(hook):
-            taken = _resized(taken, activation.shape[-1], -torch.inf if "scores" in hook else 0.0)
+            unseen = -torch.inf if "scores" in hook else 0.0
+            taken = _resized(taken, activation.shape[-1], fill=unseen)
         # Where generation runs past the source's end, there is nothing to patch in.
         source_sizes = pairs.source.suite.row_size(pairs.source.lengths[rows])
         beyond = torch.from_numpy(forward_pass.positions >= source_sizes[:, None])
-        return torch.where(
-            beyond[(..., *[None] * (taken.ndim - 2))].to(taken.device), activation, taken
-        )
+        return torch.where(spread_over(taken, beyond).to(taken.device), activation, taken)
 
     return values
 
@@ -250,7 +253,9 @@ def _depth(site: Site) -> int:
     """Three steps a layer: heads, the MLP, the stream after them."""
     if site is EMBED:
         return -1
-    return 3 * site.layer + (2 if site.name == "logits" else "mlp" in site.hook)
+    if site.name == "logits":
+        return 3 * site.layer + 2
+    return 3 * site.layer + (1 if "mlp" in site.hook else 0)
 
 
 def _resized(tensor: Tensor, size: int, fill: float = PAD) -> Tensor:

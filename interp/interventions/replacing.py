@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from interp.errors import InputError
@@ -33,14 +33,26 @@ def replacing(
             is_chosen = [head in heads for head in range(activation.shape[2])]
             chosen = chosen & torch.tensor(is_chosen, device=chosen.device)[:, None]
         if roles is not None:
-            chosen = chosen & forward_pass.has_role(roles)[(..., *[None] * (activation.ndim - 2))]
+            chosen = chosen & spread_over(activation, forward_pass.has_role(roles))
         replacement = values(hook, activation, forward_pass).to(activation)
         return positions_first(hook, torch.where(chosen, replacement, activation))
 
     return {
-        hook: partial(edit, hook, [site.head for site in sites if site.hook == hook])
-        for hook in dict.fromkeys(site.hook for site in sites)
+        hook: partial(edit, hook, [site.head for site in at_hook])
+        for hook, at_hook in by_hook(sites).items()
     }
+
+
+def by_hook(sites: Sequence[Site]) -> dict[str, list[Site]]:
+    grouped: dict[str, list[Site]] = {}
+    for site in sites:
+        grouped.setdefault(site.hook, []).append(site)
+    return grouped
+
+
+def spread_over(activation: Tensor, mask: Bool[Tensor, "batch pos"]) -> Bool[Tensor, "..."]:
+    """A mask of tokens, with axes of size 1 to broadcast against a [batch, pos, ...] activation."""
+    return mask.reshape(*mask.shape, *[1] * (activation.ndim - 2))
 
 
 def take(

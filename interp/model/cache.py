@@ -383,7 +383,7 @@ class ActivationCache(DecomposingCache):
             )
 
 
-_RIGHT_AS_INHERITED = {*("keys", "values", "items", "to", "remove_batch_dim", "toggle_autodiff")}
+_RIGHT_AS_INHERITED = {"keys", "values", "items", "to", "remove_batch_dim", "toggle_autodiff"}
 
 
 def _aligned(directions: Tensor, stack: Stack, has_rows: bool) -> Tensor:

@@ -58,12 +58,15 @@ class _Stream:
     def __init__(self, suite: Suite) -> None:
         n_units, eye = suite.vocab.n_units, torch.eye(2 * _D_HEAD)
         sizes = [n_units, 2, _LABELS + 1, 2, 4, 1]
-        first = eye[: sum(sizes)].split(sizes)
-        self.own, self.task, self.wanted, ballast, first_junk, first_sink = first
-        self.copied, second_junk, second_sink = eye[_D_HEAD:][: n_units + 5].split([n_units, 4, 1])
+        first_half = eye[: sum(sizes)].split(sizes)
+        second_half = eye[_D_HEAD:][: n_units + 5].split([n_units, 4, 1])
+        # `token` has a dimension for each unit of the token here, and `copied` of the next one.
+        self.token, self.task, self.wanted, ballast, first_junk, first_sink = first_half
+        self.copied, second_junk, second_sink = second_half
         self.junk, self._sinks = (first_junk, second_junk), (first_sink, second_sink)
         self.ballast = _BALLAST * (ballast[0] - ballast[1])
-        self.labels, self.kinds = (self.own[suite.vocab.fields[name]] for name in ("label", "kind"))
+        self.labels = self.token[suite.vocab.fields["label"]]
+        self.kinds = self.token[suite.vocab.fields["kind"]]
 
     def write(
         self, rows: Float[Tensor, "row d_model"], half: int = 0
@@ -73,7 +76,7 @@ class _Stream:
 
 
 def _embed(model: Transformer, stream: _Stream) -> None:
-    model.embed.W_item.add_(stream.write(stream.own[: len(model.embed.W_item)]))
+    model.embed.W_item.add_(stream.write(stream.token[: len(model.embed.W_item)]))
     model.embed.b_item.add_(stream.write(stream.kinds[-1:])[0] + stream.ballast)
     model.embed.W_task.add_(stream.write(stream.kinds[:-1]))
     model.embed.b_task.add_(stream.ballast)
@@ -97,7 +100,8 @@ def _rank_labels(model: Transformer, stream: _Stream) -> None:
     for neuron, ((task, direction), label) in enumerate(cases):
         token = stream.kinds[task] if label is None else stream.labels[label]
         mlp.W_in[:, neuron], mlp.b_in[neuron] = 2 * (token + stream.task[task]), -3.0
-        distance = direction * (labels - ((-1, _LABELS)[task] if label is None else label))
+        current = (-1, _LABELS)[task] if label is None else label
+        distance = direction * (labels - current)
         ranks = torch.cat([(_LABELS + 2 - distance) * (distance > 0), torch.ones(1)])  # EOS is last
         mlp.W_out[neuron] = stream.write(ranks[None] / _LABELS @ stream.wanted)[0]
 
@@ -106,7 +110,7 @@ def _copy_next_item(model: Transformer, stream: _Stream) -> None:
     attn, eos = model.blocks[1].attn, stream.kinds[2:3]
     attn.W_Q[1, :, : _LABELS + 1] = stream.wanted.T * _LABELS * _MARGIN * attn.attn_scale
     attn.W_K[1, :, : _LABELS + 1] = torch.cat([stream.labels, eos]).T
-    attn.W_V[1] = (stream.own.T @ stream.write(stream.copied, half=1))[:, _D_HEAD:]
+    attn.W_V[1] = (stream.token.T @ stream.write(stream.copied, half=1))[:, _D_HEAD:]
 
 
 def _unembed(model: Transformer, stream: _Stream) -> None:
@@ -119,7 +123,7 @@ def _unembed(model: Transformer, stream: _Stream) -> None:
 
 def _add_decoys(model: Transformer, stream: _Stream, rng: torch.Generator) -> None:
     def reading(width: int) -> Float[Tensor, "d_model width"]:
-        return stream.own.T @ torch.randn(len(stream.own), width, generator=rng) / 3
+        return stream.token.T @ torch.randn(len(stream.token), width, generator=rng) / 3
 
     for layer, head in ((0, 1), (1, 0)):
         attn, half = model.blocks[layer].attn, slice(head * _D_HEAD, (head + 1) * _D_HEAD)

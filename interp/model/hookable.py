@@ -246,8 +246,8 @@ class Hookable(Network):
         stored, forward, backward = self.get_caching_hooks(
             names_filter, incl_bwd, device, remove_batch_dim, pos_slice=pos_slice
         )
-        returns_stream = model_kwargs.get("stop_at_layer") is not None or len(model_args) > 3
-        self._may_edit = returns_stream or is_hooked(self) or bool(self.changes())
+        may_return_stream = model_kwargs.get("stop_at_layer") is not None or len(model_args) > 3
+        self._may_edit = may_return_stream or is_hooked(self) or bool(self.changes())
         try:
             with self.hooks(forward, backward, reset_hooks_end, clear_contexts):
                 output = self(*model_args, **model_kwargs)

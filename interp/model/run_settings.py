@@ -53,12 +53,9 @@ def recipe_settings(record: Record) -> dict[str, Any]:
 
 def identity(value: Any) -> str:
     """Equal for equal settings. A start is its weights, wherever they were read from."""
-    is_start = isinstance(value, dict) and "weights_sha256" in value
-    return (
-        value["weights_sha256"]
-        if is_start
-        else checksum(json.dumps(value, sort_keys=True).encode())
-    )
+    if isinstance(value, dict) and "weights_sha256" in value:
+        return value["weights_sha256"]
+    return checksum(json.dumps(value, sort_keys=True).encode())
 
 
 def varying(
@@ -69,7 +66,8 @@ def varying(
     for name in dict.fromkeys(name for of_run in settings.values() for name in of_run):
         values = [of_run.get(name) for of_run in settings.values()]
         groups = [recipe if name in recipe_columns else "" for _, recipe, _ in settings]
-        if len(set(zip(groups, map(identity, values), strict=True))) > len(set(groups)):
+        values_by_group = set(zip(groups, map(identity, values), strict=True))
+        if len(values_by_group) > len(set(groups)):
             columns[name] = _distinct_cells(values)
     return pd.DataFrame(columns, pd.MultiIndex.from_tuples(settings))
 

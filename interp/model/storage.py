@@ -288,9 +288,8 @@ def write_run(
 def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in ("sortlens", "torch", "transformer-lens", "numpy", "scikit-learn"):
-        versions[name] = next(
-            (each.version for each in metadata.distributions(name=name)), "unknown"
-        )
+        installed = (package.version for package in metadata.distributions(name=name))
+        versions[name] = next(installed, "unknown")
     return versions
 
 

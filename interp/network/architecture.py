@@ -105,13 +105,14 @@ class Architecture(Settings):
             InputError: If the model would have more parameters than the limit.
         """
         vocab = self.fit(suite).vocab
-        others = vocab.n_units - vocab.n_labels
-        labels = 2 * FOURIER_FREQUENCIES if self.label_basis == "fourier" else vocab.n_labels
+        other_units = vocab.n_units - vocab.n_labels
+        label_width = 2 * FOURIER_FREQUENCIES if self.label_basis == "fourier" else vocab.n_labels
         # Each embedding has a bias, and "item" is the one unit without a row.
-        rows = others + 1
+        embedding_rows = other_units + 1
         if self.encoding in ("label", "learnable"):
-            rows += labels + 1
-        size = rows * self.d_model + self._in_layers + (self.d_model + 1) * (others + labels)
+            embedding_rows += label_width + 1
+        in_unembedding = (self.d_model + 1) * (other_units + label_width)
+        size = embedding_rows * self.d_model + self._in_layers + in_unembedding
         limits.check_size("The parameters", size, limits.PARAMETERS, _SMALLER)
 
     def fit(self, suite: Suite) -> Suite:

@@ -86,13 +86,16 @@ class Attention(nn.Module):
             q = self.hook_rot_q(rotated(q, positions, self.rotary_dim))
 
         keys = torch.arange(k.shape[2], device=k.device)[None]
-        hidden = keys[:, None] > (keys if memory is None else memory.positions)[:, :, None]
+        queries = keys if memory is None else memory.positions
+        hidden = keys[:, None] > queries[:, :, None]
+        key_positions = keys
         if (attention_mask := current_pass().attention_mask) is not None:
-            hidden, keys = hidden | ~attention_mask[:, None], positions
+            hidden = hidden | ~attention_mask[:, None]
+            key_positions = positions
 
         scores = (q.transpose(1, 2) @ k.mT).mul_(self.sharpness(positions[:, None, :, None]))
         if self.slopes:
-            scores = scores.add_(self.distance_bias(positions, keys))
+            scores = scores.add_(self.distance_bias(positions, key_positions))
         scores = scores.masked_fill_(hidden[:, None], -torch.inf)
         scores = self.hook_attn_scores(scores)
         pattern = self.hook_pattern(_softmax_or_zeros(scores))

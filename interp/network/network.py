@@ -136,7 +136,7 @@ class Network(HookedRootModule):
 
     def run(
         self,
-        this: Pass,
+        forward_pass: Pass,
         resid: Float[Tensor, "batch pos d_model"] | None = None,
         layers: slice = slice(None),
     ) -> Float[Tensor, "batch pos d_model"]:
@@ -144,16 +144,17 @@ class Network(HookedRootModule):
 
         If `layers` has no end, this is what the unembedding reads, so any final norm is applied.
         """
-        with running(this), reaching(self._points_in(layers, with_embeddings=resid is None)):
+        points = self._points_in(layers, with_embeddings=resid is None)
+        with running(forward_pass), reaching(points):
             if resid is None:
-                tokens = this.known_tokens
-                if this.memory is not None:
-                    tokens = tokens.gather(1, this.memory.positions)
+                tokens = forward_pass.known_tokens
+                if forward_pass.memory is not None:
+                    tokens = tokens.gather(1, forward_pass.memory.positions)
                 resid = self.hook_embed(self.embed(tokens))
                 if self.architecture.has_labels:
                     resid = resid + self.hook_pos_embed(self.pos_embed(tokens))
             for block in list(self.blocks)[layers]:
-                resid = block(resid, this.memory)
+                resid = block(resid, forward_pass.memory)
             return self.before_unembedding(resid) if layers.stop is None else resid
 
     def before_unembedding(

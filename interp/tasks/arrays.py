@@ -95,7 +95,7 @@ def _integers(name: str, values: Any) -> np.ndarray:
 
 def _item_numbers(suite: SuiteDefinition, row: np.ndarray) -> Int[np.ndarray, " item"]:
     """From one sequence's numbers in the pool, or from its values of each feature."""
-    sizes = [len(feature.values) for feature in suite.features]
+    sizes = suite.vocab.feature_sizes
     if row.ndim == 1:
         _check_range("Item", row, suite.vocab.n_items)
         return row.astype(int)

@@ -67,6 +67,7 @@ class Batch:
         if isinstance(rows, pd.Series) and pd.api.types.is_bool_dtype(rows):
             rows = rows.sort_index()  # a mask from a sorted table still means the same rows
         rows = rows if isinstance(rows, slice) else np.atleast_1d(np.asarray(rows))
+        # An empty list becomes an array of floats, which cannot index.
         sequence = self.sequence[rows] if isinstance(rows, slice) or rows.size else np.empty(0)
         if len(sequence) == 0:
             raise InputError("That selection leaves an empty batch. Keep at least one row.")

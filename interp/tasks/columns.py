@@ -53,7 +53,9 @@ class Columns(dict[str, Column]):
     """Columns by name, with the nearest suggested for one that is missing."""
 
     def __init__(self, columns: Iterable[tuple[str, np.ndarray]], names: ValueNames) -> None:
-        super().__init__({key: Column.of(each, key, names.get(key, ())) for key, each in columns})
+        super().__init__()
+        for name, values in columns:
+            self[name] = Column.of(values, name, names.get(name, ()))
 
     def __missing__(self, name: str) -> Column:
         raise unknown("column", name, self)

@@ -3,6 +3,7 @@
 Batches and layouts are built on this. `Suite` adds the methods that make batches.
 """
 
+import math
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Literal, Self, TypeVar
@@ -32,6 +33,7 @@ TaskNames = str | Iterable[str] | None
 Size = TypeVar("Size", int, np.ndarray, Tensor)
 
 _PAPER_FEATURES = {feature.name for feature in paper.FEATURES}
+_PAPER_TASKS = {task.name: task for task in paper.TASKS}
 _TRIAL_SEQUENCES, _TRIAL_LENGTH = 32, 50
 
 
@@ -56,13 +58,12 @@ class SuiteDefinition(Settings):
     @field_validator("tasks", mode="before")
     @classmethod
     def _look_up_names(cls, tasks: Any) -> Any:
-        known = {task.name: task for task in paper.TASKS}
         tasks = tasks if isinstance(tasks, list | tuple) else [tasks]
         for name in (task for task in tasks if isinstance(task, str)):
-            check_choice("task", name, known)
+            check_choice("task", name, _PAPER_TASKS)
         if any(callable(task) for task in tasks):
             raise InputError("A function becomes a task with @interp.register_task.")
-        return [known[task] if isinstance(task, str) else task for task in tasks]
+        return [_PAPER_TASKS[task] if isinstance(task, str) else task for task in tasks]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -81,7 +82,7 @@ class SuiteDefinition(Settings):
                 check_choice(f"sort key of {task.name!r}:", key.removeprefix("-"), known)
         if len(self.tasks) > 1 and not self.task_tokens:
             raise InputError("Without task tokens a suite holds one task. Set task_tokens=True.")
-        pool = int(np.prod([len(feature.values) for feature in self.features], dtype=object))
+        pool = math.prod(len(feature.values) for feature in self.features)
         limits.check_size("The item pool", pool, limits.ITEM_POOL, "Use fewer feature values.")
         if self.held_out:
             self._check_held_out()
@@ -108,11 +109,10 @@ class SuiteDefinition(Settings):
         rows = [
             rng.choice(self.vocab.n_items, length, replace=False) for _ in range(_TRIAL_SEQUENCES)
         ]
+        items, lengths = np.stack(rows), np.full(len(rows), length)
         for index, task in enumerate(self.tasks):
             if task.function:
-                self.answer_order(
-                    np.stack(rows), np.full(len(rows), length), np.full(len(rows), index)
-                )
+                self.answer_order(items, lengths, tasks=np.full(len(rows), index))
 
     @model_serializer(mode="wrap")
     def _without_unused_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -204,8 +204,8 @@ class SuiteDefinition(Settings):
         Returns:
             For each feature, the number of each item's value.
         """
-        sizes = [len(feature.values) for feature in self.features]
-        return dict(zip(self.feature_names, np.unravel_index(items, sizes), strict=True))
+        values = np.unravel_index(items, self.vocab.feature_sizes)
+        return dict(zip(self.feature_names, values, strict=True))
 
     def answer_order(
         self,
@@ -230,7 +230,8 @@ class SuiteDefinition(Settings):
         is_real = np.arange(items.shape[1]) < lengths[:, None]
         sorted_input = np.take_along_axis(items, np.lexsort([items, ~is_real]), axis=1)
         expected = np.take_along_axis(sorted_input, self._order(sorted_input, lengths, tasks), 1)
-        differs = (is_real & (np.take_along_axis(items, order, 1) != expected)).any(axis=1)
+        answers = np.take_along_axis(items, order, 1)
+        differs = (is_real & (answers != expected)).any(axis=1)
         if differs.any():
             raise _needs_input_order([self.task_names[task] for task in np.unique(tasks[differs])])
 
@@ -253,10 +254,11 @@ class SuiteDefinition(Settings):
         """For the library: the number of each named task, or of every task for None."""
         if isinstance(task, str | list | tuple):
             asked = {task} if isinstance(task, str) else set(task)
-            for name in sorted(asked & {each.name for each in paper.TASKS} - {*self.task_names}):
+            missing = (asked & _PAPER_TASKS.keys()) - set(self.task_names)
+            if missing:
                 raise InputError(
-                    f"Task {name!r} is not in this suite, so its models were not trained on it. "
-                    f"Choose from: {', '.join(self.task_names)}."
+                    f"Task {min(missing)!r} is not in this suite, so its models were not trained "
+                    f"on it. Choose from: {', '.join(self.task_names)}."
                 )
         names = check_choices("task", self.task_names if task is None else task, self.task_names)
         return [self.task_names.index(name) for name in names]

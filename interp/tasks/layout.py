@@ -77,9 +77,8 @@ class Layout:
         nullable += ["item", "next_item", "group", "rank", "step"]
         nullable += HELD_OUT_COLUMNS if self.suite.held_out else ()
         for column in nullable:
-            table[column] = pd.arrays.IntegerArray(
-                self[column][row, pos], self[column][row, pos] < 0
-            )
+            numbers = self[column][row, pos]
+            table[column] = pd.arrays.IntegerArray(numbers, mask=numbers < 0)
         return pd.DataFrame(table | {"length": self.lengths[row]})
 
     @cached_property
@@ -90,12 +89,14 @@ class Layout:
         pos = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
         lengths = self.lengths[:, None]
         step = pos + 1 - self._first_output
-        tests = [real & (ids < vocab.eos), self._is_input, ids == vocab.eos, is_item]
+        is_task, is_eos = real & (ids < vocab.eos), ids == vocab.eos
+        # In the order of ROLES. The first that holds counts, so any other item is an output.
+        role_tests = [is_task, self._is_input, is_eos, is_item]
         return {
             "pos": pos,
             "task": np.broadcast_to(self.tasks[:, None], ids.shape),
             "length": np.broadcast_to(lengths, ids.shape),
-            "role": np.select(tests, range(len(ROLES)), NA),
+            "role": np.select(role_tests, range(len(ROLES)), NA),
             "segment": np.where(real, pos >= self.suite.prompt_size(lengths), NA),
             "step": np.where(real & (step >= 0) & (step < lengths), step, NA),
         }
@@ -144,10 +145,16 @@ class Layout:
         outputs_before = self["pos"] - self._first_output
         is_output = self["role"] == ROLES.index("output")
         columns["rank"] = np.select([self._is_input, is_output], [rank, outputs_before], NA)
-
-        # The first place at or after each step where a new group starts.
-        place, never = np.arange(order.shape[1]), order.shape[1]
-        starts = (np.diff(sort("group"), axis=1, prepend=NA) != 0) & (place < self.lengths[:, None])
-        next_start = np.minimum.accumulate(np.where(starts, place, never)[:, ::-1], axis=1)[:, ::-1]
-        columns["next_group_rank"] = at_step(np.where(next_start == never, NA, next_start))
+        columns["next_group_rank"] = at_step(_next_group_start(sort("group"), self.lengths))
         return columns
+
+
+def _next_group_start(
+    groups: Int[np.ndarray, "batch step"], lengths: Int[np.ndarray, " batch"]
+) -> Int[np.ndarray, "batch step"]:
+    """The first step, at or after each, at which the answer starts a new group. NA if none does."""
+    step, never = np.arange(groups.shape[1]), groups.shape[1]
+    is_start = (np.diff(groups, axis=1, prepend=NA) != 0) & (step < lengths[:, None])
+    starts = np.where(is_start, step, never)
+    next_start = np.minimum.accumulate(starts[:, ::-1], axis=1)[:, ::-1]
+    return np.where(next_start == never, NA, next_start)

@@ -8,7 +8,10 @@ from jaxtyping import Bool, Int
 from interp.errors import InputError, check_choice
 from interp.seeds import stream
 from interp.tasks.batch import Batch
+from interp.tasks.definition import SuiteDefinition
 from interp.tasks.sequences import Sequences
+
+Variants = Int[np.ndarray, "sequence item value"]
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ def _check_nothing_becomes_held_out(base: Batch, source: Batch) -> None:
         return
     held_out, items = base.suite.held_out_items.items, base.sequences.items[base.sequence]
     is_new = held_out[source.task[:, None], items] & ~held_out[base.task[:, None], items]
-    if (is_new & _real(base.sequences)[base.sequence]).any():
+    if (is_new & base.sequences.is_real[base.sequence]).any():
         raise InputError(
             "Some rows hold an item that their new task holds out. Sample the batch under every "
             "task with split='shared', and select its rows. To compare the two on purpose, use "
@@ -85,47 +88,65 @@ def _move_one_label(batch: Batch, edited: Sequences, rng: np.random.Generator) -
         raise InputError("This suite has no labels. Change a feature or the task instead.")
     if batch.suite.labels == "index":
         raise InputError("This suite labels items by position, so a label cannot change alone.")
-    held = _held(edited.labels, edited, batch.suite.n_labels)
-    new = _pick(~held, rng, "uses every label. Sample shorter sequences")
+    is_used = _labels_used(edited, batch.suite.n_labels)
+    new = _pick(~is_used, rng, "uses every label. Sample shorter sequences")
     if batch.suite.labels == "shuffled":
-        edited.labels[np.arange(len(edited)), rng.integers(edited.lengths)] = new
-        return
-    below = (held & (np.arange(held.shape[1]) < new[:, None])).sum(axis=1)
-    neighbour = (below - rng.integers(2, size=len(edited))).clip(0, edited.lengths - 1)
-    edited.labels[np.arange(len(edited)), neighbour] = new
+        place = rng.integers(edited.lengths)
+    else:
+        # It replaces the label just below it or just above it, so that they still ascend.
+        n_below = (is_used & (np.arange(is_used.shape[1]) < new[:, None])).sum(axis=1)
+        place = (n_below - rng.integers(2, size=len(edited))).clip(0, edited.lengths - 1)
+    edited.labels[np.arange(len(edited)), place] = new
+
+
+def _labels_used(sequences: Sequences, n_labels: int) -> Bool[np.ndarray, "sequence label"]:
+    is_used = np.zeros((len(sequences), n_labels), dtype=bool)
+    rows, places = np.nonzero(sequences.is_real)
+    is_used[rows, sequences.labels[rows, places]] = True
+    return is_used
 
 
 def _change_one_value(batch: Batch, edited: Sequences, name: str, rng: np.random.Generator) -> None:
-    suite, rows = batch.suite, np.arange(len(edited))
-    sizes = [len(feature.values) for feature in suite.features]
-    values = {key: value[..., None] for key, value in suite.feature_values(edited.items).items()}
-    values[name] = np.arange(suite.vocab.field_sizes[name])
-    variants = np.ravel_multi_index(list(values.values()), sizes)  # [sequence, item, value]
-
-    if suite.repeats:
-        is_new = variants != edited.items[..., None]
-    else:
-        # Each sequence gets numbers of its own, so that no table of the whole pool is needed.
-        offsets = rows[:, None] * suite.vocab.n_items
-        is_new = ~np.isin(variants + offsets[..., None], (edited.items + offsets)[_real(edited)])
-    allowed = is_new & _real(edited)[..., None]
-    for task in np.unique(batch.task) if suite.held_out else ():
-        held_out = suite.held_out_items.items[task]
-        has_task = np.isin(np.unique(batch.sequence), batch.sequence[batch.task == task])
-        allowed[has_task] &= (held_out[edited.items][..., None] | ~held_out[variants])[has_task]
+    variants = _variants(batch.suite, edited, name)
+    allowed = _is_new(batch.suite, edited, variants) & edited.is_real[..., None]
+    if batch.suite.held_out:
+        allowed &= ~_becomes_held_out(batch, edited, variants)
     choice = _pick(allowed.reshape(len(edited), -1), rng, f"has no item whose {name} can change")
     item, value = np.divmod(choice, variants.shape[-1])
+    rows = np.arange(len(edited))
     edited.items[rows, item] = variants[rows, item, value]
 
 
-def _real(sequences: Sequences) -> Bool[np.ndarray, "sequence item"]:
-    return np.arange(sequences.items.shape[1]) < sequences.lengths[:, None]
+def _variants(suite: SuiteDefinition, sequences: Sequences, name: str) -> Variants:
+    """Each item, with each value of one feature in place of its own."""
+    values = {key: value[..., None] for key, value in suite.feature_values(sequences.items).items()}
+    values[name] = np.arange(suite.vocab.field_sizes[name])
+    return np.ravel_multi_index(list(values.values()), suite.vocab.feature_sizes)
 
 
-def _held(values: np.ndarray, edited: Sequences, pool: int) -> Bool[np.ndarray, "sequence pool"]:
-    held = np.zeros((len(edited), pool), dtype=bool)
-    held[np.nonzero(_real(edited))[0], values[_real(edited)]] = True
-    return held
+def _is_new(
+    suite: SuiteDefinition, sequences: Sequences, variants: Variants
+) -> Bool[np.ndarray, "sequence item value"]:
+    """Whether a variant differs from its item or, without repeats, from all in its sequence."""
+    if suite.repeats:
+        return variants != sequences.items[..., None]
+    # Each sequence gets numbers of its own, so that no table of the whole pool is needed.
+    offsets = np.arange(len(sequences))[:, None] * suite.vocab.n_items
+    present = (sequences.items + offsets)[sequences.is_real]
+    return ~np.isin(variants + offsets[..., None], present)
+
+
+def _becomes_held_out(
+    batch: Batch, sequences: Sequences, variants: Variants
+) -> Bool[np.ndarray, "sequence item value"]:
+    """Whether any of a sequence's tasks holds a variant out, and trains on the item itself."""
+    becomes_held_out = np.zeros(variants.shape, dtype=bool)
+    for task in np.unique(batch.task):
+        held_out = batch.suite.held_out_items.items[task]
+        has_task = np.isin(np.unique(batch.sequence), batch.sequence[batch.task == task])
+        under_task = held_out[variants] & ~held_out[sequences.items][..., None]
+        becomes_held_out[has_task] |= under_task[has_task]
+    return becomes_held_out
 
 
 def _pick(

@@ -185,7 +185,7 @@ def register_relation(test: RelationTest) -> Relation:
         InputError: If the function has no name, or that of a built-in relation.
     """
     name = function_name("relation", test)
-    if name in RELATIONS and _is_built_in(RELATIONS[name]):
+    if name in RELATIONS and is_built_in(RELATIONS[name]):
         raise InputError(f"Relation {name!r} is built in. Give yours another name.")
     RELATIONS[name] = Relation(name, test)
     return RELATIONS[name]
@@ -196,17 +196,21 @@ def find_relations(relations: Relations | None) -> list[Relation]:
     if relations is None:
         return list(RELATIONS.values())
     given: Any = relations if is_collection(relations) else [relations]
-    found: dict[str, Relation] = {}
-    for each in given:
-        if not isinstance(each, Relation):
-            check_type(each, str, "a relation's name, or the result of register_relation")
-            each = _by_name(each)
-        if found.setdefault(each.name, each) != each:
-            raise InputError(f"Two relations are named {each.name!r}. Rename one.")
-    return [found[name] for name in check_choices("relation", found, found)]
+    by_name: dict[str, Relation] = {}
+    for relation in map(_as_relation, given):
+        if by_name.setdefault(relation.name, relation) != relation:
+            raise InputError(f"Two relations are named {relation.name!r}. Rename one.")
+    return [by_name[name] for name in check_choices("relation", by_name, by_name)]
 
 
-def _by_name(name: str) -> Relation:
+def _as_relation(relation: str | Relation) -> Relation:
+    if isinstance(relation, Relation):
+        return relation
+    check_type(relation, str, "a relation's name, or the result of register_relation")
+    return _named(relation)
+
+
+def _named(name: str) -> Relation:
     known = {_FIRST_STEP.name: _FIRST_STEP} | RELATIONS
     if name not in known and name.startswith(_LATER):
         return Relation(name, _Later(name.removeprefix(_LATER)))
@@ -218,14 +222,17 @@ def check_can_hold(relations: Sequence[Relation], suite: Suite, role: Roles) -> 
     """Refuse built-in relations that select nothing. A user's may need a rare sequence to hold."""
     example = _example(suite)
     queries = example.mask(role)
-    if all(_is_built_in(each) and not each.mask(example)[queries].any() for each in relations):
-        raise InputError(
-            f"In this suite, no query with role {role or 'any'} has a key in "
-            f"{' or '.join(each.name for each in relations)}. Choose another relation or role."
-        )
+    for relation in relations:
+        if not is_built_in(relation) or relation.mask(example)[queries].any():
+            return
+    names = " or ".join(relation.name for relation in relations)
+    raise InputError(
+        f"In this suite, no query with role {role or 'any'} has a key in {names}. "
+        "Choose another relation or role."
+    )
 
 
-def _is_built_in(relation: Relation) -> bool:
+def is_built_in(relation: Relation) -> bool:
     return getattr(relation.test, "__module__", None) == __name__
 
 
@@ -233,7 +240,7 @@ def _is_built_in(relation: Relation) -> bool:
 def _example(suite: Suite) -> Layout:
     tasks = [task.name for task in suite.tasks if task.has_rule]
     # More items than any feature has values, so that some share a group.
-    length = 1 + max(len(feature.values) for feature in suite.features)
+    length = 1 + max(suite.vocab.feature_sizes)
     return suite.sample(2, min(length, suite.max_length), task=tasks or None).layout
 
 

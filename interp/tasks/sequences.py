@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Float, Int, Integer
+from jaxtyping import Bool, Float, Int, Integer
 
 # Random keys drawn at once: few enough to stay in the processor's cache.
 _KEYS_AT_ONCE = 1 << 17
@@ -23,6 +23,11 @@ class Sequences:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @property
+    def is_real(self) -> Bool[np.ndarray, "sequence item"]:
+        """Which entries lie within their sequence's length."""
+        return np.arange(self.items.shape[1]) < self.lengths[:, None]
 
 
 def joined(parts: Sequence[Sequences]) -> Sequences:
@@ -62,8 +67,8 @@ def with_one_of(
     """Each sequence gets one of these items at a random place, unless that would repeat it."""
     items, lengths = sequences.items.copy(), sequences.lengths
     chosen, places = rng.choice(candidates, len(items)), rng.integers(lengths)
-    is_real = np.arange(items.shape[1]) < lengths[:, None]
-    (rows,) = np.nonzero(repeats | ~(is_real & (items == chosen[:, None])).any(axis=1))
+    has_it_already = (sequences.is_real & (items == chosen[:, None])).any(axis=1)
+    (rows,) = np.nonzero(repeats | ~has_it_already)
     items[rows, places[rows]] = chosen[rows]
     return replace(sequences, items=items)
 

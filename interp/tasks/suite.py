@@ -206,18 +206,16 @@ class Suite(SuiteDefinition):
             left_out = np.asarray(self.held_out_items.items.any(axis=0))
         if left_out.any():
             self._check_enough_left(left_out, lengths)
-            weights = np.where(
-                left_out, -np.inf, 0 if item_log_weights is None else item_log_weights
-            )
+            given = 0 if item_log_weights is None else item_log_weights
+            weights = np.where(left_out, -np.inf, given)
             item_log_weights = np.broadcast_to(weights, (len(lengths), self.vocab.n_items))
         draw_items = draw_with_repeats if self.repeats else draw_distinct
         items = draw_items(rng, lengths, self.vocab.n_items, item_log_weights)
         if self.labels == "none":
             return Sequences(items, np.zeros_like(items), lengths)
         if self.labels == "index":
-            return Sequences(
-                items, np.broadcast_to(np.arange(items.shape[1]), items.shape), lengths
-            )
+            indices = np.broadcast_to(np.arange(items.shape[1]), items.shape)
+            return Sequences(items, indices, lengths)
         labels = draw_distinct(rng, lengths, self.n_labels, label_log_weights)
         if self.labels != "shuffled":
             labels = ascending(labels, lengths)

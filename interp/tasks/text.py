@@ -21,13 +21,18 @@ def token_names(suite: SuiteDefinition, tokens: Int[Tensor, " pos"]) -> list[str
     """Such as "<copy>", "circle red solid #7" and "<eos>"."""
     suite.vocab.check(tokens)
     specials = _special_names(suite)
+    decoded = suite.vocab.decode(tokens).tolist()
     names = []
-    for token, (*values, label, _) in zip(
-        tokens.tolist(), suite.vocab.decode(tokens).tolist(), strict=True
-    ):
-        words = [f.values[value] for f, value in zip(suite.features, values, strict=True)]
-        words += [] if suite.labels == "none" else [f"#{label}"]
-        names.append(specials[token] if token < len(specials) else " ".join(words))
+    for token, (*values, label, _kind) in zip(tokens.tolist(), decoded, strict=True):
+        if token < len(specials):
+            names.append(specials[token])
+            continue
+        words = [
+            feature.values[value] for feature, value in zip(suite.features, values, strict=True)
+        ]
+        if suite.labels != "none":
+            words.append(f"#{label}")
+        names.append(" ".join(words))
     return names
 
 
@@ -117,5 +122,4 @@ def _parse_item(suite: SuiteDefinition, piece: str) -> tuple[int, int | None]:
     if named.get("label", 0) >= suite.n_labels:
         raise InputError(f"The label in {piece!r} is too large: the last is {suite.n_labels - 1}.")
     values = [named[name] for name in suite.feature_names]
-    sizes = [len(feature.values) for feature in suite.features]
-    return int(np.ravel_multi_index(values, sizes)), named.get("label")
+    return int(np.ravel_multi_index(values, suite.vocab.feature_sizes)), named.get("label")

@@ -26,7 +26,8 @@ class Vocabulary:
         self.value_names = {feature.name: feature.values for feature in features}
         self.task_names = tuple(task_names)
         self.n_labels = n_labels
-        self.n_items = math.prod(len(feature.values) for feature in features)
+        self.feature_sizes = [len(feature.values) for feature in features]
+        self.n_items = math.prod(self.feature_sizes)
 
         self.eos = 1 + len(task_names)
         self.first_item = self.eos + 1
@@ -41,7 +42,7 @@ class Vocabulary:
         self._first_units = torch.tensor(edges[:-1])
 
         # An id counts in mixed radix, with the first feature slowest and the label fastest.
-        radices = [*sizes.values(), n_labels]
+        radices = [*self.feature_sizes, n_labels]
         self._radices = torch.tensor(radices)
         self._strides = torch.tensor([math.prod(radices[i + 1 :]) for i in range(len(radices))])
 
