@@ -1,9 +1,17 @@
 """The base of everything that is stored as JSON or read from a configuration file."""
 
 import re
-from typing import Annotated, Any, Never, Self
+from typing import Annotated, Any, ClassVar, Never, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+)
 
 from interp.errors import InputError, unknown
 
@@ -36,6 +44,9 @@ class Settings(BaseModel):
     """Frozen, checked fields. A mistake raises `InputError`, in one line."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
+    # Runs are matched by their records and checksums, which a new field must not change. So these
+    # fields are left out of a dump while they have their defaults.
+    _STORED_ONLY_IF_USED: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, /, *unnamed: Never, **fields: Any) -> None:
         known = type(self).model_fields
@@ -63,6 +74,14 @@ class Settings(BaseModel):
         """
         fields = {name: getattr(self, name) for name in type(self).model_fields}
         return type(self)(**fields | changes)
+
+    @model_serializer(mode="wrap")
+    def _without_unused_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = serialize(self)
+        for key in self._STORED_ONLY_IF_USED:
+            if getattr(self, key) == type(self).model_fields[key].default:
+                fields.pop(key, None)
+        return fields
 
 
 def _first_problem(error: ValidationError) -> str:

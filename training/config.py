@@ -5,16 +5,9 @@ import re
 import tomllib
 import warnings
 from pathlib import Path
-from typing import Any, Never, Self, TypeGuard
+from typing import Any, ClassVar, Never, Self, TypeGuard
 
-from pydantic import (
-    Field,
-    SerializerFunctionWrapHandler,
-    ValidationInfo,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from interp import Architecture, Suite, limits
 from interp.errors import InputError, check_choice
@@ -60,6 +53,8 @@ class Config(Settings):
     decoded_rows: Count = Field(default=1_200, le=1_000_000)
     start_from: Start | None = None
 
+    _STORED_ONLY_IF_USED: ClassVar[tuple[str, ...]] = ("start_from",)
+
     def __init__(self, /, *unnamed: Never, **fields: Any) -> None:
         _check_places(fields)
         if not isinstance(fields.get("start_from"), Start | dict | None):
@@ -80,11 +75,6 @@ class Config(Settings):
         # A part that was never given stays so, for a later start_from to fill in.
         unset = {"suite", "architecture"} - self.model_fields_set
         return type(self)(**{key: value for key, value in self if key not in unset} | changes)
-
-    @model_serializer(mode="wrap")
-    def _without_unused_start(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        fields = serialize(self)
-        return {key: value for key, value in fields.items() if (key, value) != ("start_from", None)}
 
     @field_validator("recipe", mode="before")
     @classmethod

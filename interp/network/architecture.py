@@ -1,8 +1,8 @@
 """The shape of a model, as it is stored."""
 
-from typing import Any, Literal, Self
+from typing import ClassVar, Literal, Self
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import Field, model_validator
 
 from interp import limits
 from interp.errors import InputError
@@ -11,7 +11,6 @@ from interp.settings import Count, Settings, Whole
 from interp.tasks import Suite
 
 _SMALLER = "Use a smaller model."
-_STORED_ONLY_IF_USED = ("norm", "output_projection", "label_basis")
 
 
 class Architecture(Settings):
@@ -51,6 +50,8 @@ class Architecture(Settings):
     output_projection: bool = False
     label_basis: Literal["one_hot", "fourier"] = "one_hot"
 
+    _STORED_ONLY_IF_USED: ClassVar[tuple[str, ...]] = ("norm", "output_projection", "label_basis")
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         for count in self.heads:
@@ -71,15 +72,6 @@ class Architecture(Settings):
             )
         limits.check_size("The parameters", self._in_layers, limits.PARAMETERS, _SMALLER)
         return self
-
-    @model_serializer(mode="wrap")
-    def _without_unused_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Runs are matched by their records, which a field that they do not use must not change."""
-        fields = serialize(self)
-        for key in _STORED_ONLY_IF_USED:
-            if fields.get(key) == type(self).model_fields[key].default:
-                del fields[key]
-        return fields
 
     @property
     def has_labels(self) -> bool:

@@ -6,17 +6,11 @@ Batches and layouts are built on this. `Suite` adds the methods that make batche
 import math
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 from jaxtyping import Float, Int, Integer
-from pydantic import (
-    Field,
-    SerializerFunctionWrapHandler,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+from pydantic import Field, field_validator, model_validator
 from torch import Tensor
 
 from interp import limits
@@ -46,6 +40,8 @@ class SuiteDefinition(Settings):
     labels: Literal["random", "shuffled", "index", "none"] = "random"
     repeats: bool = False
     held_out: tuple[str, ...] = ()
+
+    _STORED_ONLY_IF_USED: ClassVar[tuple[str, ...]] = ("repeats", "held_out")
 
     @field_validator("held_out", mode="before")
     @classmethod
@@ -113,12 +109,6 @@ class SuiteDefinition(Settings):
         for index, task in enumerate(self.tasks):
             if task.function:
                 self.answer_order(items, lengths, tasks=np.full(len(rows), index))
-
-    @model_serializer(mode="wrap")
-    def _without_unused_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A paused run is known by a checksum of its suite, which a new field must not change."""
-        unused = [key for key in ("repeats", "held_out") if not getattr(self, key)]
-        return {key: value for key, value in serialize(self).items() if key not in unused}
 
     @property
     def feature_names(self) -> list[str]:
