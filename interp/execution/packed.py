@@ -64,9 +64,8 @@ def packed_stream(
         stream, basis = (stream @ basis).to(model.cfg.dtype), None
     for block in model.blocks:
         if block is model.blocks[-1]:
-            resid = _add_attention(
-                block, stream, basis, positions, last_groups, _with_filler(wanted)
-            )
+            queries = _with_filler(wanted)
+            resid = _add_attention(block, stream, basis, positions, last_groups, queries)
         else:
             resid = _add_attention(block, stream, basis, positions, groups)
         stream, basis = block.after_attention(resid), None
