@@ -15,6 +15,7 @@ from interp.execution.recording import Recorded, record_chunks
 from interp.execution.routes import Route
 from interp.interventions.replacing import Values, chosen_roles, describe, replacing, take, unhooked
 from interp.model import Transformer
+from interp.model.fingerprints import checksum
 from interp.model.sites import SiteNames, find_components
 from interp.network.editing import editing
 from interp.network.network import check_batch
@@ -82,10 +83,21 @@ def ablate(
                 _MEAN_SEQUENCES, tuple(lengths), seed=seed, purpose="reference"
             )
         values = _means(unhooked(model), reference, hooks, roles)
-        return editing(model, replacing(sites, roles, values), f"{note}, over {reference}")
-    source = reference or f"{_DONORS_PER_LENGTH} sequences a length under every task"
+        return editing(model, replacing(sites, roles, values), f"{note}, over {_name(reference)}")
+    drawn = f"{_DONORS_PER_LENGTH} sequences a length under every task"
+    source = drawn if reference is None else _name(reference)
     values = _donated(unhooked(model), reference, hooks, seed)
     return editing(model, replacing(sites, roles, values), f"{note}, from {source}, seed {seed}")
+
+
+def _name(reference: Batch) -> str:
+    """With a checksum, because the halves of a split or of a pair have one description."""
+    sequences = reference.sequences
+    codes = sequences.items.astype(np.int32) * reference.suite.n_labels + sequences.labels
+    is_real = sequences.is_real[reference.sequence]
+    parts = (reference.task, reference.lengths, codes[reference.sequence][is_real])
+    content = b"".join(part.astype(np.int32).tobytes() for part in parts)
+    return f"{reference} ({checksum(content)[:6]})"
 
 
 def _means(clean: Transformer, reference: Batch, hooks: list[str], roles: Roles) -> Values:

@@ -136,3 +136,16 @@ def test_resampling_runs_only_the_donors_that_it_needs(model, monkeypatch):
     assert 0 < sum(rows_run) <= len(batch)
     distances = torch.cdist(edited.flatten(1).double(), candidates.flatten(1).double())
     assert distances.min(1).values.max() < 1e-4
+
+
+@pytest.mark.parametrize("method", ["mean", "resample"])
+def test_scores_under_two_references_are_not_pooled(model, method):
+    batch = model.suite.sample(4, 5)
+    pairs = model.suite.pairs(batch, "shape")
+    halves = model.suite.sample(8, 5, seed=1).split(0.5)
+    tables = []
+    for reference in (pairs.base, pairs.source, *halves, batch[:]):
+        with interp.ablate(model, "L0MLP", method, reference=reference):
+            tables.append(interp.evaluate(model, batch))
+    # The last reference is the first again.
+    assert len(interp.summarize(pd.concat(tables), metrics="item_accuracy")) == 4
