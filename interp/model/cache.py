@@ -369,7 +369,14 @@ class ActivationCache(DecomposingCache):
     if hasattr(transformer_lens.ActivationCache, "logit_lens"):  # since TransformerLens 4
 
         def logit_lens(self, **options: Any) -> Any:
-            """TransformerLens's own, which reads units and not tokens. Post-norm refuses."""
+            """TransformerLens's own, which reads units and not tokens.
+
+            Args:
+                **options: As in TransformerLens.
+
+            Raises:
+                NotImplementedError: Under post-norm.
+            """
             self._require_additive("logit_lens")
             return super().logit_lens(**options)
 
