@@ -5,16 +5,9 @@ import re
 import tomllib
 import warnings
 from pathlib import Path
-from typing import Any, Never, Self, TypeGuard
+from typing import Any, ClassVar, Never, Self, TypeGuard
 
-from pydantic import (
-    Field,
-    SerializerFunctionWrapHandler,
-    ValidationInfo,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from interp import Architecture, Suite, limits
 from interp.errors import InputError, check_choice
@@ -60,6 +53,8 @@ class Config(Settings):
     decoded_rows: Count = Field(default=1_200, le=1_000_000)
     start_from: Start | None = None
 
+    _STORED_ONLY_IF_USED: ClassVar[tuple[str, ...]] = ("start_from",)
+
     def __init__(self, /, *unnamed: Never, **fields: Any) -> None:
         _check_places(fields)
         if not isinstance(fields.get("start_from"), Start | dict | None):
@@ -80,11 +75,6 @@ class Config(Settings):
         # A part that was never given stays so, for a later start_from to fill in.
         unset = {"suite", "architecture"} - self.model_fields_set
         return type(self)(**{key: value for key, value in self if key not in unset} | changes)
-
-    @model_serializer(mode="wrap")
-    def _without_unused_start(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        fields = serialize(self)
-        return {key: value for key, value in fields.items() if (key, value) != ("start_from", None)}
 
     @field_validator("recipe", mode="before")
     @classmethod
@@ -135,8 +125,8 @@ class Config(Settings):
             tokens = (rows + len(suite.tasks)) * size  # rounded up to every task
             limits.check_size(f"The tokens of {key}", tokens, limits.BATCH_TOKENS, "Lower it.")
         n_datasets = len(set(suite.held_out_items.groups(suite.task_indices(None))))
-        items, remedy = (recipe.dataset_size or 0) * n_datasets * longest, "Lower dataset_size."
-        limits.check_size("The dataset's items", items, limits.STORED_VALUES, remedy)
+        items = (recipe.dataset_size or 0) * n_datasets * longest
+        limits.check_size("The dataset's items", items, limits.STORED_VALUES, "Lower dataset_size.")
         if recipe.crowded_fraction or suite.held_out:
             weights, remedy = recipe.batch_size * suite.vocab.n_items, "Lower batch_size."
             limits.check_size("A batch's weights of items", weights, limits.STORED_VALUES, remedy)
@@ -262,7 +252,8 @@ class ConfigFile:
     def base(self, start_from: StartSource | None = None) -> Config:
         """The configuration apart from its grid. `start_from` replaces the file's own."""
         fields: dict[str, Any] = {"name": self.path.stem} | self._fields
-        fields |= {} if start_from is None else {"start_from": start_from}
+        if start_from is not None:
+            fields["start_from"] = start_from
         try:
             config = _changed_preset(fields) if "preset" in fields else Config(**fields)
         except InputError as error:

@@ -369,7 +369,14 @@ class ActivationCache(DecomposingCache):
     if hasattr(transformer_lens.ActivationCache, "logit_lens"):  # since TransformerLens 4
 
         def logit_lens(self, **options: Any) -> Any:
-            """TransformerLens's own, which reads units and not tokens. Post-norm refuses."""
+            """TransformerLens's own, which reads units and not tokens.
+
+            Args:
+                **options: As in TransformerLens.
+
+            Raises:
+                NotImplementedError: Under post-norm.
+            """
             self._require_additive("logit_lens")
             return super().logit_lens(**options)
 
@@ -383,7 +390,7 @@ class ActivationCache(DecomposingCache):
             )
 
 
-_RIGHT_AS_INHERITED = {*("keys", "values", "items", "to", "remove_batch_dim", "toggle_autodiff")}
+_RIGHT_AS_INHERITED = {"keys", "values", "items", "to", "remove_batch_dim", "toggle_autodiff"}
 
 
 def _aligned(directions: Tensor, stack: Stack, has_rows: bool) -> Tensor:
