@@ -55,7 +55,7 @@ class Activations:
         suite: The suite whose features `meta` holds, or None.
     """
 
-    values: Float[np.ndarray, "token unit"]
+    values: Float[np.ndarray, "token width"]
     meta: pd.DataFrame
     site: str
     model: Transformer | None = field(default=None, kw_only=True)
@@ -92,7 +92,7 @@ class Activations:
         """Activations from any model. The arrays and the table are copied.
 
         Args:
-            values: [tokens, units], as an array or a tensor in the order of `meta`, or as a
+            values: [tokens, width], as an array or a tensor in the order of `meta`, or as a
                 DataFrame with its index.
             meta: A line for each row. A `task` column, if any, is what `task=` chooses from.
             group: The column whose rows must not be on both sides of a split, such as the prompt.
@@ -284,7 +284,10 @@ class Activations:
 
     @property
     def units(self) -> Int[np.ndarray, " token"]:
-        """A number for each (group, item). Its rows in all roles and tasks go together."""
+        """Each row's cluster, for `partition_variance` to shuffle by.
+
+        A cluster is one (group, item), so an item's rows in all roles and tasks go together.
+        """
         if self.group not in self.meta:
             return np.arange(len(self))
         keys = [self.group, self.item] if self.item in self.meta else [self.group]

@@ -31,7 +31,7 @@ def compare_representations(
         other_acts: Another, of the same tokens.
         method: "cka" is linear centred kernel alignment (Kornblith et al., 2019). It ignores
             rotation and overall scale, and is well above 0 for noise unless the rows far outnumber
-            the units. "rsa" is Spearman's correlation, over pairs of rows, of the two sets'
+            the dimensions. "rsa" is Spearman's correlation, over pairs of rows, of the two sets'
             correlation distances (Kriegeskorte et al., 2008).
         on: The columns that identify a row in both tables. By default rows are matched by `row` and
             `pos`, or else by index, and must then agree in every column that both tables have.
@@ -104,9 +104,11 @@ def _linear_cka(
     return float(shared / np.linalg.norm(kernels[0]) / np.linalg.norm(kernels[1]))
 
 
-def _correlation_distances(values: Float[np.ndarray, "token unit"]) -> Float[np.ndarray, " pair"]:
+def _correlation_distances(values: Float[np.ndarray, "token width"]) -> Float[np.ndarray, " pair"]:
     if not np.ptp(values, axis=1).all():
-        raise InputError("A row is the same in every unit, so it has no correlation. Use 'cka'.")
+        raise InputError(
+            "A row is the same in every dimension, so it has no correlation. Use 'cka'."
+        )
     # Rounded, so that repeated rows tie, and are not ranked by their last bits.
     distances = (1 - np.corrcoef(values)[np.triu_indices(len(values), k=1)]).round(12)
     if not np.ptp(distances):

@@ -13,11 +13,11 @@ from sklearn.utils import get_tags
 
 from interp.errors import InputError
 
-_UNITS_AT_ONCE = 512
+_DIMENSIONS_AT_ONCE = 512
 
 
-class UnitScaler(StandardScaler):
-    """Standardises each unit, and zeroes one that only rounding keeps from being constant."""
+class DimensionScaler(StandardScaler):
+    """Standardises each dimension, and zeroes one that only rounding keeps from being constant."""
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         super().fit(X, y, sample_weight)
@@ -27,7 +27,9 @@ class UnitScaler(StandardScaler):
 
 def default_estimator(regresses: bool) -> Any:
     """Standardised, or the penalty would be harsher on a site of small activations."""
-    return make_pipeline(UnitScaler(), Ridge() if regresses else LogisticRegression(max_iter=2_000))
+    return make_pipeline(
+        DimensionScaler(), Ridge() if regresses else LogisticRegression(max_iter=2_000)
+    )
 
 
 def seeded(estimator: Any, seed: int) -> Any:
@@ -52,12 +54,12 @@ def for_several_outputs(estimator: Any) -> Any:
 
 
 def linear_parts(
-    estimator: Any, examples: Float[np.ndarray, "example unit"]
+    estimator: Any, examples: Float[np.ndarray, "example width"]
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The [class, unit] weights and [class] biases of each classifier, or those of the regressor.
+    """The [class, width] weights and [class] biases of each classifier, or those of the regressor.
 
-    They are measured by stepping along each unit, so any linear pipeline gives them in the units
-    of its input. The result must then reproduce the estimator's scores on `examples`.
+    They are measured by stepping along each dimension, so any linear pipeline gives them on the
+    scale of its input. The result must then reproduce the estimator's scores on `examples`.
     """
     is_several = isinstance(estimator, MultiOutputClassifier)
     examples = examples.astype(float)
@@ -67,8 +69,8 @@ def linear_parts(
     parts = []
     for part in estimator.estimators_ if is_several else [estimator]:
         at_centre, changes = _scores(part, centre[None]), []
-        for start in range(0, len(centre), _UNITS_AT_ONCE):
-            count = min(_UNITS_AT_ONCE, len(centre) - start)
+        for start in range(0, len(centre), _DIMENSIONS_AT_ONCE):
+            count = min(_DIMENSIONS_AT_ONCE, len(centre) - start)
             moved = centre + np.eye(count, len(centre), start) * steps
             changes.append(_scores(part, moved) - at_centre)
         weights = np.concatenate(changes).T / steps

@@ -30,7 +30,7 @@ class Probe:
     estimator: Any
     is_test: Bool[np.ndarray, " token"]
     _classes: Classes | None = field(kw_only=True)
-    _examples: Float[np.ndarray, "example unit"] = field(kw_only=True)
+    _examples: Float[np.ndarray, "example width"] = field(kw_only=True)
 
     def __repr__(self) -> str:
         line, metric = self.scores.iloc[0], "r2" if self._classes is None else "accuracy"
@@ -51,7 +51,7 @@ class Probe:
         matrix = as_matrix(values.values if isinstance(values, Activations) else values)
         if matrix.shape[1] != self._examples.shape[1]:
             raise InputError(
-                f"This probe reads {self._examples.shape[1]} units, not {matrix.shape[1]}. "
+                f"This probe reads {self._examples.shape[1]} dimensions, not {matrix.shape[1]}. "
                 "Pass activations of the site that it was fitted on."
             )
         predicted = self.estimator.predict(matrix)
@@ -66,7 +66,7 @@ class Probe:
 
     @property
     def weights(self) -> Float[np.ndarray, "class width"]:
-        """In the activations' own units: `values @ weights.T + bias` scores each class.
+        """For the activations as they are, unscaled: `values @ weights.T + bias` scores each class.
 
         Two classes have two rows. A regression has a row for each output, and that is its value.
 

@@ -234,7 +234,7 @@ def _finite(embeddings: Float[torch.Tensor, "row d_model"]) -> Float[np.ndarray,
 
 
 def _principal_scores(
-    values: Float[np.ndarray, "row unit"], n: int
+    values: Float[np.ndarray, "row width"], n: int
 ) -> tuple[Float[np.ndarray, "row component"], Float[np.ndarray, " component"]]:
     check_values(values)
     pca = PCA(min(check_whole("n", n), *values.shape), svd_solver="full")

@@ -9,7 +9,7 @@ from torch import Tensor
 from interp.errors import InputError
 from interp.execution.recording import widened
 
-Matrix = Float[np.ndarray, "token unit"]
+Matrix = Float[np.ndarray, "token width"]
 
 
 def as_matrix(values: Any, what: str = "The activations") -> Matrix:
@@ -26,7 +26,7 @@ def as_matrix(values: Any, what: str = "The activations") -> Matrix:
         raise InputError(f"{what} must be a dense array of real numbers: {error}.") from None
     if matrix.ndim != 2 or matrix.size == 0:
         raise InputError(
-            f"{what} must have shape [tokens, units], not {matrix.shape}. Select or flatten the "
+            f"{what} must have shape [tokens, width], not {matrix.shape}. Select or flatten the "
             "other axes, with a row for each line of the table."
         )
     if not (np.isfinite(matrix.max()) and np.isfinite(matrix.min())):
@@ -37,7 +37,7 @@ def as_matrix(values: Any, what: str = "The activations") -> Matrix:
 def check_values(values: np.ndarray) -> None:
     """Refuse activations that no analysis can say anything about."""
     if values.ndim != 2 or len(values) < 2 or values.shape[1] < 1:
-        raise InputError(f"Expected activations of shape [tokens, units], not {values.shape}.")
+        raise InputError(f"Expected activations of shape [tokens, width], not {values.shape}.")
     highest, lowest = values.max(axis=0), values.min(axis=0)
     if not (np.isfinite(highest).all() and np.isfinite(lowest).all()):
         raise InputError("The activations hold NaN or infinity. Check the model and its hooks.")
@@ -47,7 +47,7 @@ def check_values(values: np.ndarray) -> None:
 
 
 def centred(values: Any) -> Matrix:
-    """In float64, less each unit's mean."""
+    """In float64, less each dimension's mean."""
     matrix = as_matrix(values)
     check_values(matrix)
     return matrix - matrix.mean(axis=0, dtype=np.float64)

@@ -37,8 +37,8 @@ def fit_probe(
         target: A column of `meta`, a list of columns, or a function of `meta` that gives a column
             or several. Floats are regressed, and all else is classified. NA rows are left out.
         task: Use only the rows with this value of `task`.
-        estimator: Any scikit-learn classifier or regressor. The default standardises each unit,
-            and then fits logistic or ridge regression.
+        estimator: Any scikit-learn classifier or regressor. The default standardises each
+            dimension, and then fits logistic or ridge regression.
         test_fraction: The share of the groups to hold out, under every task at once.
         baselines: By default, all that the activations have. "chance" always answers the training
             set's commonest class, or its mean. "control" is the probe on a fixed random class per

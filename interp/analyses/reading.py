@@ -33,7 +33,7 @@ def read_sites(
     return values
 
 
-def flat(site: Site, by_token: torch.Tensor) -> Float[torch.Tensor, "token unit"]:
+def flat(site: Site, by_token: torch.Tensor) -> Float[torch.Tensor, "token width"]:
     """The site's head, or all of a hook's heads side by side."""
     return (by_token if site.head is None else by_token[:, site.head]).flatten(1)
 

@@ -5,10 +5,10 @@ from jaxtyping import Float, Int
 from scipy import sparse
 
 Codes = Int[np.ndarray, " token"]
-ByLevel = Float[np.ndarray, "level unit"]
+ByLevel = Float[np.ndarray, "level width"]
 
 
-def level_sums(codes: Codes, values: Float[np.ndarray, "token unit"]) -> ByLevel:
+def level_sums(codes: Codes, values: Float[np.ndarray, "token width"]) -> ByLevel:
     indicator = sparse.csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)))
     return indicator @ values
 

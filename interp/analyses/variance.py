@@ -21,7 +21,7 @@ from interp.analyses.regression import Codes, coefficients, level_sums
 from interp.errors import InputError, check_choice
 from interp.seeds import stream
 
-Values = Float[np.ndarray, "token unit"]
+Values = Float[np.ndarray, "token width"]
 _MOST_LEVELS = 10_000
 
 
@@ -65,9 +65,9 @@ def partition_variance(
             matched to `meta` by its index, and to a bare matrix by its order. For `Activations` it
             may be names of `meta` columns, and defaults to the task (if it varies), the features
             and the label.
-        units: For each row, the cluster that it is shuffled with to find `chance`. `Activations`
-            supply their own. Without any, `chance` is NaN: rows that repeat an item would make it
-            far too low.
+        units: Each row's cluster. A cluster's rows are shuffled together to find `chance`.
+            `Activations` supply their own. Without any, `chance` is NaN: rows that repeat an item
+            would make it far too low.
         permutations: How many shuffles `chance` is the mean of.
         seed: For the shuffles.
 
@@ -83,10 +83,11 @@ def partition_variance(
         >>> partition_variance(values, factors).total.round(2).to_dict()
         {'a': 0.9, 'b': 0.1, 'residual': 0.0}
     """
+    clusters = units
     if isinstance(values, Activations):
         acts, values = values, values.values
         factors = _factor_table(acts, factors, _task_if_it_varies(acts))
-        units = _units(acts) if units is None else units
+        clusters = _clusters(acts) if clusters is None else clusters
     elif isinstance(values, pd.DataFrame) and isinstance(factors, pd.DataFrame):
         factors = aligned(factors, values, "The table of factors")
     elif isinstance(factors, pd.DataFrame) and _is_reordered(factors):
@@ -95,12 +96,12 @@ def partition_variance(
             "lines are paired as they stand. Pass the Activations, or reset the index.",
             stacklevel=2,
         )
-    if isinstance(units, pd.Series) and isinstance(factors, pd.DataFrame):
-        units = aligned(units.rename(None), factors, "The column of units")
+    if isinstance(clusters, pd.Series) and isinstance(factors, pd.DataFrame):
+        clusters = aligned(clusters.rename(None), factors, "The column of clusters")
     centred = matrices.centred(values)
     variances, basis = _svd(centred)
     fit = _Fit(centred, _encode(factors, len(centred)))
-    return fit.partition(basis, variances, units, permutations, seed)
+    return fit.partition(basis, variances, clusters, permutations, seed)
 
 
 def partition_by_task(
@@ -133,7 +134,7 @@ def partition_by_task(
     table, tasks = _factor_table(acts, factors, []), columns_of(acts.meta, "task")["task"]
     if tasks.isna().any():
         raise InputError("Some rows have no task. Select the others first, or fill it in.")
-    centred, units = matrices.centred(acts.values), _units(acts)
+    centred, clusters = matrices.centred(acts.values), _clusters(acts)
     _, basis = _svd(centred)
     parts = {}
     for task in tasks.unique():
@@ -143,9 +144,9 @@ def partition_by_task(
         own = matrices.centred(own)
         within = ((own @ basis) ** 2).sum(axis=0)
         fit = _Fit(own, _encode(table[rows], len(own)))
-        task_units = None if units is None else units[rows]
+        task_clusters = None if clusters is None else clusters[rows]
         parts[task] = fit.partition(
-            basis, within, task_units, permutations, seed, offset, weighting
+            basis, within, task_clusters, permutations, seed, offset, weighting
         )
     return Partition(
         *(
@@ -184,7 +185,7 @@ def partition_current_and_next(acts: Activations, **options: Any) -> dict[str, P
 
 def feature_subspace(
     acts: Activations, factor: str, factors: Iterable[str] | None = None
-) -> Float[np.ndarray, "unit rank"]:
+) -> Float[np.ndarray, "width rank"]:
     """The directions in which one factor moves the activations, for `patch` and `project_out`.
 
     Args:
@@ -216,7 +217,7 @@ def feature_subspace(
 
 def random_subspace(
     acts: Activations, rank: int, *, matched: bool = False, seed: int = 0
-) -> Float[np.ndarray, "unit rank"]:
+) -> Float[np.ndarray, "width rank"]:
     """A control for `feature_subspace`.
 
     Args:
@@ -259,16 +260,16 @@ class _Fit:
         projected = np.concatenate(sums) @ basis
         return (projected * coefficients(codes, projected)).sum(axis=0)
 
-    def effects(self, name: str) -> Float[np.ndarray, "level unit"]:
+    def effects(self, name: str) -> Float[np.ndarray, "level width"]:
         names = [name, *(other for other in self.codes if other != name)]
         sums = np.concatenate([self.sums[each] for each in names])
         return coefficients([self.codes[each] for each in names], sums)[: len(self.sums[name])]
 
     def partition(
         self,
-        basis: Float[np.ndarray, "unit dimension"],
+        basis: Float[np.ndarray, "width dimension"],
         variances: Float[np.ndarray, " dimension"],
-        units: Any,
+        clusters: Any,
         permutations: int,
         seed: int,
         offset: Float[np.ndarray, " dimension"] | None = None,
@@ -288,7 +289,9 @@ class _Fit:
         for index, name in enumerate(names):
             others = self.explained([other for other in names if other != name], basis) @ weights
             unique[name] = max(nested[-1].sum() - others, 0.0)
-            draws = _shuffles(self.codes[name], units, permutations, stream(seed, "chance", index))
+            draws = _shuffles(
+                self.codes[name], clusters, permutations, stream(seed, "chance", index)
+            )
             shuffled = [self.explained(names[: index + 1], basis, each) @ weights for each in draws]
             chance[name] = np.mean(shuffled) - nested[index].sum() if shuffled else np.nan
         unique["shared"] = nested[-1].sum() - sum(unique.values())
@@ -317,7 +320,7 @@ def _factor_table(acts: Activations, factors: Any, first: list[str]) -> pd.DataF
     return columns_of(acts.meta, factors)
 
 
-def _units(acts: Activations) -> Codes | None:
+def _clusters(acts: Activations) -> Codes | None:
     """Of a user's arrays without a group, nothing says which rows are independent."""
     return None if acts.suite is None and acts.group not in acts.meta else acts.units
 
@@ -333,7 +336,7 @@ def _task_if_it_varies(acts: Activations) -> list[str]:
 
 def _svd(
     centred: Values,
-) -> tuple[Float[np.ndarray, " dimension"], Float[np.ndarray, "unit dimension"]]:
+) -> tuple[Float[np.ndarray, " dimension"], Float[np.ndarray, "width dimension"]]:
     """Squared singular values, largest first, and the right singular vectors."""
     variances, basis = np.linalg.eigh(centred.T @ centred)
     return variances[::-1].clip(min=0), basis[:, ::-1]
@@ -366,14 +369,16 @@ def _encode(factors: Any, n_rows: int) -> dict[str, Codes]:
     return codes
 
 
-def _shuffles(codes: Codes, units: Any, count: int, rng: np.random.Generator) -> list[Codes]:
-    """The factor, with its values dealt again to the (unit, level) cells that hold them."""
-    if units is None or limits.check_whole("permutations", count, least=0) == 0:
+def _shuffles(codes: Codes, clusters: Any, count: int, rng: np.random.Generator) -> list[Codes]:
+    """The factor, with its values dealt again to the (cluster, level) cells that hold them."""
+    if clusters is None or limits.check_whole("permutations", count, least=0) == 0:
         return []
-    if len(units) != len(codes):
-        raise InputError(f"Pass one unit per activation: {len(codes)}, not {len(units)}.")
+    if len(clusters) != len(codes):
+        raise InputError(
+            f"Pass units= one cluster per activation: {len(codes)}, not {len(clusters)}."
+        )
     n_levels = codes.max() + 1
     cell, cells = pd.factorize(
-        pd.factorize(np.asarray(units), use_na_sentinel=False)[0] * n_levels + codes
+        pd.factorize(np.asarray(clusters), use_na_sentinel=False)[0] * n_levels + codes
     )
     return [rng.permutation(cells % n_levels)[cell] for _ in range(count)]

@@ -1,4 +1,4 @@
-"""Means with intervals. Rows of one sequence are not independent, so it is the unit."""
+"""Means with intervals. Rows of one sequence are not independent, so they form one cluster."""
 
 from collections.abc import Iterable, Iterator, Mapping
 

@@ -181,7 +181,7 @@ def test_a_wrong_record_is_refused_even_with_a_right_checksum(foreign, tmp_path,
     ("call", "message"),
     [
         (lambda a: Activations.from_arrays(a.values[1:], a.meta), "239 rows"),
-        (lambda a: Activations.from_arrays(a.values[None], a.meta), r"\[tokens, units\]"),
+        (lambda a: Activations.from_arrays(a.values[None], a.meta), r"\[tokens, width\]"),
         (lambda a: Activations.from_arrays(a.values * np.nan, a.meta), "NaN"),
         (lambda a: Activations.from_arrays(a.values, a.meta, "promt"), "Did you mean 'prompt'"),
         (

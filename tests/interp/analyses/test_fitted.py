@@ -136,7 +136,10 @@ def test_a_probe_that_is_not_linear_has_no_weights(acts, target, estimator):
         (lambda acts: interp.probe(acts, "third", estimator=LinearRegression()), "not numeric"),
         (lambda acts: interp.probe(acts, lambda meta: meta["x"] * np.inf), "infinity"),
         (lambda acts: interp.cross_decode(acts, ("all", "x"), ("all", ["x", "y"])), "1 output"),
-        (lambda acts: interp.fit_probe(acts, "x").predict(acts.values[:, :2]), "reads 6 units"),
+        (
+            lambda acts: interp.fit_probe(acts, "x").predict(acts.values[:, :2]),
+            "reads 6 dimensions",
+        ),
     ],
 )
 def test_mistakes_are_named(acts, call, message):
