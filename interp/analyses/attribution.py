@@ -1,5 +1,6 @@
 """Where the logits come from: direct attribution and the logit lens, exact in every variant."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,7 +20,7 @@ from interp.network.points import is_hooked
 from interp.tasks import Batch
 
 # What a decomposition reads, as far as the architecture has it.
-_WRITTEN = ("hook_embed", "hook_pos_embed", "attn.hook_z", "hook_attn_out", "hook_mlp_out")
+_WRITTEN = ("hook_embed", "hook_pos_embed", "attn.hook_z", "attn.hook_result", "hook_mlp_out")
 
 
 def logit_attribution(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.DataFrame:
@@ -42,48 +43,30 @@ def logit_attribution(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.
     """
     parts_used = ["wiring", "attn", "ln1", "ln2", "ln_final", "unembed"]
     require_stock(model, "logit_attribution", parts_used)
-    has_final_norm = model.cfg.norm == "pre"
-    norms = ["ln_final"] if has_final_norm else ["ln1", "ln2"]
-    endings = (*_WRITTEN, *(f"{norm}.hook_scale" for norm in norms))
-    hooks = model.select_hooks(lambda name: name.endswith(endings))
-    hooks.append(_stream_sites(model)[-1])
-    W_U, b_U = _on_cpu(model.W_U), _on_cpu(model.b_U)
-    # The hook that the logits are a linear map of, and that map.
-    last, readout = hooks[-1], W_U
-    if has_final_norm:
-        last, readout = "ln_final.hook_normalized", _on_cpu(model.ln_final.w)[:, None] * W_U
-        b_U = b_U + _on_cpu(model.ln_final.b) @ W_U
+    last_hook, readout, readout_bias = _readout(model)
 
     tables = []
-    for rows, part, recorded in _at_predicting(model, batch, [*hooks, last]):
-        cache = ActivationCache(recorded, model, has_batch_dim=False)
-        stack, labels = cache.get_full_resid_decomposition(
-            expand_neurons=False, apply_ln=True, return_labels=True, project_output_onto=W_U
-        )
-        parts = {"bias": b_U.expand_as(stack[0])}
-        for label, logits in zip(labels, stack, strict=True):
-            name = "bias" if label.endswith("_bias") else label
-            name = f"L{name.split('_')[0]}MLP" if name.endswith("_mlp_out") else name
-            parts[name] = parts.pop(name, 0) + logits
-        check_logits(model, stack.sum(0) + b_U)
-        parts["edits"] = parts.pop("edits", 0) + recorded[last] @ readout - stack.sum(0)
-        for name in parts.keys() - model.padding_heads:
-            order = list(parts).index(name)
-            for field, logits, truth in _fields(model, part, parts[name]):
-                value = logits.gather(1, truth[:, None])[:, 0] - logits.mean(1)
-                tables.append(
-                    _row_means(rows, part, logit=value).assign(
-                        component=name, field=field, order=order
-                    )
-                )
+    for rows, part, recorded in _at_predicting(model, batch, [*direct_hooks(model), last_hook]):
+        # Kept from the cache, so that what hooks changed is worked out once, in the logits.
+        whole = recorded.pop(last_hook) @ readout
+        check_logits(model, whole + readout_bias)
+        by_part = direct_logits(model, recorded)
+        by_component = _with_one_bias(by_part, readout_bias.expand_as(whole))
+        by_component["edits"] = whole - sum(by_part.values())
+        for order, (name, written) in enumerate(by_component.items()):
+            if name in model.padding_heads:
+                continue
+            for field, logits, truth in _fields(model, part, written):
+                above_mean = logits.gather(1, truth[:, None])[:, 0] - logits.mean(1)
+                means = _row_means(rows, part, logit=above_mean)
+                tables.append(means.assign(component=name, field=field, order=order))
 
     table = pd.concat(tables).sort_values(["order", "row"], kind="stable")
-    is_edit, size = table["component"] == "edits", table["logit"].abs()
-    rounding = max(1e-3, 4 * torch.finfo(model.cfg.dtype).eps) * size.max()
-    is_edited = is_hooked(model) and size[is_edit].max() > rounding
-    table = table if is_edited else table[~is_edit]
-    table, keys = with_conditions(table, model), ["task", "component", "field"]
-    return summarize(table, keys, "logit", bounds={"logit": UNBOUNDED}, seed=seed)
+    if not _has_edits(model, table):
+        table = table[table["component"] != "edits"]
+    keys = ["task", "component", "field"]
+    bounds = {"logit": UNBOUNDED}
+    return summarize(with_conditions(table, model), keys, "logit", bounds=bounds, seed=seed)
 
 
 def logit_lens(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.DataFrame:
@@ -124,6 +107,51 @@ def logit_lens(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.DataFra
     return summarize(with_conditions(table, model), ["task", "site", "field"], seed=seed)
 
 
+def direct_hooks(model: Transformer) -> list[str]:
+    """What `direct_logits` needs to have been recorded."""
+    norms = ["ln_final"] if model.cfg.norm == "pre" else ["ln1", "ln2"]
+    endings = (*_WRITTEN, *(f"{norm}.hook_scale" for norm in norms))
+    return model.select_hooks(lambda name: name.endswith(endings))
+
+
+def direct_logits(model: Transformer, recorded: Recorded) -> dict[str, Tensor]:
+    """What each part adds to the logits, through the later norms at the scales that they had."""
+    cache = ActivationCache(recorded, model, has_batch_dim=False)
+    W_U = _on_cpu(model.W_U)
+    stack, labels = cache.get_full_resid_decomposition(
+        expand_neurons=False, apply_ln=True, return_labels=True, project_output_onto=W_U
+    )
+    names = [re.sub(r"(\d+)_mlp_out", r"L\1MLP", label) for label in labels]
+    return dict(zip(names, stack, strict=True))
+
+
+def _readout(model: Transformer) -> tuple[str, Tensor, Tensor]:
+    """The hook that the logits are an affine map of, and that map's matrix and bias."""
+    W_U, b_U = _on_cpu(model.W_U), _on_cpu(model.b_U)
+    if model.cfg.norm != "pre":
+        return _stream_sites(model)[-1], W_U, b_U
+    gain, bias = _on_cpu(model.ln_final.w), _on_cpu(model.ln_final.b)
+    return "ln_final.hook_normalized", gain[:, None] * W_U, b_U + bias @ W_U
+
+
+def _with_one_bias(by_part: dict[str, Tensor], readout_bias: Tensor) -> dict[str, Tensor]:
+    """All biases as one component, in the place of the last norm's, or first if there is none."""
+    by_component = {"bias": readout_bias}
+    for name, logits in by_part.items():
+        if name.endswith("_bias"):
+            by_component["bias"] = by_component.pop("bias") + logits
+        else:
+            by_component[name] = logits
+    return by_component
+
+
+def _has_edits(model: Transformer, table: pd.DataFrame) -> bool:
+    """Whether what the components leave of the logits is more than rounding."""
+    sizes = table["logit"].abs()
+    rounding = max(1e-3, 4 * torch.finfo(model.cfg.dtype).eps) * sizes.max()
+    return is_hooked(model) and sizes[table["component"] == "edits"].max() > rounding
+
+
 def _stream_sites(model: Transformer) -> list[str]:
     """The stream at the start, and after each sublayer."""
     ends = ["post"] if model.cfg.attn_only else ["mid", "post"]
@@ -158,7 +186,7 @@ def _fields(
 def _row_means(rows: np.ndarray, part: Batch, **by_token: Tensor) -> pd.DataFrame:
     owner = np.repeat(np.arange(len(part)), part.lengths)
     means = {
-        name: np.bincount(owner, each.double().numpy()) / part.lengths
-        for name, each in by_token.items()
+        name: np.bincount(owner, scores.double().numpy()) / part.lengths
+        for name, scores in by_token.items()
     }
     return part.rows.set_axis(pd.Index(rows, name="row")).assign(**means)

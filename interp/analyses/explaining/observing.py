@@ -1,6 +1,5 @@
 """What the model did at a step: its prediction, its attention, and each part's contribution."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,15 +8,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.analyses.attribution import direct_hooks, direct_logits
 from interp.analyses.explaining.running import Logits, RowRunner, has_stock_code, judge, token_name
 from interp.evaluation.scores import item_fields
-from interp.execution.recording import widened
 from interp.interventions.repairs import Step
-from interp.model import ActivationCache, Transformer
+from interp.model import Transformer
 from interp.model.sites import Site, components
 from interp.tasks import Batch
-
-_WRITERS = ("hook_embed", "hook_pos_embed", "hook_z", "hook_result", "_attn_out", "_mlp_out")
 
 
 def judge_steps(model: Transformer, row: Batch, logits: Float[Tensor, "pos d_out"]) -> pd.DataFrame:
@@ -71,26 +68,14 @@ def attribute(runner: RowRunner, step: Step, fields: pd.DataFrame) -> pd.DataFra
     model, columns = runner.model, ["component", "field", "margin"]
     if not has_stock_code(model):
         return pd.DataFrame(columns=columns)
-    written, units, lines = _direct_logits(runner, step), model.suite.vocab.unit_names, []
+    by_part = direct_logits(model, runner.record(direct_hooks(model), step))
+    written = {name: by_part[name][step.pos] for name in components(model)}
+    units = model.suite.vocab.unit_names
+
+    lines = []
     for line in fields.itertuples():
         wanted, rival = (units.index((line.field, value)) for value in (line.wanted, line.rival))
         parts = {name: (logits[wanted] - logits[rival]).item() for name, logits in written.items()}
         parts["other"] = line.margin - sum(parts.values())
         lines += [(name, line.field, margin) for name, margin in parts.items()]
     return pd.DataFrame(lines, columns=columns)
-
-
-def _direct_logits(runner: RowRunner, step: Step) -> dict[str, Logits]:
-    """What each head and MLP adds to the logits, through the later norms at the scales they had."""
-    model = runner.model
-    scales = "ln_final.hook_scale" if "ln_final.hook_scale" in model.hook_dict else "hook_scale"
-    hooks = model.select_hooks(lambda name: name.endswith((*_WRITERS, scales)))
-    cache = ActivationCache(runner.record(hooks, step), model, has_batch_dim=False)
-    stack, labels = cache.get_full_resid_decomposition(
-        expand_neurons=False,
-        apply_ln=True,
-        return_labels=True,
-        project_output_onto=widened(model.W_U.detach().cpu()),
-    )
-    names = [re.sub(r"(\d+)_mlp_out", r"L\1MLP", label) for label in labels]
-    return {name: stack[names.index(name), step.pos] for name in components(model)}

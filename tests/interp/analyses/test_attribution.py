@@ -34,6 +34,21 @@ def test_an_ablated_head_is_credited_with_nothing(model, batch):
     assert sizes.index[sizes == 0].tolist() == ["L1H2"]
 
 
+@pytest.mark.parametrize("norm", ["post", "pre"])
+def test_a_head_zeroed_at_its_result_is_credited_as_if_ablated(make_model, batch, norm):
+    def zero(result, hook):
+        result[:, :, 2] = 0
+
+    model = make_model(norm=norm)
+    with interp.ablate(model, "L1H2"):
+        expected = interp.logit_attribution(model, batch)
+    model.set_use_attn_result(True)
+    with model.hooks([("blocks.1.attn.hook_result", zero)]):
+        parts = interp.logit_attribution(model, batch)
+    assert not parts.query("component == 'L1H2'")["mean"].any()
+    assert parts["mean"].tolist() == pytest.approx(expected["mean"].tolist(), abs=1e-5)
+
+
 @pytest.mark.parametrize(
     ("site", "later"),
     [
