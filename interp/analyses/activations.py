@@ -119,7 +119,8 @@ class Activations:
                 check_choice("column", column, meta.columns)
 
         meta = meta.copy() if meta.index.is_unique else meta.reset_index(drop=True)
-        group, item = "sequence" if group is None else group, "item" if item is None else item
+        group = "sequence" if group is None else group
+        item = "item" if item is None else item
         acts = cls(matrix, meta, site, group=group, item=item)
         return replace(acts, _groups=acts.groups, _baselines=Baselines.of(matrix, sources))
 
@@ -210,14 +211,21 @@ class Activations:
             is_same = len(meta) == len(self) and not differing_columns(meta[[self.item]], self.meta)
             item = self.item if is_same else None
 
-        baselines, before = self.checked_baselines(), (self.values, self.meta)
+        baselines = self.checked_baselines()
+        before = (self.values, self.meta)
         sources = {
             name: transformed(baselines.get(name, seed), transform, before, (values, meta))
             for name in baselines.sources
         }
-        name = getattr(function, "__name__", type(function).__name__).strip("<>")
-        site, baselines = f"{self.site}, mapped by {name}", Baselines.of(values, sources)
-        mapped = replace(self, values=values, meta=meta, site=site, item=item, _baselines=baselines)
+        function_name = getattr(function, "__name__", type(function).__name__).strip("<>")
+        mapped = replace(
+            self,
+            values=values,
+            meta=meta,
+            site=f"{self.site}, mapped by {function_name}",
+            item=item,
+            _baselines=Baselines.of(values, sources),
+        )
         if group not in (None, self.group):
             mapped = replace(mapped, group=group, _groups=None)
         return replace(mapped, _groups=mapped.groups)
@@ -340,8 +348,9 @@ def _apply(
     result = function(values.copy(), meta.reset_index(drop=True).copy())
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise InputError("map's function must return both: end it with `return values, meta`.")
-    matrix = _matrix_for(result[0], result[1], "The mapped values")
-    is_reordered = not result[1].index.is_monotonic_increasing
+    new_values, new_meta = result
+    matrix = _matrix_for(new_values, new_meta, "The mapped values")
+    is_reordered = not new_meta.index.is_monotonic_increasing
     if is_reordered and np.array_equal(matrix, values):
         raise InputError("map's function reorders meta and not the values. Use values[meta.index].")
-    return matrix, with_earlier_labels(result[1], meta)
+    return matrix, with_earlier_labels(new_meta, meta)

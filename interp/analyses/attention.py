@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interp import limits
@@ -59,19 +59,17 @@ def score_heads(
         >>> scores.set_index("head")["mean"].idxmax()
         'L1H1'
     """
-    found, heads = find_relations(relations), find_heads(model, all_heads(model))
+    chosen_relations = find_relations(relations)
+    heads = find_heads(model, all_heads(model))
     tables = []
     for rows, part, recorded in record_chunks(model, batch, map(_pattern_hook, heads)):
         patterns = _patterns(recorded, heads)
-        visible = torch.arange(1, patterns.shape[-1] + 1)
-        for relation in found:
+        for relation in chosen_relations:
             mask = torch.from_numpy(relation.mask(part.layout)) & part.mask(role)[:, :, None]
-            queries = mask.any(2).sum(1)
-            scores = (patterns.flatten(2) @ mask.flatten(1)[:, :, None].to(patterns))[..., 0]
-            uniform = (mask.sum(2) / visible).sum(1) / queries
+            by_head, uniform = _mean_attention(patterns, mask)
             lines = part.rows.set_axis(rows).assign(relation=relation.name, uniform=uniform.numpy())
-            for site, score in zip(heads, scores.T / queries, strict=True):
-                tables.append(lines.assign(head=site.name, attention=score.numpy()))
+            for site, attention in zip(heads, by_head, strict=True):
+                tables.append(lines.assign(head=site.name, attention=attention.numpy()))
     table = pd.concat(tables).sort_index(kind="stable")
     if table["uniform"].isna().all():
         raise InputError(f"No query with role {role!r} has a key in these relations. Change one.")
@@ -79,7 +77,9 @@ def score_heads(
     keys = ["task", "head", "relation"]
     summary = summarize(with_conditions(table, model), keys, "attention", seed=seed)
     summary = summary[summary["sequences"] > 0].join(table.groupby(keys)["uniform"].mean(), on=keys)
-    uses_answer = {relation.name: relation.uses_answer(model.suite) for relation in found}
+    uses_answer = {
+        relation.name: relation.uses_answer(model.suite) for relation in chosen_relations
+    }
     return summary.assign(uses_answer=summary["relation"].map(uses_answer)).reset_index(drop=True)
 
 
@@ -106,19 +106,24 @@ def attention_to(
     """
     if isinstance(relation, list | tuple):
         raise InputError("attention_to takes one relation. For several, use score_heads.")
-    (found,), heads = find_relations(relation), find_heads(model, all_heads(model))
+    (chosen_relation,) = find_relations(relation)
+    heads = find_heads(model, all_heads(model))
     check_batch(model, batch)
     size = len(batch) * int(batch.suite.row_size(batch.lengths).max()) * len(heads)
     limits.check_size("The attention scores", size, limits.STORED_VALUES, "Use a smaller batch.")
+
     sums = torch.zeros(*batch.tokens.shape, len(heads))
     for rows, part, recorded in record_chunks(model, batch, map(_pattern_hook, heads)):
-        mask = torch.from_numpy(found.mask(part.layout))
+        mask = torch.from_numpy(chosen_relation.mask(part.layout))
         on_keys = (_patterns(recorded, heads) * mask[:, None]).sum(-1)
         on_keys = on_keys.masked_fill(~mask.any(-1)[:, None], torch.nan)
         sums[rows, : mask.shape[1]] = on_keys.mT.float()
-    table = batch.meta[batch.mask(role)[batch.mask()].numpy()].reset_index(drop=True)
-    table[[site.name for site in heads]] = sums[batch.mask(role)].numpy()
-    return with_conditions(table.assign(uses_answer=found.uses_answer(model.suite)), model)
+
+    has_role = batch.mask(role)
+    table = batch.meta[has_role[batch.mask()].numpy()].reset_index(drop=True)
+    table[[site.name for site in heads]] = sums[has_role].numpy()
+    table["uses_answer"] = chosen_relation.uses_answer(model.suite)
+    return with_conditions(table, model)
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,35 +189,61 @@ def attention_maps(
     check_choice("order", order, ["input", "output"])
     if not isinstance(row, int | np.integer) or not 0 <= row < len(batch):
         raise InputError(f"Row {row!r} is not in this batch. Choose from 0 to {len(batch) - 1}.")
-    sites, own = find_heads(model, all_heads(model) if heads is None else heads), batch[row]
-    hooks = [_pattern_hook(site) for site in sites]
-    if choose_route(model, "record").calls_forward:
-        recorded = {name: each[row] for name, each in record(model, batch.tokens, hooks).items()}
-    else:
-        recorded = {
-            name: each[0]
-            for name, each in record(model, own.tokens, hooks, np.array([row])).items()
-        }
+    sites = find_heads(model, all_heads(model) if heads is None else heads)
 
-    positions, starts = np.arange(own.tokens.shape[1]), {}
-    if order == "output":
-        is_input = own.layout.mask("input")[0]
-        positions[is_input] = positions[is_input][own.layout["rank"][0, is_input].argsort()]
-        task, group = batch.suite.tasks[own.task[0]], own.layout["group"][0, positions]
-        values = batch.suite.vocab.value_names
-        (indices,) = np.nonzero((group != NA) & (np.diff(group, prepend=NA) != 0))
-        starts = {int(index): values[str(task.group_by)][group[index]] for index in indices}
-
-    patterns = torch.stack([recorded[_pattern_hook(site)][site.head] for site in sites])
+    patterns = _patterns_of_row(model, batch, row, sites).float().cpu().numpy()
+    one_row = batch[row]
+    positions = _positions(one_row, order)
     return AttentionMaps(
-        patterns=patterns.float().cpu().numpy()[:, positions][:, :, positions],
+        patterns=patterns[:, positions][:, :, positions],
         heads=[site.name for site in sites],
-        tokens=token_names(batch.suite, own.tokens[0, positions]),
-        meta=own.meta.iloc[positions].reset_index(drop=True).assign(row=row),
-        group_starts=starts,
+        tokens=token_names(batch.suite, one_row.tokens[0, positions]),
+        meta=one_row.meta.iloc[positions].reset_index(drop=True).assign(row=row),
+        group_starts=_group_starts(one_row, positions) if order == "output" else {},
         order=order,
         intervention=model.intervention,
     )
+
+
+def _mean_attention(
+    patterns: Float[Tensor, "batch head query key"], mask: Bool[Tensor, "batch query key"]
+) -> tuple[Float[Tensor, "head batch"], Float[Tensor, " batch"]]:
+    """Each head's attention inside `mask`, and a uniform head's, per query that has a key there."""
+    n_queries = mask.any(2).sum(1)
+    n_visible_keys = torch.arange(1, patterns.shape[-1] + 1)
+    totals = (patterns.flatten(2) @ mask.flatten(1)[:, :, None].to(patterns))[..., 0]
+    uniform_totals = (mask.sum(2) / n_visible_keys).sum(1)
+    return totals.T / n_queries, uniform_totals / n_queries
+
+
+def _patterns_of_row(
+    model: Transformer, batch: Batch, row: int, heads: list[Site]
+) -> Float[Tensor, "head query key"]:
+    hooks = [_pattern_hook(site) for site in heads]
+    if choose_route(model, "record").calls_forward:  # a user's hook may count on the whole batch
+        recorded, line = record(model, batch.tokens, hooks), row
+    else:
+        recorded, line = record(model, batch[row].tokens, hooks, np.array([row])), 0
+    return torch.stack([recorded[_pattern_hook(site)][line, site.head] for site in heads])
+
+
+def _positions(one_row: Batch, order: str) -> Int[np.ndarray, " pos"]:
+    """The row's positions, with its input items in this order."""
+    positions = np.arange(one_row.tokens.shape[1])
+    if order == "output":
+        is_input = one_row.layout.mask("input")[0]
+        ranks = one_row.layout["rank"][0, is_input]
+        positions[is_input] = positions[is_input][ranks.argsort()]
+    return positions
+
+
+def _group_starts(one_row: Batch, positions: Int[np.ndarray, " pos"]) -> dict[int, str]:
+    """Each group's name, by the index into `positions` at which it begins."""
+    task = one_row.suite.tasks[one_row.task[0]]
+    value_names = one_row.suite.vocab.value_names
+    group = one_row.layout["group"][0, positions]
+    starts = np.flatnonzero((group != NA) & (np.diff(group, prepend=NA) != 0))
+    return {int(index): value_names[str(task.group_by)][group[index]] for index in starts}
 
 
 def _patterns(recorded: Recorded, heads: list[Site]) -> Float[Tensor, "batch head query key"]:

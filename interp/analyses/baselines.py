@@ -111,13 +111,15 @@ def transformed(
     """A baseline through the function that took `before` to `after`, if that can be trusted."""
     if isinstance(baseline, str):
         return baseline
+    values_before, meta_before = before
+    values_after, meta_after = after
     try:
-        values, meta = transform(baseline, before[1])
+        values, meta = transform(baseline, meta_before)
     except Exception as error:  # a user's function, on an array that may have another width
         return f"map's function fails on it ({type(error).__name__}: {error})"
-    if len(meta) != len(after[1]) or differing_columns(meta, after[1]):
+    if len(meta) != len(meta_after) or differing_columns(meta, meta_after):
         return "map's function gives it other lines; seed any random draw inside the function"
-    if np.array_equal(values, after[0]) and not np.array_equal(baseline, before[0]):
+    if np.array_equal(values, values_after) and not np.array_equal(baseline, values_before):
         return "map's function gives the same result whatever values it is passed"
     return values
 

@@ -27,6 +27,9 @@ from interp.tasks.relations import Relations, find_relations
 
 # A head and a relation that it may attend along, or an MLP and None.
 Edge = tuple[str, Relation | None]
+Masks = dict[Relation, np.ndarray]
+# Infinite for edges that keep too little of the behaviour.
+Loss = Callable[[Sequence[Edge]], float]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -129,23 +132,21 @@ def find_circuit(
     if loss(candidates) == np.inf:
         raise InputError("Even all of these relations lose too much. Add some, or lower keep.")
     edges = _prune(candidates, masks, loss)
-    table = pd.DataFrame(
-        {"component": name, "relation": relation.name if relation else ""}
-        | {"uses_answer": bool(relation and relation.uses_answer(model.suite))}
-        | {"kept": (name, relation) in edges}
-        for name, relation in candidates
-    )
+
     scores = _scores(model, held_out, edges, candidates, controls, seed)
     _warn_if_random_does_as_well(scores)
     if answer_free:
         scores = pd.concat([scores, _rollouts(model, held_out, edges, seed)], ignore_index=True)
-    return Circuit(tuple(edges), table, scores)
+    return Circuit(tuple(edges), _edge_table(model.suite, candidates, edges), scores)
 
 
 def _answer_free(suite: Suite, relations: Relations | None) -> list[Relation]:
     if relations is None:
-        registered = [each for each in find_relations(None) if not each.uses_answer(suite)]
-        by_name = {each.name: each for each in [*registered, *Relation.from_sort_keys(suite)]}
+        registered = [
+            relation for relation in find_relations(None) if not relation.uses_answer(suite)
+        ]
+        defaults = [*registered, *Relation.from_sort_keys(suite)]
+        by_name = {relation.name: relation for relation in defaults}
         return list(by_name.values())
     named = find_relations(relations)
     if reading := [relation.name for relation in named if relation.uses_answer(suite)]:
@@ -168,49 +169,88 @@ def _accuracies(scores: pd.DataFrame) -> list[str]:
     return [name for name in ("item_accuracy", "label_accuracy") if scores[name].notna().any()]
 
 
-def _prune(
-    candidates: list[Edge],
-    masks: dict[Relation, np.ndarray],
-    loss: Callable[[Sequence[Edge]], float],
-) -> list[Edge]:
+def _prune(candidates: list[Edge], masks: Masks, loss: Loss) -> list[Edge]:
     """An edge inside a broader one waits: it costs nothing only while the broader one stays."""
     edges = list(candidates)
-
-    def without(edge: Edge) -> list[Edge]:
-        return [each for each in edges if each != edge]
-
-    def is_covered(edge: Edge) -> bool:
-        others = [masks[other] for name, other in without(edge) if other and name == edge[0]]
-        return bool(edge[1] and others and not (masks[edge[1]] & ~np.any(others, axis=0)).any())
-
     while True:
-        size, current = len(edges), loss(edges)
-        costs = {edge: loss(without(edge)) - current for edge in edges if not is_covered(edge)}
-        queue = [(cost, candidates.index(edge)) for edge, cost in costs.items() if cost < np.inf]
-        heapq.heapify(queue)
-        while queue:
-            # Costs go stale as edges leave, so the cheapest is measured again before it goes.
-            index = heapq.heappop(queue)[1]
-            cost = loss(without(candidates[index])) - current
-            if cost == np.inf:
-                continue
-            if queue and cost > queue[0][0]:
-                heapq.heappush(queue, (cost, index))
-                continue
-            edges, current = without(candidates[index]), current + cost
-            for edge in (each for each in edges if each not in costs and not is_covered(each)):
-                costs[edge] = -np.inf
-                heapq.heappush(queue, (-np.inf, candidates.index(edge)))
+        size = len(edges)
+        edges = _drop_cheapest_first(edges, masks, loss)
         if len(edges) == size:
-            for edge in sorted(edges, key=lambda edge: masks[edge[1]].sum() if edge[1] else 0):
-                edges = without(edge) if is_covered(edge) else edges
-            if len(edges) == size:
-                return edges
+            edges = _drop_covered(edges, masks)
+        if len(edges) == size:
+            return edges
+
+
+def _drop_cheapest_first(start: list[Edge], masks: Masks, loss: Loss) -> list[Edge]:
+    """One round, in which every edge that is not covered gets its turn to go."""
+    edges, current_loss = start, loss(start)
+    costs = {
+        edge: loss(_without(edges, edge)) - current_loss
+        for edge in edges
+        if not _is_covered(edge, edges, masks)
+    }
+    queue = [(cost, start.index(edge)) for edge, cost in costs.items() if cost < np.inf]
+    heapq.heapify(queue)
+    while queue:
+        # Costs go stale as edges leave, so the cheapest is measured again before it goes.
+        _, index = heapq.heappop(queue)
+        remaining = _without(edges, start[index])
+        cost = loss(remaining) - current_loss
+        if cost == np.inf:
+            continue
+        if queue and cost > queue[0][0]:
+            heapq.heappush(queue, (cost, index))
+            continue
+        edges = remaining
+        current_loss += cost
+        # An edge that has just lost its cover has no cost yet, so it is measured next.
+        for edge in edges:
+            if edge not in costs and not _is_covered(edge, edges, masks):
+                costs[edge] = -np.inf
+                heapq.heappush(queue, (-np.inf, start.index(edge)))
+    return edges
+
+
+def _drop_covered(edges: list[Edge], masks: Masks) -> list[Edge]:
+    """The narrowest go first."""
+    for edge in sorted(edges, key=lambda edge: masks[edge[1]].sum() if edge[1] else 0):
+        if _is_covered(edge, edges, masks):
+            edges = _without(edges, edge)
+    return edges
+
+
+def _is_covered(edge: Edge, edges: list[Edge], masks: Masks) -> bool:
+    """Whether the head's other edges allow every key that this one does."""
+    head, relation = edge
+    others = [masks[other] for other in _relations_of(head, _without(edges, edge))]
+    if relation is None or not others:
+        return False
+    return not (masks[relation] & ~np.any(others, axis=0)).any()
+
+
+def _without(edges: list[Edge], dropped: Edge) -> list[Edge]:
+    return [edge for edge in edges if edge != dropped]
+
+
+def _relations_of(head: str, edges: Sequence[Edge]) -> list[Relation]:
+    return [relation for name, relation in edges if relation and name == head]
+
+
+def _edge_table(suite: Suite, candidates: list[Edge], kept: list[Edge]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "component": name,
+            "relation": relation.name if relation else "",
+            "uses_answer": bool(relation and relation.uses_answer(suite)),
+            "kept": (name, relation) in kept,
+        }
+        for name, relation in candidates
+    )
 
 
 @contextmanager
 def _only(model: Transformer, edges: Sequence[Edge]) -> Iterator[None]:
-    kept = {head: [each for name, each in edges if each and name == head] for head in heads(model)}
+    kept = {head: _relations_of(head, edges) for head in heads(model)}
     mlps = [name for name in components(model) if name not in kept and (name, None) not in edges]
     with ExitStack() as stack:
         stack.enter_context(keep_edges(model, kept))
@@ -227,11 +267,12 @@ def _scores(
     controls: int,
     seed: int,
 ) -> pd.DataFrame:
-    def score(own: Transformer, chosen: Sequence[Edge]) -> pd.DataFrame:
-        with _only(own, chosen):
-            return evaluate(own, batch)
+    def score(scored_model: Transformer, chosen: Sequence[Edge]) -> pd.DataFrame:
+        with _only(scored_model, chosen):
+            return evaluate(scored_model, batch)
 
-    rng, shuffler = stream(seed, "random circuits"), torch_stream(seed, "scrambling")
+    rng = stream(seed, "random circuits")
+    shuffler = torch_stream(seed, "scrambling")
     draws = [rng.permutation(len(candidates))[: len(edges)] for _ in range(controls)]
     tables = {
         "model": evaluate(model, batch),

@@ -119,7 +119,8 @@ def input_embeddings(model: Transformer) -> Activations:
     embeddings = vocab.multi_hot(tokens) @ model.unit_embeddings.detach().cpu().float()
     fields = pd.DataFrame(vocab.decode(tokens).numpy(), columns=list(vocab.fields))
     meta = fields.drop(columns="kind").assign(item=np.arange(len(tokens)) // vocab.n_labels)
-    values, clean = as_matrix(embeddings, "The embeddings"), _copy_if_possible(model)
+    values = as_matrix(embeddings, "The embeddings")
+    clean = _copy_if_possible(model)
     clean = None if clean is None else clean.cpu()
     return Activations(values, meta, "input embeddings", model=clean, suite=model.suite)
 

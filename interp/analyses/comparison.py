@@ -51,7 +51,8 @@ def compare_representations(
         check_values(given.values)
     if len(acts) < 3:
         raise InputError("Any two rows look alike in every representation. Collect more.")
-    first, second = acts.values, other_acts.values[_matching_rows(acts.meta, other_acts.meta, on)]
+    first = acts.values
+    second = other_acts.values[_matching_rows(acts.meta, other_acts.meta, on)]
     if method == "cka":
         return _linear_cka(centred(first), centred(second))
 

@@ -82,7 +82,8 @@ def evaluate_pairs(model: Transformer, pairs: Pairs) -> pd.DataFrame:
     check_pairs(model, pairs)
     columns = np.empty((len(pairs.base), len(PAIR_METRICS)))
     for answers in decode_answers(model, pairs.base, "teacher"):
-        base, source = pairs.base[answers.rows].tokens, pairs.source[answers.rows].tokens
+        base = pairs.base[answers.rows].tokens
+        source = pairs.source[answers.rows].tokens
         scores = pair_scores(model, answers.logits, base, source)
         columns[answers.rows] = torch.stack(list(scores.values()), dim=1).numpy()
     table = pairs.base.rows.assign(source_task=pairs.source.rows["task"])

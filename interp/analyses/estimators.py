@@ -27,9 +27,8 @@ class DimensionScaler(StandardScaler):
 
 def default_estimator(regresses: bool) -> Any:
     """Standardised, or the penalty would be harsher on a site of small activations."""
-    return make_pipeline(
-        DimensionScaler(), Ridge() if regresses else LogisticRegression(max_iter=2_000)
-    )
+    linear_model = Ridge() if regresses else LogisticRegression(max_iter=2_000)
+    return make_pipeline(DimensionScaler(), linear_model)
 
 
 def seeded(estimator: Any, seed: int) -> Any:
@@ -68,7 +67,8 @@ def linear_parts(
 
     parts = []
     for part in estimator.estimators_ if is_several else [estimator]:
-        at_centre, changes = _scores(part, centre[None]), []
+        at_centre = _scores(part, centre[None])
+        changes = []
         for start in range(0, len(centre), _DIMENSIONS_AT_ONCE):
             count = min(_DIMENSIONS_AT_ONCE, len(centre) - start)
             moved = centre + np.eye(count, len(centre), start) * steps

@@ -33,7 +33,8 @@ class Probe:
     _examples: Float[np.ndarray, "example width"] = field(kw_only=True)
 
     def __repr__(self) -> str:
-        line, metric = self.scores.iloc[0], "r2" if self._classes is None else "accuracy"
+        line = self.scores.iloc[0]
+        metric = "r2" if self._classes is None else "accuracy"
         return f"Probe({line['target']} from {line['site']}, {metric} {line[metric]:.3f})"
 
     def predict(self, values: Any) -> np.ndarray:

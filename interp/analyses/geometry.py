@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy import stats
 from scipy.spatial.distance import pdist, squareform
 from sklearn.decomposition import PCA
@@ -21,7 +21,7 @@ from interp.evaluation.scores import with_conditions
 from interp.execution.recording import record_chunks
 from interp.limits import check_whole
 from interp.model import Transformer
-from interp.model.sites import SiteNames, find_sites
+from interp.model.sites import Site, SiteNames, find_sites
 from interp.network.hook_names import is_attention_map
 from interp.seeds import stream
 from interp.tasks import Batch, Roles
@@ -41,7 +41,7 @@ def label_modes(model: Transformer, n: int = 10) -> pd.DataFrame:
     Raises:
         InputError: If the embeddings are constant, or hold NaN.
     """
-    scores, shares = _principal_scores(_label_embeddings(model), n)
+    scores, shares = _principal_scores(_finite(model.W_pos), n)
     table = pd.DataFrame(scores).rename_axis(index="label", columns="mode")
     table = table.melt(value_name="value", ignore_index=False).reset_index()
     return table.assign(variance_share=shares[table["mode"].to_numpy(dtype=int)])
@@ -63,7 +63,7 @@ def label_order(model: Transformer, *, permutations: int = 200, seed: int = 0) -
     Raises:
         InputError: For fewer than three labels, or embeddings that hold NaN.
     """
-    embeddings = _label_embeddings(model)
+    embeddings = _finite(model.W_pos)
     if len(embeddings) < 3:
         raise InputError("An order needs at least three labels.")
     distances = squareform(stats.rankdata(pdist(embeddings)))
@@ -72,11 +72,11 @@ def label_order(model: Transformer, *, permutations: int = 200, seed: int = 0) -
     def correlation(order: np.ndarray) -> float:
         return np.corrcoef(gaps, squareform(distances[np.ix_(order, order)]))[0, 1]
 
-    rng, labels = stream(seed, "label order"), np.arange(len(embeddings))
+    rng = stream(seed, "label order")
+    labels = np.arange(len(embeddings))
     count = check_whole("permutations", permutations)
-    low, high = np.quantile(
-        [correlation(rng.permutation(labels)) for _ in range(count)], [0.025, 0.975]
-    )
+    by_chance = [correlation(rng.permutation(labels)) for _ in range(count)]
+    low, high = np.quantile(by_chance, [0.025, 0.975])
     return pd.DataFrame([{"order": correlation(labels), "chance_low": low, "chance_high": high}])
 
 
@@ -125,38 +125,27 @@ def group_similarity(
     Raises:
         InputError: For an attention map, or if no sequence has two items with that role.
     """
-    stream_sites = [f"blocks.{layer}.hook_resid_post" for layer in range(len(model.blocks))]
-    found = find_sites(
-        model, ["blocks.0.hook_resid_pre", *stream_sites] if sites is None else sites
-    )
-    if any(is_attention_map(site.hook) for site in found):
+    if sites is None:
+        after_layers = [f"blocks.{layer}.hook_resid_post" for layer in range(len(model.blocks))]
+        sites = ["blocks.0.hook_resid_pre", *after_layers]
+    chosen_sites = find_sites(model, sites)
+    if any(is_attention_map(site.hook) for site in chosen_sites):
         raise InputError("An attention map has no direction per token. Choose another site.")
+
     tables = []
-    for rows, part, recorded in record_chunks(model, batch, [site.hook for site in found]):
-        rank = torch.from_numpy(part.layout["rank"])  # which tells even equal items apart
-        chosen = part.mask(role) & (rank >= 0)
-        pairs = chosen[:, :, None] & chosen[:, None] & (rank[:, :, None] != rank[:, None])
-        sharing = {"item": pairs}
-        for name in batch.suite.feature_names:
-            value = torch.from_numpy(part.layout[name])
-            sharing[name] = pairs & (value[:, :, None] == value[:, None])
-        for site in found:
-            values = (
-                recorded[site.hook] if site.head is None else recorded[site.hook][:, :, site.head]
-            )
-            directions = F.normalize(values.flatten(2).float(), dim=-1)
-            cosines = directions @ directions.mT
+    for rows, part, recorded in record_chunks(model, batch, [site.hook for site in chosen_sites]):
+        lines = part.rows.set_axis(rows)
+        sharing = _pairs_that_share(part, role)
+        for site in chosen_sites:
+            cosines = _cosines(site, recorded[site.hook])
             for name, mask in sharing.items():
                 mean = (cosines * mask).sum((1, 2)) / mask.sum((1, 2))
-                tables.append(
-                    part.rows.set_axis(rows).assign(
-                        site=site.name, shared=name, cosine=mean.numpy()
-                    )
-                )
+                tables.append(lines.assign(site=site.name, shared=name, cosine=mean.numpy()))
     table = pd.concat(tables).sort_index(kind="stable")
     if table["cosine"].isna().all():
         raise InputError(f"No sequence has two items with role {role!r}. Choose another role.")
-    table, keys = with_conditions(table, model), ["task", "site", "shared"]
+    table = with_conditions(table, model)
+    keys = ["task", "site", "shared"]
     return summarize(table, keys, bounds={"cosine": UNBOUNDED}, seed=seed)
 
 
@@ -183,16 +172,14 @@ def project(
         raise InputError(f"The target is 'current' or 'next', not {target!r}.")
     if by is not None and target == "next":
         raise InputError("Choose the points with by= or with target=, and not with both.")
+
     suite = acts.suite if by is None else None
     if suite is not None:
         names = columns_of(acts.meta, "item" if target == "current" else "next_item")
         names = names.set_axis(["item"], axis=1)
     else:
         names = columns_of(acts.meta, _item_columns(acts, target) if by is None else by)
-    keys = [acts.meta["task"]] if "task" in acts.meta and "task" not in names else []
-    keys += [names[name] for name in names]
-    values = pd.DataFrame(acts.values, acts.meta.index)
-    means = values.groupby(keys, sort=False, observed=True).mean(skipna=False)
+    means = _mean_activations(acts, names)
     scores, shares = _principal_scores(means.to_numpy(dtype=float), n)
 
     table = means.index.to_frame(index=False)
@@ -203,8 +190,35 @@ def project(
         for feature in suite.features:
             table[feature.name] = pd.Categorical.from_codes(codes[feature.name], feature.values)
     for index, share in enumerate(shares):
-        table[f"pc{index + 1}"], table[f"pc{index + 1}_share"] = scores[:, index], share
+        table[f"pc{index + 1}"] = scores[:, index]
+        table[f"pc{index + 1}_share"] = share
     return table
+
+
+def _pairs_that_share(part: Batch, role: Roles) -> dict[str, Bool[torch.Tensor, "batch pos pos"]]:
+    """By feature, the pairs of different items with one value of it. "item" has every pair."""
+    rank = torch.from_numpy(part.layout["rank"])  # which tells even equal items apart
+    chosen = part.mask(role) & (rank >= 0)
+    pairs = chosen[:, :, None] & chosen[:, None] & (rank[:, :, None] != rank[:, None])
+    sharing = {"item": pairs}
+    for name in part.suite.feature_names:
+        value = torch.from_numpy(part.layout[name])
+        sharing[name] = pairs & (value[:, :, None] == value[:, None])
+    return sharing
+
+
+def _cosines(site: Site, activation: torch.Tensor) -> Float[torch.Tensor, "batch pos pos"]:
+    values = activation if site.head is None else activation[:, :, site.head]
+    directions = F.normalize(values.flatten(2).float(), dim=-1)
+    return directions @ directions.mT
+
+
+def _mean_activations(acts: Activations, by: pd.DataFrame) -> pd.DataFrame:
+    """A line for each task, if there are tasks, and each combination of the columns of `by`."""
+    keys = [acts.meta["task"]] if "task" in acts.meta and "task" not in by else []
+    keys += [by[name] for name in by]
+    values = pd.DataFrame(acts.values, acts.meta.index)
+    return values.groupby(keys, sort=False, observed=True).mean(skipna=False)
 
 
 def _item_columns(acts: Activations, target: str) -> list[str]:
@@ -221,10 +235,6 @@ def _item_columns(acts: Activations, target: str) -> list[str]:
         and column.notna().all()
     ]
     return [*features, str(acts.item)]
-
-
-def _label_embeddings(model: Transformer) -> Float[np.ndarray, "label d_model"]:
-    return _finite(model.W_pos)
 
 
 def _finite(embeddings: Float[torch.Tensor, "row d_model"]) -> Float[np.ndarray, "row d_model"]:

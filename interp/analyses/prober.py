@@ -23,11 +23,12 @@ from interp.analyses.targets import (
     target_table,
 )
 from interp.errors import InputError, check_choice, check_choices
-from interp.evaluation.intervals import SHARE, means_with_intervals
+from interp.evaluation.intervals import SHARE, Bounds, means_with_intervals
 from interp.seeds import stream
 
 Question = tuple[str, Target]  # a task, or "all", and what to decode under it
 Rows = Bool[np.ndarray, " token"]
+Truths = list[tuple[np.ndarray, np.ndarray]]  # for each test, its rows and their encoded target
 
 BASELINES = ("chance", "control", *FROM_A_MODEL)
 _EXAMPLES_KEPT = 256
@@ -60,49 +61,50 @@ class Prober:
         """Fit on `train`. The scores have a line for each of `tests`."""
         rows, table = self._select(train, is_test=False)
         selections = [self._select(question, is_test=True) for question in tests]
-        name, n_outputs = target_name(train[1]), table.shape[1]
-        estimator = self.estimator
-        if estimator is None:
-            estimator = default_estimator(regresses=holds_quantities(table, name))
-        classes = Classes(table) if is_classifier(estimator) else None
-        _check_can_classify(table, name, classes)
-        estimator = for_several_outputs(estimator) if n_outputs > 1 else estimator
+        train_task, train_name = train[0], target_name(train[1])
+        asked = [(task, target_name(tested)) for task, tested in tests]
+        estimator, classes = self._estimator_for(table, train_name)
 
-        def encode(table: pd.DataFrame, target: Target) -> np.ndarray:
-            if table.shape[1] != n_outputs:
-                raise InputError(
-                    f"The probe has {n_outputs} output(s), and target {target_name(target)!r} has "
-                    f"{table.shape[1]}. Test on a target of the same form."
-                )
-            return classes.encode(table) if classes else as_numbers(table, target_name(target))
-
-        target = encode(table, train[1])
+        n_outputs = table.shape[1]
+        target = _encoded(table, train_name, classes, n_outputs)
         truths = [
-            (test_rows, encode(test_table, question[1]))
-            for (test_rows, test_table), question in zip(selections, tests, strict=True)
+            (test_rows, _encoded(test_table, test_name, classes, n_outputs))
+            for (test_rows, test_table), (_, test_name) in zip(selections, asked, strict=True)
         ]
         fitted = clone(estimator).fit(self.acts.values[rows], target)
-        asked = [(task, target_name(tested)) for task, tested in tests]
+
         scores = pd.DataFrame(asked, columns=["task", "target"])
         metric = "accuracy" if classes else "r2"
         scores[[metric, "low", "high"]] = self._scores(fitted, self.acts.values, truths)
         baselines, left_out = self._baseline_scores(estimator, rows, target, truths)
-
         for baseline in self.columns:
             scores[baseline] = baselines.get(baseline, np.nan)
         scores = scores.assign(
-            train_task=train[0],
-            train_target=name,
+            train_task=train_task,
+            train_target=train_name,
             train_tokens=len(target),
             test_tokens=[len(truth) for _, truth in truths],
             site=self.acts.site,
             intervention=self.acts.intervention,
             left_out=". ".join(f"{name}: {reason}" for name, reason in left_out.items()),
         )
-        examples = np.flatnonzero(rows)[:: max(1, len(target) // _EXAMPLES_KEPT)]
-        return Probe(
-            scores, fitted, self.is_test, _classes=classes, _examples=self.acts.values[examples]
-        )
+
+        stride = max(1, len(target) // _EXAMPLES_KEPT)
+        examples = self.acts.values[np.flatnonzero(rows)[::stride]]
+        return Probe(scores, fitted, self.is_test, _classes=classes, _examples=examples)
+
+    def _estimator_for(self, table: pd.DataFrame, name: str) -> tuple[Any, Classes | None]:
+        """An unfitted estimator for this target, and the target's classes if it classifies."""
+        estimator = self.estimator
+        if estimator is None:
+            estimator = default_estimator(regresses=holds_quantities(table, name))
+        classes = None
+        if is_classifier(estimator):
+            classes = Classes(table)
+            _check_can_classify(table, name, classes)
+        if table.shape[1] > 1:
+            estimator = for_several_outputs(estimator)
+        return estimator, classes
 
     def _prepare_baselines(self, asked: Iterable[str]) -> None:
         acts, stored = self.acts, self.acts.checked_baselines()
@@ -126,7 +128,7 @@ class Prober:
         estimator: Any,
         rows: Rows,
         target: np.ndarray,
-        truths: list[tuple[np.ndarray, np.ndarray]],
+        truths: Truths,
     ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
         """Each baseline's score on each test, and why the others are left out."""
         scores, left_out = {}, {}
@@ -151,7 +153,8 @@ class Prober:
         """A mask of the tokens for one side of the split, and their targets."""
         if not isinstance(question, tuple | list) or len(question) != 2:
             raise InputError(f"Expected a (task, target) pair, not {question!r}.")
-        (task, target), meta = question, self.acts.meta
+        task, target = question
+        meta = self.acts.meta
         check_choice("task", task, ["all", *task_names(self.acts)])
         table = target_table(target, meta)
         rows = (self.is_test == is_test) & table.notna().all(axis=1).to_numpy()
@@ -178,31 +181,30 @@ class Prober:
             n_items = len(items)
         return stream(self.seed, "control").choice(target, n_items)[item]
 
-    def _scores(
-        self, fitted: Any, values: np.ndarray, truths: list[tuple[np.ndarray, np.ndarray]]
-    ) -> np.ndarray:
+    def _scores(self, fitted: Any, values: np.ndarray, truths: Truths) -> np.ndarray:
         """For each test, the score and its interval over groups. Outputs count alike."""
         lines = []
         for rows, truth in truths:
             predicted = fitted.predict(values[rows]).reshape(len(truth), -1)
             truth = truth.reshape(len(truth), -1)
             if is_classifier(fitted):
-                parts = [(predicted == truth).mean(axis=1), np.ones(len(truth))]
-                lines.append(self._ratio(parts, rows, SHARE))
-            elif truth.var(axis=0).all():
-                errors = [predicted - truth, truth.mean(axis=0) - truth]
-                parts = [(error**2 / truth.var(axis=0)).mean(axis=1) for error in errors]
-                unexplained, least, most = self._ratio(parts, rows, (0.0, np.inf))
+                right = (predicted == truth).mean(axis=1)
+                lines.append(self._ratio(right, np.ones(len(truth)), rows, SHARE))
+            elif (variance := truth.var(axis=0)).all():
+                missed = ((predicted - truth) ** 2 / variance).mean(axis=1)
+                total = ((truth.mean(axis=0) - truth) ** 2 / variance).mean(axis=1)
+                unexplained, least, most = self._ratio(missed, total, rows, (0.0, np.inf))
                 lines.append(1 - np.array([unexplained, most, least]))
             else:  # a control task that gave every test token one value
                 lines.append(np.full(3, np.nan))
         return np.array(lines)
 
     def _ratio(
-        self, parts: list[np.ndarray], rows: Rows, bounds: tuple[float, float]
+        self, numerators: np.ndarray, denominators: np.ndarray, rows: Rows, bounds: Bounds
     ) -> np.ndarray:
+        """The ratio of two totals over `rows`, and its interval when groups are resampled."""
         group = pd.factorize(self.acts.meta[self.acts.group][rows], sort=True)[0]
-        sums, counts = (np.bincount(group, part)[:, None] for part in parts)
+        sums, counts = (np.bincount(group, part)[:, None] for part in (numerators, denominators))
         return means_with_intervals(sums, counts, [bounds], self.seed)[0]
 
 
@@ -240,9 +242,17 @@ def _holds_suite_items(acts: Activations) -> bool:
     return is_numbered and items.isin(range(acts.suite.vocab.n_items)).all()
 
 
-def _check_can_classify(table: pd.DataFrame, name: str, classes: Classes | None) -> None:
-    if classes is None:
-        return
+def _encoded(table: pd.DataFrame, name: str, classes: Classes | None, n_outputs: int) -> np.ndarray:
+    """A target as scikit-learn gets it."""
+    if table.shape[1] != n_outputs:
+        raise InputError(
+            f"The probe has {n_outputs} output(s), and target {name!r} has {table.shape[1]}. "
+            "Test on a target of the same form."
+        )
+    return classes.encode(table) if classes else as_numbers(table, name)
+
+
+def _check_can_classify(table: pd.DataFrame, name: str, classes: Classes) -> None:
     for (_, column), labels in zip(table.items(), classes.by_output, strict=True):
         if pd.api.types.is_float_dtype(column) and (labels % 1 != 0).any():
             raise InputError(

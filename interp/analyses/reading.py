@@ -18,18 +18,19 @@ def read_sites(
     model: Transformer, batch: Batch, sites: Sequence[Site], mask: Bool[np.ndarray, "batch pos"]
 ) -> dict[Site, Matrix]:
     """Each site's teacher-forced activations where `mask` holds, in (row, pos) order."""
-    n_tokens, line = int(mask.sum()), mask.cumsum().reshape(mask.shape) - 1
+    n_tokens = int(mask.sum())
+    line = mask.cumsum().reshape(mask.shape) - 1
     values: dict[Site, np.ndarray] = {}
     for rows, part, recorded in record_chunks(model, batch, [site.hook for site in sites]):
         chosen = torch.from_numpy(mask[rows, : part.tokens.shape[1]])
         taken = {site: flat(site, recorded[site.hook][chosen]) for site in sites}
-        if not values:
-            check_size(n_tokens, sum(part.shape[1] for part in taken.values()))
-            values = {
-                site: np.empty((n_tokens, taken[site].shape[1]), np.float32) for site in sites
-            }
+        if not values:  # the widths are known only now
+            widths = {site: matrix.shape[1] for site, matrix in taken.items()}
+            check_size(n_tokens, sum(widths.values()))
+            values = {site: np.empty((n_tokens, widths[site]), np.float32) for site in sites}
+        chosen_lines = line[rows][mask[rows]]
         for site in sites:
-            values[site][line[rows][mask[rows]]] = taken[site].float().numpy()
+            values[site][chosen_lines] = taken[site].float().numpy()
     return values
 
 

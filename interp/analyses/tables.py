@@ -65,10 +65,13 @@ def fit_tables(
     role: Roles = "predicting",
 ) -> HeadTables:
     """Fit each head's query, key and value as a sum over terms, on a batch of one task."""
-    attn, heads = model.blocks[layer].attn, _heads(model, layer)
+    attn = model.blocks[layer].attn
+    heads = _heads(model, layer)
     query_terms = Terms(model.suite, interactions)
     key_terms = Terms(model.suite, interactions, by_segment=True)
-    queries, keys_and_values, gains = TermFit(query_terms), TermFit(key_terms), []
+    queries = TermFit(query_terms)
+    keys_and_values = TermFit(key_terms)
+    gains = []
     hooks = [f"blocks.{layer}.attn.hook_{name}" for name in "qkv"]
     for _, part, recorded in record_chunks(model, batch, hooks + _scale_hooks(model, layer)):
         q, k, v = (recorded[hook][:, :, : len(heads)].numpy() for hook in hooks)
@@ -76,7 +79,8 @@ def fit_tables(
         keys_and_values.add(part.layout, part.layout.mask(), np.stack([k, v], axis=2))
         gains.append(_gain(model, layer, recorded, part.mask(role)))
 
-    q, (k, v) = queries.solve().swapaxes(0, 1), keys_and_values.solve().transpose(1, 2, 0, 3)
+    q = queries.solve().swapaxes(0, 1)  # [head, term, d_head], as k and v are
+    k, v = keys_and_values.solve().transpose(1, 2, 0, 3)
     to_logits = torch.cat(gains).mean() * _to_logits(model, layer)
     return HeadTables(
         heads=heads,
@@ -109,17 +113,22 @@ def logits_explained(
     tables: HeadTables, model: Transformer, batch: Batch, layer: int, role: Roles = "predicting"
 ) -> Float[np.ndarray, " head"]:
     """R squared of what each head really adds to the logits, given its real attention."""
-    hooks = [f"blocks.{layer}.attn.hook_{name}" for name in ("z", "pattern")]
-    to_logits, n_heads = _to_logits(model, layer), len(tables.heads)
+    z_hook, pattern_hook = (f"blocks.{layer}.attn.hook_{name}" for name in ("z", "pattern"))
+    hooks = [z_hook, pattern_hook, *_scale_hooks(model, layer)]
+    to_logits = _to_logits(model, layer)
+    n_heads = len(tables.heads)
     missed = squares = sums = torch.zeros((), dtype=torch.float64)
-    for _, part, recorded in record_chunks(model, batch, hooks + _scale_hooks(model, layer)):
+    for _, part, recorded in record_chunks(model, batch, hooks):
         chosen = part.mask(role)
-        z, gain = recorded[hooks[0]][chosen][:, :n_heads], _gain(model, layer, recorded, chosen)
+        z = recorded[z_hook][chosen][:, :n_heads]
+        gain = _gain(model, layer, recorded, chosen)
         real = (torch.einsum("thd,hdu->thu", z, to_logits.to(z)) * gain[:, None]).double()
-        fitted = tables.written(part.layout, recorded[hooks[1]][:, :n_heads])[chosen]
+        fitted = tables.written(part.layout, recorded[pattern_hook][:, :n_heads])[chosen]
         missed = missed + (real - fitted).square().sum((0, 2))
-        squares, sums = squares + real.square().sum((0, 2)), sums + real.sum(0)
-    return _share(missed, squares - sums.square().sum(1) / batch.mask(role).sum())
+        squares = squares + real.square().sum((0, 2))
+        sums = sums + real.sum(0)
+    about_the_mean = squares - sums.square().sum(1) / batch.mask(role).sum()
+    return _share(missed, about_the_mean)
 
 
 def _spread_over_keys(scores: Float[Tensor, "query head key"]) -> Float[Tensor, " head"]:
@@ -137,7 +146,8 @@ def _heads(model: Transformer, layer: int) -> list[str]:
 
 @torch.no_grad()
 def _position_rule(model: Transformer, layer: int) -> Callable[[Scores], Scores]:
-    attn, positions = model.blocks[layer].attn, torch.arange(model.cfg.n_ctx)
+    attn = model.blocks[layer].attn
+    positions = torch.arange(model.cfg.n_ctx)
     factor = torch.ones(len(positions)) * attn.sharpness(positions) * attn.attn_scale
     slopes = torch.tensor(attn.slopes or (0.0,))[: len(_heads(model, layer)), None, None]
 
@@ -179,4 +189,5 @@ def _to_logits(model: Transformer, layer: int) -> Float[Tensor, "head d_head d_o
     for norm in _later_norms(model, layer):
         rows = (rows - rows.mean(-1, keepdim=True)) * model.get_submodule(norm).w
     fields = model.suite.split_logits(rows @ widened(model.W_U))
-    return torch.cat([each - each.mean(-1, keepdim=True) for each in fields.values()], -1).cpu()
+    centred = [logits - logits.mean(-1, keepdim=True) for logits in fields.values()]
+    return torch.cat(centred, -1).cpu()

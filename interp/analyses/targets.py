@@ -29,13 +29,14 @@ def target_table(target: Target, meta: pd.DataFrame) -> pd.DataFrame:
             "A target is the name of a column of meta, a list of names, or a function of meta."
         )
 
-    values, name = target(meta.copy()), target_name(target)
+    values = target(meta.copy())
+    name = target_name(target)
     shape = np.shape(values)
     if len(shape) not in (1, 2) or shape[0] != len(meta) or 0 in shape:
-        hint = 'Read columns as meta["shape"], not as meta.shape.'
-        remedy = (
-            hint if isinstance(values, tuple | bool) else "Build it from the meta that it is given."
-        )
+        if isinstance(values, tuple | bool):
+            remedy = 'Read columns as meta["shape"], not as meta.shape.'
+        else:
+            remedy = "Build it from the meta that it is given."
         raise InputError(
             f"Target {name!r} must give one value per line of meta, or one row of values: "
             f"{len(meta)} in all, not shape {shape}. {remedy}"

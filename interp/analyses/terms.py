@@ -16,7 +16,9 @@ from interp.tasks.roles import SEGMENTS
 
 # Ridge penalties, too small to shrink anything. They only settle what the data leave open: "item"
 # takes the mean, a field's values sum to zero, and an interaction holds what its fields cannot.
-_KIND_PENALTY, _VALUE_PENALTY, _INTERACTION_PENALTY = 1e-8, 1e-5, 1e-2
+_KIND_PENALTY = 1e-8
+_VALUE_PENALTY = 1e-5
+_INTERACTION_PENALTY = 1e-2
 
 
 @dataclass(frozen=True)

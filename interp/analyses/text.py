@@ -65,27 +65,10 @@ def collect_text(
     check_choice("column", group, [*prompts.columns, "pos", "token"])
     tokens = [_tokens(model, text, prepend_bos) for text in prompts["text"]]
     places = _places(prompts, position, [len(ids) for ids in tokens])
-    counts = [len(chosen) for chosen in places]
-    starts = np.cumsum([0, *counts])
 
     hooks = [site, EMBEDDING_SITE] if EMBEDDING_SITE in model.hook_dict else [site]
-    values: dict[str, np.ndarray] = {}
-    for lines in _equal_lengths(tokens, batch_size):
-        recorded = _record(model, torch.stack([tokens[line] for line in lines]), hooks)
-        if not values:
-            check_size(sum(counts), sum(part.shape[-1] for part in recorded.values()))
-            shapes = {hook: (sum(counts), part.shape[-1]) for hook, part in recorded.items()}
-            values = {hook: np.empty(shape, np.float32) for hook, shape in shapes.items()}
-        for hook, activation in recorded.items():
-            if activation.shape[-1] != values[hook].shape[1]:
-                raise InputError(f"{hook} has no fixed width. Choose another site.")
-            for line, by_place in zip(lines, activation.numpy(), strict=True):
-                values[hook][starts[line] : starts[line + 1]] = by_place[places[line]]
-
-    ids = torch.cat([ids[chosen] for ids, chosen in zip(tokens, places, strict=True)]).tolist()
-    words = {token: model.to_string(torch.tensor([token])) for token in set(ids)}
-    meta = prompts.iloc[np.repeat(np.arange(len(prompts)), counts)]
-    meta = meta.assign(pos=np.concatenate(places), token=[words[token] for token in ids])
+    values = _read_places(model, tokens, places, hooks, batch_size)
+    meta = _token_table(model, prompts, tokens, places)
     acts = Activations.from_arrays(
         values[site],
         meta,
@@ -109,8 +92,8 @@ def _check_arguments(model: Any, prompts: pd.DataFrame, site: str) -> None:
     check_choice("column", "text", prompts.columns)
     if prompts.empty or not all(isinstance(text, str) and text for text in prompts["text"]):
         raise InputError("Give one or more prompts, each with some text. Drop the empty ones.")
-    for name in sorted({"pos", "token"} & set(prompts.columns)):
-        raise InputError(f"Rename the prompts' column {name!r}: the result uses that name.")
+    if taken := sorted({"pos", "token"} & set(prompts.columns)):
+        raise InputError(f"Rename the prompts' column {taken[0]!r}: the result uses that name.")
     check_type(site, str, "one hook's name as the site")
     if site not in model.hook_dict:
         raise unknown("site", site, model.hook_dict)
@@ -153,6 +136,39 @@ def _places(prompts: pd.DataFrame, position: Position, lengths: list[int]) -> li
     return places
 
 
+def _read_places(
+    model: Any, tokens: list[Tensor], places: list[list[int]], hooks: list[str], batch_size: int
+) -> dict[str, np.ndarray]:
+    """For each hook, a row for each chosen place, one prompt after another."""
+    starts = np.cumsum([0, *map(len, places)])
+    n_tokens = int(starts[-1])
+    values: dict[str, np.ndarray] = {}
+    for lines in _equal_lengths(tokens, batch_size):
+        recorded = _record(model, torch.stack([tokens[line] for line in lines]), hooks)
+        if not values:  # the widths are known only now
+            widths = {hook: activation.shape[-1] for hook, activation in recorded.items()}
+            check_size(n_tokens, sum(widths.values()))
+            values = {hook: np.empty((n_tokens, widths[hook]), np.float32) for hook in widths}
+        for hook, activation in recorded.items():
+            if activation.shape[-1] != values[hook].shape[1]:
+                raise InputError(f"{hook} has no fixed width. Choose another site.")
+            for line, by_place in zip(lines, activation.numpy(), strict=True):
+                values[hook][starts[line] : starts[line + 1]] = by_place[places[line]]
+    return values
+
+
+def _token_table(
+    model: Any, prompts: pd.DataFrame, tokens: list[Tensor], places: list[list[int]]
+) -> pd.DataFrame:
+    """For each chosen place, its prompt's line with its `pos` and its `token`."""
+    by_prompt = [ids[chosen] for ids, chosen in zip(tokens, places, strict=True)]
+    chosen_ids = torch.cat(by_prompt).tolist()
+    words = {token: model.to_string(torch.tensor([token])) for token in set(chosen_ids)}
+    lines = np.repeat(np.arange(len(prompts)), [len(chosen) for chosen in places])
+    meta = prompts.iloc[lines]
+    return meta.assign(pos=np.concatenate(places), token=[words[token] for token in chosen_ids])
+
+
 def _equal_lengths(tokens: list[Tensor], batch_size: int) -> Iterator[list[int]]:
     lengths = np.array([len(ids) for ids in tokens])
     for length in np.unique(lengths):
@@ -168,8 +184,9 @@ def _record(
     # The later layers and the logits are most of a language model's work.
     block = re.match(r"blocks\.(\d+)\.", hooks[0])
     can_stop = "stop_at_layer" in inspect.signature(model.forward).parameters
-    is_early = block and can_stop and int(block[1]) + 1 < model.cfg.n_layers
-    options = {"stop_at_layer": int(block[1]) + 1} if block and is_early else {}
+    options = {}
+    if block and can_stop and int(block[1]) + 1 < model.cfg.n_layers:
+        options["stop_at_layer"] = int(block[1]) + 1
     _, cache = model.run_with_cache(tokens, names_filter=hooks, **options)
 
     recorded = {}

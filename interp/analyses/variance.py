@@ -131,30 +131,29 @@ def partition_by_task(
     """
     check_collected(acts)
     check_choice("weighting", weighting, ["centred", "paper"])
-    table, tasks = _factor_table(acts, factors, []), columns_of(acts.meta, "task")["task"]
+    table = _factor_table(acts, factors, [])
+    tasks = columns_of(acts.meta, "task")["task"]
     if tasks.isna().any():
         raise InputError("Some rows have no task. Select the others first, or fill it in.")
-    centred, clusters = matrices.centred(acts.values), _clusters(acts)
+    centred = matrices.centred(acts.values)
+    clusters = _clusters(acts)
     _, basis = _svd(centred)
-    parts = {}
+
+    by_task = {}
     for task in tasks.unique():
         rows = (tasks == task).to_numpy()
-        own = centred[rows]
-        offset = len(own) * (own.mean(axis=0) @ basis) ** 2
-        own = matrices.centred(own)
-        within = ((own @ basis) ** 2).sum(axis=0)
-        fit = _Fit(own, _encode(table[rows], len(own)))
+        task_values = centred[rows]
+        offset = len(task_values) * (task_values.mean(axis=0) @ basis) ** 2
+        deviations = matrices.centred(task_values)
+        variances = ((deviations @ basis) ** 2).sum(axis=0)
+        fit = _Fit(deviations, _encode(table[rows], len(deviations)))
         task_clusters = None if clusters is None else clusters[rows]
-        parts[task] = fit.partition(
-            basis, within, task_clusters, permutations, seed, offset, weighting
+        by_task[task] = fit.partition(
+            basis, variances, task_clusters, permutations, seed, offset, weighting
         )
     return Partition(
-        *(
-            pd.concat({task: getattr(part, name) for task, part in parts.items()}, names=["task"])
-            .reset_index("task")
-            .reset_index(drop=True)
-            for name in ("shares", "dimensions")
-        )
+        shares=_with_task_column({task: part.shares for task, part in by_task.items()}),
+        dimensions=_with_task_column({task: part.dimensions for task, part in by_task.items()}),
     )
 
 
@@ -237,8 +236,13 @@ def random_subspace(
     centred = matrices.centred(acts.values)
     if limits.check_whole("rank", rank) > min(centred.shape):
         raise InputError(f"Rank {rank} is too high for activations of shape {centred.shape}.")
-    directions = stream(seed, "subspace").standard_normal((centred.shape[not matched], rank))
-    return np.linalg.qr(centred.T @ directions if matched else directions).Q
+    n_rows, width = centred.shape
+    rng = stream(seed, "subspace")
+    if matched:  # a random mix of the rows has their covariance
+        directions = centred.T @ rng.standard_normal((n_rows, rank))
+    else:
+        directions = rng.standard_normal((width, rank))
+    return np.linalg.qr(directions).Q
 
 
 class _Fit:
@@ -246,24 +250,27 @@ class _Fit:
 
     def __init__(self, centred: Values, codes: dict[str, Codes]) -> None:
         self.centred, self.codes = centred, codes
-        self.sums = {name: level_sums(each, centred) for name, each in codes.items()}
+        self.sums = {name: level_sums(factor, centred) for name, factor in codes.items()}
 
     def explained(
         self, names: Sequence[str], basis: np.ndarray, shuffled: Codes | None = None
     ) -> Float[np.ndarray, " dimension"]:
         """Sums of squares along each vector of `basis`. `shuffled` replaces the last factor."""
-        codes, sums = [self.codes[name] for name in names], [self.sums[name] for name in names]
         if not names:
             return np.zeros(basis.shape[1])
+        codes = [self.codes[name] for name in names]
+        sums = [self.sums[name] for name in names]
         if shuffled is not None:
             codes[-1], sums[-1] = shuffled, level_sums(shuffled, self.centred)
         projected = np.concatenate(sums) @ basis
         return (projected * coefficients(codes, projected)).sum(axis=0)
 
-    def effects(self, name: str) -> Float[np.ndarray, "level width"]:
-        names = [name, *(other for other in self.codes if other != name)]
-        sums = np.concatenate([self.sums[each] for each in names])
-        return coefficients([self.codes[each] for each in names], sums)[: len(self.sums[name])]
+    def effects(self, factor: str) -> Float[np.ndarray, "level width"]:
+        """What each level of one factor adds, in the fit on all of them."""
+        names = [factor, *(name for name in self.codes if name != factor)]
+        codes = [self.codes[name] for name in names]
+        sums = np.concatenate([self.sums[name] for name in names])
+        return coefficients(codes, sums)[: len(self.sums[factor])]
 
     def partition(
         self,
@@ -275,37 +282,60 @@ class _Fit:
         offset: Float[np.ndarray, " dimension"] | None = None,
         weighting: str = "centred",
     ) -> Partition:
+        """`variances` are about the values' own mean, and `offset` is what that mean adds."""
         names = list(self.codes)
         whole = variances if offset is None else variances + offset
-        weights = np.full(len(whole), 1 / whole.sum())
-        if weighting == "paper":
-            # A dimension with no variance inside the task has no factor to credit.
-            varies = variances > 1e-12 * variances.max()
-            weights *= np.divide(whole, variances, out=np.zeros_like(whole), where=varies)
-
+        weights = _dimension_weights(whole, variances, weighting)
+        # By dimension, what the first 0, 1, 2, ... factors explain.
         nested = [self.explained(names[:count], basis) * weights for count in range(len(names) + 1)]
-        parts = dict(zip(names, np.diff(nested, axis=0).clip(min=0), strict=True))
+        sequential = dict(zip(names, np.diff(nested, axis=0).clip(min=0), strict=True))
+        by_all = nested[-1].sum()
+
         unique, chance = {}, {}
         for index, name in enumerate(names):
-            others = self.explained([other for other in names if other != name], basis) @ weights
-            unique[name] = max(nested[-1].sum() - others, 0.0)
-            draws = _shuffles(
-                self.codes[name], clusters, permutations, stream(seed, "chance", index)
-            )
-            shuffled = [self.explained(names[: index + 1], basis, each) @ weights for each in draws]
-            chance[name] = np.mean(shuffled) - nested[index].sum() if shuffled else np.nan
-        unique["shared"] = nested[-1].sum() - sum(unique.values())
+            by_others = self.explained([other for other in names if other != name], basis) @ weights
+            unique[name] = max(by_all - by_others, 0.0)
+            rng = stream(seed, "chance", index)
+            shuffles = _shuffles(self.codes[name], clusters, permutations, rng)
+            so_far = names[: index + 1]
+            by_chance = [self.explained(so_far, basis, shuffled) @ weights for shuffled in shuffles]
+            chance[name] = np.mean(by_chance) - nested[index].sum() if by_chance else np.nan
+        unique["shared"] = by_all - sum(unique.values())
 
         if offset is not None and weighting == "centred":
-            parts = {"task": offset * weights} | parts
-            unique["task"] = parts["task"].sum()
-        parts["residual"] = (whole / whole.sum() - sum(parts.values())).clip(min=0)
-        unique["residual"] = parts["residual"].sum()
-        by_dimension = pd.DataFrame(parts).rename_axis(index="dimension", columns="factor")
-        columns = {"sequential": by_dimension.sum(), "unique": unique, "chance": chance}
-        shares = pd.DataFrame(columns, index=pd.Index([*parts, "shared"], name="factor"))
-        dimensions = by_dimension.melt(value_name="share", ignore_index=False)
-        return Partition(shares.reset_index(), dimensions.reset_index())
+            sequential = {"task": offset * weights} | sequential
+            unique["task"] = sequential["task"].sum()
+        sequential["residual"] = (whole / whole.sum() - sum(sequential.values())).clip(min=0)
+        unique["residual"] = sequential["residual"].sum()
+        return _as_tables(sequential, unique, chance)
+
+
+def _dimension_weights(
+    whole: Float[np.ndarray, " dimension"],
+    variances: Float[np.ndarray, " dimension"],
+    weighting: str,
+) -> Float[np.ndarray, " dimension"]:
+    """What turns a sum of squares along each dimension into a share of the whole."""
+    weights = np.full(len(whole), 1 / whole.sum())
+    if weighting == "paper":
+        # A dimension with no variance inside the task has no factor to credit.
+        varies = variances > 1e-12 * variances.max()
+        weights *= np.divide(whole, variances, out=np.zeros_like(whole), where=varies)
+    return weights
+
+
+def _as_tables(
+    sequential: dict[str, np.ndarray], unique: dict[str, Any], chance: dict[str, Any]
+) -> Partition:
+    by_dimension = pd.DataFrame(sequential).rename_axis(index="dimension", columns="factor")
+    columns = {"sequential": by_dimension.sum(), "unique": unique, "chance": chance}
+    shares = pd.DataFrame(columns, index=pd.Index([*sequential, "shared"], name="factor"))
+    dimensions = by_dimension.melt(value_name="share", ignore_index=False)
+    return Partition(shares.reset_index(), dimensions.reset_index())
+
+
+def _with_task_column(by_task: dict[Any, pd.DataFrame]) -> pd.DataFrame:
+    return pd.concat(by_task, names=["task"]).reset_index("task").reset_index(drop=True)
 
 
 def _label(acts: Activations) -> list[str]:
@@ -350,21 +380,21 @@ def _encode(factors: Any, n_rows: int) -> dict[str, Codes]:
     if factors.columns.has_duplicates or {"residual", "shared"} & set(factors.columns):
         raise InputError("Give each factor its own name, other than 'residual' and 'shared'.")
     codes = {name: pd.factorize(factors[name], sort=True)[0] for name in factors}
-    for name, each in codes.items():
-        if each.min() < 0:
+    for name, factor in codes.items():
+        if factor.min() < 0:
             raise InputError(
-                f"Factor {name!r} is NA in {(each < 0).sum()} rows. "
+                f"Factor {name!r} is NA in {(factor < 0).sum()} rows. "
                 "Select by role first, or drop those rows."
             )
-        if each.max() == 0:
+        if factor.max() == 0:
             raise InputError(
                 f"Factor {name!r} has one level here, so it explains nothing. Drop it."
             )
-        if each.max() + 1 == n_rows:
+        if factor.max() + 1 == n_rows:
             raise InputError(
                 f"Factor {name!r} has a level per row. Factors are categories: bin it."
             )
-    levels = sum(int(each.max()) + 1 for each in codes.values())
+    levels = sum(int(factor.max()) + 1 for factor in codes.values())
     limits.check_size("The factors' levels", levels, _MOST_LEVELS, "Use coarser factors.")
     return codes
 
@@ -378,7 +408,7 @@ def _shuffles(codes: Codes, clusters: Any, count: int, rng: np.random.Generator)
             f"Pass units= one cluster per activation: {len(codes)}, not {len(clusters)}."
         )
     n_levels = codes.max() + 1
-    cell, cells = pd.factorize(
-        pd.factorize(np.asarray(clusters), use_na_sentinel=False)[0] * n_levels + codes
-    )
-    return [rng.permutation(cells % n_levels)[cell] for _ in range(count)]
+    cluster_codes, _ = pd.factorize(np.asarray(clusters), use_na_sentinel=False)
+    cell_of_row, cells = pd.factorize(cluster_codes * n_levels + codes)
+    level_of_cell = cells % n_levels
+    return [rng.permutation(level_of_cell)[cell_of_row] for _ in range(count)]

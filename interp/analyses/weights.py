@@ -93,7 +93,7 @@ def attention_tables(
     _check_size(model, batch, layer, groups)
 
     fitted, held_out = batch.split(_FITTED_SHARE, seed)
-    explain = scores_explained if of == "scores" else logits_explained
+    share_explained = scores_explained if of == "scores" else logits_explained
     parts = []
     for task in np.unique(batch.task):
         name = model.suite.task_names[task]
@@ -102,7 +102,7 @@ def attention_tables(
         tables = fit_tables(model, fitted[fitted.task == task], layer, groups, role)
         shares = np.full(len(tables.heads), np.nan)
         if task in held_out.task:
-            shares = explain(tables, model, held_out[held_out.task == task], layer, role)
+            shares = share_explained(tables, model, held_out[held_out.task == task], layer, role)
         lines = _score_lines(tables) if of == "scores" else _logit_lines(tables)
         lines.insert(0, "task", name)
         parts.append(lines.join(pd.Series(shares, tables.heads, name="explained"), on="head"))
@@ -112,7 +112,8 @@ def attention_tables(
 def _checked_interactions(
     model: Transformer, interactions: Iterable[Sequence[str]]
 ) -> tuple[tuple[str, ...], ...]:
-    fields, groups = [*model.suite.feature_names, "label"], []
+    fields = [*model.suite.feature_names, "label"]
+    groups = []
     for group in interactions:
         if not is_collection(group) or len(set(group)) < 2:
             raise InputError(
@@ -154,11 +155,14 @@ def _crossed(head_names: list[str], rows: pd.DataFrame, columns: pd.DataFrame) -
 def _from_weights(model: Transformer) -> pd.DataFrame:
     """An embedding is a sum over the token's values, so layer 0's scores are one too."""
     require_stock(model, "attention_tables", ["wiring", "embed", "pos_embed", "attn"])
-    attn, units = model.blocks[0].attn, widened(model.unit_embeddings)
+    attn = model.blocks[0].attn
+    unit_embeddings = widened(model.unit_embeddings)
     names = [name for name in heads(model) if name.startswith("L0H")]
-    size = 6 * len(names) * len(units) ** 2
+    size = 6 * len(names) * len(unit_embeddings) ** 2
     limits.check_size("The tables", size, limits.STORED_VALUES, "Use blocks[0].attn.QK.")
-    scores = (units @ widened(attn.W_Q)) @ (units @ widened(attn.W_K)).mT / attn.attn_scale
+    queries = unit_embeddings @ widened(attn.W_Q)
+    keys = unit_embeddings @ widened(attn.W_K)
+    scores = queries @ keys.mT / attn.attn_scale
     if not scores.isfinite().all():
         raise InputError("Layer 0's scores hold NaN or infinity. Check the model's weights.")
 

@@ -105,4 +105,7 @@ def _check_index(name: str, index: int, count: int, owner: str) -> int:
 
 
 def _step_to_explain(steps: pd.DataFrame) -> int:
-    return int(steps["probability" if steps["right"].all() else "right"].argmin())
+    """The first wrong step, or if none is wrong, the least sure one."""
+    if steps["right"].all():
+        return int(steps["probability"].argmin())
+    return int(steps["right"].argmin())

@@ -16,7 +16,9 @@ from interp.interventions.repairs import Repair
 from interp.model import Transformer
 
 _COLUMNS = 80
-_KEYS_SHOWN, _LEAST_ATTENTION_SHOWN, _FIELDS_SHOWN = 3, 0.05, 4
+_KEYS_SHOWN = 3
+_LEAST_ATTENTION_SHOWN = 0.05
+_FIELDS_SHOWN = 4
 _WHAT_IT_DOES = {
     "restore": "it writes what it would in the healthy model",
     "silence": "it attends to nothing",
@@ -216,7 +218,8 @@ class Explanation:
                 lines.append((head, "0.00", "", "", "nothing"))
                 continue
             for place, key in enumerate(top.itertuples()):
-                name, token = "" if place else head, key.token + " *" * key.is_wanted
+                name = "" if place else head
+                token = key.token + " *" * key.is_wanted
                 lines.append((name, f"{key.attention:.2f}", str(key.pos), key.role, token))
         return pd.DataFrame(lines, columns=["head", "attention", "pos", "role", "token"])
 

@@ -52,10 +52,10 @@ def try_repairs(runner: RowRunner, repairs: Sequence[Repair], confidence: float)
     table = pd.DataFrame(lines, columns=_REPAIR_COLUMNS)
     table = table.astype({"uses_answer": bool, "right": bool, "probability": float})
     table["mends"] = table["right"] & (table["probability"] >= confidence)
-    kind = np.select(
-        [~table["mends"], table["uses_answer"], table["repair"] != "restore"], [3, 2, 1]
-    )
-    return table.iloc[np.lexsort([-table["probability"], kind])].reset_index(drop=True)
+    # The first of these that holds gives a repair its rank. A restoring that mends gets 0.
+    conditions = [~table["mends"], table["uses_answer"], table["repair"] != "restore"]
+    rank = np.select(conditions, [3, 2, 1], default=0)
+    return table.iloc[np.lexsort([-table["probability"], rank])].reset_index(drop=True)
 
 
 def _restorings(

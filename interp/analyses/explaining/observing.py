@@ -52,7 +52,8 @@ def compare_fields(model: Transformer, step: Step, logits: Logits) -> pd.DataFra
 
 def read_attention(runner: RowRunner, step: Step, sites: Sequence[Site]) -> pd.DataFrame:
     hooks = {site: f"blocks.{site.layer}.attn.hook_pattern" for site in sites}
-    recorded, size = runner.record(hooks.values(), step), len(step.tokens)
+    recorded = runner.record(hooks.values(), step)
+    size = len(step.tokens)
     keys = runner.batch[step.row].meta.loc[: step.pos, ["pos", "role"]]
     keys["token"] = [token_name(runner.model, token) for token in step.tokens.tolist()]
     keys["is_wanted"] = keys["pos"] == step.wanted_key
@@ -65,7 +66,8 @@ def read_attention(runner: RowRunner, step: Step, sites: Sequence[Site]) -> pd.D
 
 def attribute(runner: RowRunner, step: Step, fields: pd.DataFrame) -> pd.DataFrame:
     """Each component's direct part of each field's margin. Changed code may not add up."""
-    model, columns = runner.model, ["component", "field", "margin"]
+    model = runner.model
+    columns = ["component", "field", "margin"]
     if not has_stock_code(model):
         return pd.DataFrame(columns=columns)
     by_part = direct_logits(model, runner.record(direct_hooks(model), step))
