@@ -45,5 +45,6 @@ def decode_answers(model: Transformer, batch: Batch, mode: str) -> Iterator[Answ
         else:
             logits = decoder.logits(tokens, rows)
         scored = is_scored(model.suite.vocab, tokens)
-        owner, targets = scored.nonzero()[:, 0], tokens[:, 1:][scored]
+        owner = scored.nonzero()[:, 0]
+        targets = tokens[:, 1:][scored]
         yield Answers(rows, owner.cpu(), targets.cpu(), logits.float().cpu())

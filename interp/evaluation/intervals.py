@@ -124,7 +124,8 @@ def _resampled_pivots(
 
 def _times_drawn(sequences: int, seed: int, resamples: int) -> Iterator[np.ndarray]:
     """Blocks of [resample, sequence]: how often each resample holds each sequence."""
-    rng, block = stream(seed, "bootstrap"), max(1, _DRAWS_AT_ONCE // sequences)
+    rng = stream(seed, "bootstrap")
+    block = max(1, _DRAWS_AT_ONCE // sequences)
     for start in range(0, resamples, block):
         drawn = rng.integers(sequences, size=(min(block, resamples - start), sequences))
         offsets = sequences * np.arange(len(drawn))[:, None]

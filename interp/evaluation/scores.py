@@ -14,6 +14,8 @@ from interp.tasks import NA, Batch
 from interp.tasks.vocabulary import Vocabulary
 
 Columns = dict[str, Tensor]
+# Places among a token's fields: the features, then the label, then the kind.
+_FEATURES, _LABEL, _KIND = slice(-2), -2, -1
 
 
 def evaluate(model: Transformer, batch: Batch, mode: str = "teacher") -> pd.DataFrame:
@@ -123,7 +125,7 @@ def _values(model: Transformer, answers: Answers, mode: str) -> Columns:
     wanted, predicted = vocab.decode(answers.targets), vocab.best_values(answers.logits)
     if mode == "free":
         has_stopped = answers.logits[:, 0].isnan()
-        predicted[has_stopped | (predicted[:, -1] != vocab.item_kind)] = NA
+        predicted[has_stopped | (predicted[:, _KIND] != vocab.item_kind)] = NA
     return {
         f"{side}_{field}": values[:, index]
         for side, values in {"wanted": wanted, "predicted": predicted}.items()
@@ -136,11 +138,11 @@ def _item_scores(model: Transformer, answers: Answers, mode: str) -> Columns:
     vocab = model.suite.vocab
     right = _fields_right(vocab, answers)
     if mode == "free":
-        right = right & right[:, -1:]
+        right = right & right[:, _KIND, None]
     right = right.double()
     if not model.architecture.has_labels:
-        right[:, -2] = torch.nan
-    scores = {"item_accuracy": right[:, :-2].mean(1), "label_accuracy": right[:, -2]}
+        right[:, _LABEL] = torch.nan
+    scores = {"item_accuracy": right[:, _FEATURES].mean(1), "label_accuracy": right[:, _LABEL]}
     scores |= {f"{feature.name}_accuracy": right[:, i] for i, feature in enumerate(vocab.features)}
     if mode == "teacher":
         log_probs = vocab.log_probs(answers.logits, answers.targets)
@@ -150,24 +152,27 @@ def _item_scores(model: Transformer, answers: Answers, mode: str) -> Columns:
 
 def _row_scores(model: Transformer, answers: Answers, mode: str) -> Columns:
     vocab = model.suite.vocab
-    is_item, is_eos = answers.targets >= vocab.first_item, answers.targets == vocab.eos
+    is_item = answers.targets >= vocab.first_item
+    is_eos = answers.targets == vocab.eos
 
     def total(values: Tensor) -> Tensor:
         return torch.bincount(answers.owner, values.double(), len(answers.rows))
 
     items = _item_scores(model, answers, mode)
     means = {name: total(items[name].where(is_item, 0)) / total(is_item) for name in items}
-    kind_right = _fields_right(vocab, answers)[:, -1]
+    kind_right = _fields_right(vocab, answers)[:, _KIND]
     exact = means["item_accuracy"] == 1
     if model.architecture.has_labels:
         exact &= means["label_accuracy"] == 1
+    if mode == "free":
+        exact &= total(~kind_right) == 0
     # The paper's decoder knows that the last step is no item, so "item" cannot win there.
     special = vocab.split(answers.logits[is_eos])["kind"][:, : vocab.item_kind]
     paper_eos = (special.argmax(1) == vocab.eos_kind) & ~special[:, 0].isnan()
     return {
         "item_accuracy": means.pop("item_accuracy"),
         "label_accuracy": means.pop("label_accuracy"),
-        "exact": exact & (total(~kind_right) == 0) if mode == "free" else exact,
+        "exact": exact,
         "items_exact": total(is_item & (items["item_accuracy"] < 1)) == 0,
         "items_95": total(items["item_accuracy"] * is_item) >= 0.95 * total(is_item) - 1e-9,
         "eos_accuracy": kind_right[is_eos],

@@ -48,39 +48,44 @@ def summarize(
     check_choices("column", "sequence", table.columns)
     by = [by] if isinstance(by, str) else list(by)
     keys = check_choices("column", by, table.columns) if by else []
-    conditions = [name for name in _CONDITIONS if name in table and name not in keys]
-    if metrics is None:
-        metrics = [name for name in table.select_dtypes(["float", "bool"]) if name not in keys]
-        metrics = [name for name in metrics if name != "uses_answer"]
-    names = check_choices("metric", metrics, table.columns)
-    for name in table[names].select_dtypes(exclude=["number", "bool"]):
-        raise InputError(
-            f"The metric {name!r} does not hold numbers. Convert it with astype(float)."
-        )
+    names = _metric_names(table, metrics, keys)
     if table.empty:
         raise InputError("The table is empty, so it has no mean. Keep at least one row.")
-
     if table["sequence"].isna().any():
         raise InputError("Some lines have no `sequence`. Give each the number of its sequence.")
     for name in bounds or {}:
         check_choice("metric", name, names)
     ranges = {name: _bounds(table[name], (bounds or {}).get(name)) for name in names}
 
+    conditions = [name for name in _CONDITIONS if name in table and name not in keys]
     grouping = keys + conditions
-    groups = (
-        table.groupby(grouping, observed=True, sort=False, dropna=False)
-        if grouping
-        else [((), table)]
-    )
     lines = [
         dict(zip(grouping, key, strict=True)) | line
-        for key, group in groups
+        for key, group in _groups(table, grouping)
         for line in _means(group, ranges, seed, resamples)
     ]
-    summary = pd.DataFrame(lines)[
-        [*keys, "metric", "mean", "low", "high", "sequences", *conditions]
-    ]
-    return _numbers_ascending(summary, keys)
+    columns = [*keys, "metric", "mean", "low", "high", "sequences", *conditions]
+    return _numbers_ascending(pd.DataFrame(lines)[columns], keys)
+
+
+def _metric_names(
+    table: pd.DataFrame, metrics: str | Iterable[str] | None, keys: list[str]
+) -> list[str]:
+    if metrics is None:
+        candidates = table.select_dtypes(["float", "bool"])
+        metrics = [name for name in candidates if name not in (*keys, "uses_answer")]
+    names = check_choices("metric", metrics, table.columns)
+    if others := list(table[names].select_dtypes(exclude=["number", "bool"])):
+        raise InputError(
+            f"The metric {others[0]!r} does not hold numbers. Convert it with astype(float)."
+        )
+    return names
+
+
+def _groups(table: pd.DataFrame, by: list[str]) -> Iterable[tuple[tuple, pd.DataFrame]]:
+    if not by:
+        return [((), table)]
+    return table.groupby(by, observed=True, sort=False, dropna=False)
 
 
 def _bounds(scores: pd.Series, given: Bounds | None) -> Bounds:
@@ -113,6 +118,6 @@ def _numbers_ascending(summary: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
         is_number = pd.api.types.is_numeric_dtype(column)
         return column if is_number else pd.Series(pd.factorize(column)[0])
 
-    return (
-        summary.sort_values(keys, key=rank, kind="stable", ignore_index=True) if keys else summary
-    )
+    if not keys:
+        return summary
+    return summary.sort_values(keys, key=rank, kind="stable", ignore_index=True)

@@ -47,7 +47,8 @@ class Experiment:
         parameters = inspect.signature(self.function).parameters
         # A `full` with a default is the function's own business.
         takes_full = "full" in parameters and parameters["full"].default is inspect.Parameter.empty
-        return [name for name in _INPUTS if name in parameters] + ["full"] * takes_full
+        names = [name for name in _INPUTS if name in parameters]
+        return [*names, "full"] if takes_full else names
 
     def run(
         self, model: Transformer | None, runs: Runs | None, seed: int, full: bool = False

@@ -22,7 +22,7 @@ from interp.limits import check_whole
 from interp.model import Transformer
 from interp.model.storage import checksum, library_versions, weight_bytes
 from interp.views import html
-from interp.views.attention import circuitsvis_bundle
+from interp.views.pages import circuitsvis_bundle
 
 _VERDICT_ORDER = (*VERDICTS, "holds", "holds in part", "holds in some seeds", "does not hold")
 
@@ -66,12 +66,15 @@ def write_report(
     needs = {name for experiment in chosen for name in experiment.needs}
     if model is None and "model" in needs:
         raise InputError("An experiment takes a model. Pass one.")
+
     model = model if "model" in needs else None
     if model is not None:
         check_unhooked(model)
     runs = (runs or Runs()) if "runs" in needs else None
-    folder, processes = as_path(out), min(check_whole("processes", processes), len(chosen))
+    folder = as_path(out)
+    processes = min(check_whole("processes", processes), len(chosen))
     earlier_files(folder)  # before the lock adds a file to someone's folder
+
     inputs = (model, runs, seed, full)
     with claim(folder), closing(run_in_order(chosen, inputs, processes)) as sections:
         report = _Report(folder, *inputs)

@@ -55,8 +55,7 @@ class Runs:
         self.folders: dict[Key, Path] = {}
         self.unfinished: list[Path] = []
         self._settings: dict[Key, dict[str, Any]] = {}
-        found = sorted(path.parent for path in self.folder.rglob(RECORD))
-        for path in (path for path in found if not set(path.parents) & set(found)):  # no snapshots
+        for path in _run_folders(self.folder):
             record = read_record(path)
             if "metrics" in record:
                 self._add(path, record)
@@ -88,10 +87,13 @@ class Runs:
     def table(self) -> pd.DataFrame:
         """A line per run: its `steps`, `seconds`, `precision`, and whether it `has_weights`."""
         table = pd.DataFrame(
-            dict(zip(RUN_KEYS, key, strict=True))
-            | {"steps": record["training"]["recipe"]["steps"], "seconds": record["seconds"]}
-            | {"precision": record["conditions"]["precision"]}
-            | {"has_weights": (self.folders[key] / WEIGHTS).exists()}
+            {
+                **dict(zip(RUN_KEYS, key, strict=True)),
+                "steps": record["training"]["recipe"]["steps"],
+                "seconds": record["seconds"],
+                "precision": record["conditions"]["precision"],
+                "has_weights": (self.folders[key] / WEIGHTS).exists(),
+            }
             for key, record in self.records.items()
         )
         return self._with_settings(table)
@@ -137,7 +139,7 @@ class Runs:
         """
         rest = object.__new__(type(self))
         rest.folder, rest.unfinished, rest._settings = self.folder, self.unfinished, self._settings
-        rest.records = {key: each for key, each in self.records.items() if key[1] != recipe}
+        rest.records = {key: record for key, record in self.records.items() if key[1] != recipe}
         rest.folders = {key: self.folders[key] for key in rest.records}
         if not rest.records:
             raise InputError(f"Every run in {self.folder} has the recipe {recipe!r}. Add others.")
@@ -217,6 +219,12 @@ class Runs:
         }
         table = pd.concat(tables, names=RUN_KEYS).reset_index(RUN_KEYS).reset_index(drop=True)
         return self._with_settings(table.assign(task=table["task"].map(from_csv)))
+
+
+def _run_folders(folder: Path) -> list[Path]:
+    """Those that hold a record. One inside another is a snapshot, and is left out."""
+    with_records = {path.parent for path in folder.rglob(RECORD)}
+    return sorted(path for path in with_records if with_records.isdisjoint(path.parents))
 
 
 def _parse_table(path: Path, content: bytes) -> pd.DataFrame:
