@@ -12,9 +12,7 @@ from interp.model.sites import SiteNames
 from interp.tasks import Batch
 from interp.tasks.text import parse_prompt
 from interp.views.conditions import condition_names, lined_up
-from interp.views.pages import View, circuitsvis_bundle
-
-__all__ = ["AttentionView", "circuitsvis_bundle", "view_attention"]
+from interp.views.pages import View
 
 
 @dataclass(frozen=True, eq=False, repr=False)

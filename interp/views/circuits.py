@@ -68,8 +68,10 @@ def plot_shared_edges(
     table = pd.concat(_tables(circuits), names=["circuit"]).reset_index()
     table["edge"] = (table["component"] + " " + table["relation"]).str.strip()
     cells = tables.grid(table, "circuit", "edge", "kept").eq(True)
-    cells = cells[cells.sum()[cells.any()].sort_values(ascending=False, kind="stable").index]
-    names, edges = list(cells.index), list(cells.columns) or ["none"]
+    times_kept = cells.sum()[cells.any()]
+    cells = cells[times_kept.sort_values(ascending=False, kind="stable").index]
+    names = list(cells.index)
+    edges = list(cells.columns) or ["none"]
     room = Room(
         width=max(0.11 * len(edges), 1.0),
         height=0.19 * len(names) + 0.35,
@@ -78,7 +80,8 @@ def plot_shared_edges(
         widest=0.3 * len(edges) + 1,
     )
     with panels(["edges kept"], room, size, ax) as page:
-        (axis,), (rows, columns) = page.axes, np.nonzero(cells.to_numpy())
+        (axis,) = page.axes
+        rows, columns = np.nonzero(cells.to_numpy())
         axis.plot(columns, rows, "o", color=style.color(0), ms=5.5)
         marks.name_x(page, axis, edges)
         marks.name_y(axis, names)

@@ -32,16 +32,18 @@ def condition_names(maps: AttentionMaps, against: AttentionMaps) -> tuple[str, s
 
 
 def _check_same_tokens(against: AttentionMaps, maps: AttentionMaps) -> None:
-    theirs, ours = (
-        [side.tokens[i] for i in np.argsort(side.positions)] for side in (against, maps)
-    )
-    if theirs == ours:
+    given, expected = _tokens_by_position(against), _tokens_by_position(maps)
+    if given == expected:
         return
-    if len(theirs) != len(ours):
-        cause = f"they have {len(theirs)} tokens, not {len(ours)}"
+    if len(given) != len(expected):
+        cause = f"they have {len(given)} tokens, not {len(expected)}"
     else:
-        at = next(index for index in range(len(ours)) if theirs[index] != ours[index])
-        cause = f"position {at} holds {theirs[at]!r}, not {ours[at]!r}"
+        at = next(index for index in range(len(expected)) if given[index] != expected[index])
+        cause = f"position {at} holds {given[at]!r}, not {expected[at]!r}"
     raise InputError(
         f"The maps to compare against are of other tokens: {cause}. Use the same batch and row."
     )
+
+
+def _tokens_by_position(maps: AttentionMaps) -> list[str]:
+    return [maps.tokens[index] for index in np.argsort(maps.positions)]

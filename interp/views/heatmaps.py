@@ -34,9 +34,8 @@ def plot_effects(
         names = tables.names("metric", effects["metric"])
         effects = effects.assign(metric=effects["effect"].astype(str) + " in " + names)
     is_estimated = "method" in effects and (effects["method"] != "exact").any()
-    parts = tables.split(
-        effects, ["mode", "method", "metric"] if is_estimated else ["mode", "metric"]
-    )
+    by = ["mode", "method", "metric"] if is_estimated else ["mode", "metric"]
+    parts = tables.split(effects, by)
     grids = _grids(effects, parts, "component", "task")
 
     metrics = [part.names["metric"] for part in parts]
@@ -68,7 +67,8 @@ def plot_attribution(attribution: pd.DataFrame, *, size: Size = None, ax: Target
     """
     tables.require(attribution, "component", "task", "mean")
     parts = tables.split(attribution, ["field"])
-    grids, end = _grids(attribution, parts, "component", "task"), marks.largest(attribution["mean"])
+    grids = _grids(attribution, parts, "component", "task")
+    end = marks.largest(attribution["mean"])
     with panels([part.title() for part in parts], room_for_grids(grids), size, ax) as page:
         _draw_on_one_scale(page, grids, -end, end, "added to the right logit", decimals=1)
     return page.figure

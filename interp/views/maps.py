@@ -44,7 +44,8 @@ def plot_attention(
         raise InputError("against= compares two conditions. Pass one result of attention_maps.")
     rows = _named(maps) if against is None else _compared(maps[0], against)
 
-    heads, orders = maps[0].heads, {row.order for row in maps}
+    heads = maps[0].heads
+    orders = {row.order for row in maps}
     groups = [name for row in maps for name in row.group_starts.values()]
     beside = marks.room_for(groups or ["00"]) + 0.75
     if len(rows) == 1:
@@ -83,7 +84,8 @@ def _named(maps: tuple[AttentionMaps, ...]) -> list[tuple[str, AttentionMaps]]:
 def _compared(maps: AttentionMaps, against: AttentionMaps) -> list[tuple[str, AttentionMaps]]:
     against = lined_up(against, maps)
     first, second, both = condition_names(maps, against)
-    task, difference = maps.meta["task"].iloc[0], maps.patterns - against.patterns
+    task = maps.meta["task"].iloc[0]
+    difference = maps.patterns - against.patterns
     return [
         (f"{task}, {first}", maps),
         (f"{task}, {second}", against),
@@ -97,12 +99,14 @@ def _queries(maps: AttentionMaps) -> np.ndarray:
 
 def _groups(maps: AttentionMaps) -> dict[int, str]:
     """Each group's name, by the answer step at which it starts."""
-    first_input, first_query = int(np.argmax(maps.meta["role"] == "input")), _queries(maps)[0]
+    first_input = int(np.argmax(maps.meta["role"] == "input"))
+    first_query = _queries(maps)[0]
     return {at - first_input: name for at, name in maps.group_starts.items() if at < first_query}
 
 
 def _draw_map(axis: Axes, maps: AttentionMaps, head: int, low: float, high: float) -> AxesImage:
-    queries, roles = _queries(maps), list(maps.meta["role"])
+    queries = _queries(maps)
+    roles = list(maps.meta["role"])
     image = marks.image(axis, maps.patterns[head, queries], low, high)
     starts = np.array(list(_groups(maps))[1:]) - 0.5
     look: style.Look = {"color": style.GREY, "lw": 0.3}

@@ -25,7 +25,8 @@ def name_x(page: Panels, axis: Axes, names: Sequence[str], show: bool = True) ->
     if not show:
         axis.set_xticks([])
         return
-    points, slot = style.font_size(), page.width / len(names)
+    points = style.font_size()
+    slot = page.width / len(names)
     level = [style.wrapped(name, slot, points) for name in names]
     if all(style.text_width(name, points) <= slot and name.count("\n") < 3 for name in level):
         axis.set_xticks(range(len(names)), map(plain, level))
@@ -39,9 +40,10 @@ def _slant(inches: float, names: Sequence[str], has_neighbours: bool) -> Look:
     points = style.font_size()
     for degrees in (40, 60):
         angle = np.radians(degrees)
-        reach = style.text_width(names[0], points) * np.cos(angle) - inches / len(names) / 2
-        lost = max(reach, 0) * has_neighbours
-        if lost < 0.3 * inches and (inches - lost) / len(names) * np.sin(angle) > 1.1 * points / 72:
+        overhang = style.text_width(names[0], points) * np.cos(angle) - inches / len(names) / 2
+        lost = max(overhang, 0) if has_neighbours else 0
+        between_names = (inches - lost) / len(names) * np.sin(angle)
+        if lost < 0.3 * inches and between_names > 1.1 * points / 72:
             return {"rotation": degrees, "ha": "right"}
     return {"rotation": 90, "ha": "right", "va": "center"}
 
@@ -115,13 +117,18 @@ def heatmap(
     axis.tick_params(length=0)
     if values.size > _MOST_NUMBERS:
         return drawn
-    texts = {at: _short(value, decimals) for at, value in np.ndenumerate(values) if value == value}
-    # In font sizes. A point or a sign is half as wide as a digit.
-    width = max((sum(0.64 if c.isdigit() else 0.34 for c in t) for t in texts.values()), default=1)
+    known = {at: value for at, value in np.ndenumerate(values) if not np.isnan(value)}
+    texts = {at: _short(value, decimals) for at, value in known.items()}
+    width = max(map(_number_width, texts.values()), default=1)
     is_dark = drawn.to_rgba(values)[..., :3] @ [0.3, 0.59, 0.11] < 0.5
     for (y, x), text in texts.items():
         axis.add_artist(_CellNumber(x, y, text, width, "w" if is_dark[y, x] else "k"))
     return drawn
+
+
+def _number_width(text: str) -> float:
+    """In font sizes. A point or a sign is half as wide as a digit."""
+    return sum(0.64 if letter.isdigit() else 0.34 for letter in text)
 
 
 def _short(value: float, decimals: int) -> str:

@@ -189,16 +189,8 @@ def _check_size(size: Any, ax: Target) -> None:
 
 
 def _in_a_new_figure(count: int, room: Room, size: Size, projection: str | None) -> Panels:
-    zoom = _zoom()
     if size is None:
-        is_set = style.is_set("figure.figsize")
-        width = mpl.rcParams["figure.figsize"][0] if is_set else PAGE_WIDTH * max(zoom, 1)
-        fitting = int((width / zoom - room.beside + _GAP) / (room.width + _GAP))
-        columns = min(room.columns or _even_columns(count, max(fitting, 1)), count)
-        if not is_set:
-            least, most = (columns * side + room.beside for side in (room.width, room.widest))
-            width = float(np.clip(width, least * zoom, max(least, most) * zoom))
-        size = (width, (math.ceil(count / columns) * room.height + room.below) * zoom)
+        size, columns = _default_layout(count, room)
     else:
         columns = _best_columns(count, room, size)
 
@@ -207,8 +199,22 @@ def _in_a_new_figure(count: int, room: Room, size: Size, projection: str | None)
     axes = [figure.add_subplot(cells[index], projection=projection) for index in range(count)]
     for axis in axes:
         _keep_tick_fonts(axis)
-    width = (size[0] - room.beside * zoom) / columns - _GAP
+    width = (size[0] - room.beside * _zoom()) / columns - _GAP
     return Panels(axes, is_ours=True, width=max(width, _GAP))
+
+
+def _default_layout(count: int, room: Room) -> tuple[tuple[float, float], int]:
+    """A figure's size and its columns: a page's width or the user's, and the height it needs."""
+    zoom = _zoom()
+    has_users_width = style.is_set("figure.figsize")
+    width = mpl.rcParams["figure.figsize"][0] if has_users_width else PAGE_WIDTH * max(zoom, 1)
+    fitting = int((width / zoom - room.beside + _GAP) / (room.width + _GAP))
+    columns = min(room.columns or _even_columns(count, max(fitting, 1)), count)
+    if not has_users_width:
+        least, most = (columns * side + room.beside for side in (room.width, room.widest))
+        width = float(np.clip(width, least * zoom, max(least, most) * zoom))
+    height = (math.ceil(count / columns) * room.height + room.below) * zoom
+    return (width, height), columns
 
 
 def _in_users_axes(titles: Sequence[str], room: Room, ax: Any, projection: str | None) -> Panels:

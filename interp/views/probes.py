@@ -103,7 +103,8 @@ def _draw_probes(
     look: style.Look = {"marker": "o", "color": style.color(0), "label": "probe"}
     entries = [("probe", marks.dots(axis, places - 0.15, scores[metric], scores, **look))]
     for index, column in enumerate(baselines, start=1):
-        name, beside = _BASELINES.get(column, column), places - 0.1 + 0.4 * index / len(baselines)
+        name = _BASELINES.get(column, column)
+        beside = places - 0.1 + 0.4 * index / len(baselines)
         look = {"marker": style.marker(index), "color": style.color(index), "label": entry(name)}
         (line,) = axis.plot(beside, marks.numbers(scores[column]), ls="", mfc="none", **look)
         entries.append((name, line))

@@ -34,7 +34,8 @@ def plot_label_modes(modes: pd.DataFrame, *, size: Size = None, ax: Target = Non
         InputError: For another table, or if two lines share a cell.
     """
     tables.require(modes, "label", "mode", "value")
-    parts, end = tables.split(modes, ["model"]), marks.largest(modes["value"])
+    parts = tables.split(modes, ["model"])
+    end = marks.largest(modes["value"])
     grids = [tables.grid(part.table, "label", "mode", "value") for part in parts]
     titles = [part.title() or "label embeddings" for part in parts]
     with panels(titles, Room(1.3, 2.5, beside=1.0, below=0.35, widest=2.6), size, ax) as page:
@@ -68,7 +69,8 @@ def plot_label_order(order: pd.DataFrame, *, size: Size = None, ax: Target = Non
     ]
     room = Room(2.5, 0.22 * len(order) + 0.45, below=0.65)
     with panels(["order of the labels"], room, size, ax) as page:
-        (axis,), places = page.axes, np.arange(len(order))
+        (axis,) = page.axes
+        places = np.arange(len(order))
         chance = axis.hlines(places, order["chance_low"], order["chance_high"], "#CCCCCC", lw=7)
         (measured,) = axis.plot(order["order"], places, "o", color=style.color(0))
         marks.name_y(axis, names, show=len(order) > 1)
@@ -154,7 +156,8 @@ def _looks(projection: pd.DataFrame, features: list[str]) -> dict[str, dict[Any,
 
 def _key(looks: dict[str, dict[Any, Look]]) -> list[tuple[str, Line2D]]:
     """The legend's entries, with blanks that give each feature a column."""
-    longest, entries = max(map(len, looks.values())), []
+    longest = max(map(len, looks.values()))
+    entries = []
     for feature, by_value in looks.items():
         for value, look in by_value.items():
             # A number alone would not say which feature it belongs to.
@@ -177,9 +180,8 @@ def _draw_items(
     groups = items.groupby(list(looks), observed=True).indices
     for values, lines in groups.items():
         look = _POINT | {"in_layout": False}
-        for by_value, value in zip(
-            looks.values(), values if len(looks) > 1 else [values], strict=True
-        ):
+        by_feature = values if len(looks) > 1 else [values]
+        for by_value, value in zip(looks.values(), by_feature, strict=True):
             look |= by_value[value]
         if len(components) == 3:  # nearer items are drawn over those behind them
             look["zorder"] = 3 + _nearness(axis, points[lines].mean(axis=0))

@@ -54,14 +54,15 @@ def render(figure: matplotlib.figure.Figure, format: str) -> bytes:
 
 def render_all(figure: matplotlib.figure.Figure, formats: Iterable[str]) -> dict[str, bytes]:
     """The figure's file in each format. Laying it out is half of the work, and is done once."""
-    files, engine, dpi = {}, figure.get_layout_engine(), figure.dpi
+    files = {}
+    engine = figure.get_layout_engine()
+    dpi = figure.dpi
     try:
         if engine is not None:
             figure.set_dpi(DPI)
             engine.execute(figure)
-            with mpl.rc_context(
-                {"figure.autolayout": False, "figure.constrained_layout.use": False}
-            ):
+            no_layout: Any = {"figure.autolayout": False, "figure.constrained_layout.use": False}
+            with mpl.rc_context(no_layout):
                 figure.set_layout_engine(None)
         for format in formats:
             buffer = io.BytesIO()
@@ -86,8 +87,8 @@ def for_a_page() -> AbstractContextManager[None]:
 
 
 def colors() -> list[Any]:
-    theirs = mpl.rcParams["axes.prop_cycle"].by_key().get("color")
-    return theirs if theirs and is_set("axes.prop_cycle") else list(COLORS)
+    cycle = mpl.rcParams["axes.prop_cycle"].by_key().get("color")
+    return cycle if cycle and is_set("axes.prop_cycle") else list(COLORS)
 
 
 def color(index: int) -> Any:

@@ -1,5 +1,6 @@
 """Plots of means with their intervals: lines, dots and bars."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -71,7 +72,7 @@ def plot_summary(
     if shade and bars:
         raise InputError("Bars stand evenly spaced, so there is no range to shade. Drop one.")
 
-    places = None
+    places = None  # of dots or bars; lines go by their numbers
     if bars or not is_numeric:
         places = pd.Index((summary[x].sort_values() if is_numeric else summary[x]).unique())
     names = [] if places is None else tables.names(x, places)
@@ -86,17 +87,9 @@ def plot_summary(
     room = _room(parts, names, len(series) if hue else 0, sharey, columns)
     with panels(titles, room, size, ax) as page:
         page.share("y" if sharey else "")
-        handles = {}
+        handles: dict[int, Any] = {}
         for axis, part in zip(page.axes, parts, strict=True):
-            which = series.get_indexer(part.table[hue]) if hue else np.zeros(len(part.table), int)
-            for index, lines in part.table.groupby(which):
-                if places is None:
-                    handles[index] = _draw_line(axis, lines, x, index, bands)
-                else:
-                    at = places.get_indexer(lines[x])
-                    handles[index] = _draw_beside(axis, lines, at, index, len(series), bars)
-                if hue:
-                    handles[index].set_label(entry(words.value(hue, series[index])))
+            handles |= _draw_series(axis, part.table, x, hue, series, places, bands, bars)
             if places is not None:
                 marks.name_x(page, axis, names, show=page.is_bottom(axis))
             elif pd.api.types.is_integer_dtype(summary[x]):
@@ -163,7 +156,8 @@ def _room(
     elif 1 < n_metrics < len(parts) and n_metrics * (width + 0.15) < 5.3:
         columns = n_metrics
     below = 0.3 + (0.6 * marks.room_for(names) if names else 0.1)
-    below += 0.2 + 0.15 * -(-n_series // 4) if n_series else 0
+    if n_series:  # a legend, with about four in a line
+        below += 0.2 + 0.15 * math.ceil(n_series / 4)
     return Room(width, 1.9 if len(parts) < 3 else 1.45, below=below, columns=columns)
 
 
@@ -183,6 +177,30 @@ def _label_y(page: Panels, labels: list[str]) -> None:
             page.label_y(axis, label)
 
 
+def _draw_series(
+    axis: Axes,
+    table: pd.DataFrame,
+    x: str,
+    hue: str | None,
+    series: pd.Index,
+    places: pd.Index | None,
+    bands: bool,
+    bars: bool,
+) -> dict[int, Any]:
+    """Lines, or with `places`, dots or bars. Gives what was drawn, by its index in `series`."""
+    handles = {}
+    series_of_line = series.get_indexer(table[hue]) if hue else np.zeros(len(table), int)
+    for index, lines in table.groupby(series_of_line):
+        if places is None:
+            handles[index] = _draw_line(axis, lines, x, index, bands)
+        else:
+            at = places.get_indexer(lines[x])
+            handles[index] = _draw_beside(axis, lines, at, index, len(series), bars)
+        if hue:
+            handles[index].set_label(entry(words.value(hue, series[index])))
+    return handles
+
+
 def _draw_line(axis: Axes, lines: pd.DataFrame, x: str, index: int, bands: bool) -> Any:
     at, means, low, high = marks.numbers(lines.sort_values(x)[[x, "mean", "low", "high"]]).T
     color = style.color(index)
@@ -197,7 +215,8 @@ def _draw_beside(
 ) -> Any:
     """One series' dots or bars, each beside those of the other series."""
     step = (0.8 if bars else 0.6) / n_series
-    places, color = at + step * (index - (n_series - 1) / 2), style.color(index)
+    places = at + step * (index - (n_series - 1) / 2)
+    color = style.color(index)
     if not bars:
         return marks.dots(
             axis, places, lines["mean"], lines, color=color, marker=style.marker(index)

@@ -37,8 +37,10 @@ def find_sequences(acts: Activations) -> list[np.ndarray]:
 def read_text(acts: Activations, lines: np.ndarray, column: str | None) -> Text:
     meta = acts.meta.iloc[lines]
     first = meta.iloc[:1].to_dict("records")[0]
-    names = _naming_columns(acts)
-    title = ", ".join(str(first[n]) if n == "task" else f"{n} {first[n]}" for n in names)
+    title = ", ".join(
+        str(first[name]) if name == "task" else f"{name} {first[name]}"
+        for name in _naming_columns(acts)
+    )
     if column is None and acts.batch is not None and {"row", "pos"} <= set(meta):
         tokens = token_names(acts.batch.suite, acts.batch[int(first["row"])].tokens[0])
         by_place = dict(zip(meta["pos"], lines.tolist(), strict=True))

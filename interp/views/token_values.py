@@ -20,17 +20,23 @@ def named_values(acts: Activations, values: Any) -> Columns:
     if isinstance(values, Probe):
         return _of_a_probe(acts, values)
     if isinstance(values, Mapping) and values:
-        return [
-            (str(name) if len(columns) == 1 else f"{name}: {inner}", column)
-            for name, columns in ((name, named_values(acts, values[name])) for name in values)
-            for inner, column in columns
-        ]
+        return _of_a_dict(acts, values)
     if isinstance(values, str):
         return _of_an_array(acts, columns_of(acts.meta, values))
     if (dimensions := _as_dimensions(acts, values)) is not None:
         noun = "neuron" if acts.site.endswith(("mlp.hook_pre", "mlp.hook_post")) else "dimension"
         return [(f"{noun} {index}", acts.values[:, index].astype(float)) for index in dimensions]
     return _of_an_array(acts, values)
+
+
+def _of_a_dict(acts: Activations, values: Mapping[Any, Any]) -> Columns:
+    """A key names its one column, or goes before the names of its several."""
+    named = []
+    for key, entry in values.items():
+        columns = named_values(acts, entry)
+        for name, column in columns:
+            named.append((str(key) if len(columns) == 1 else f"{key}: {name}", column))
+    return named
 
 
 def _as_dimensions(acts: Activations, values: Any) -> list[int] | None:
@@ -92,11 +98,13 @@ def _as_numbers(values: Any) -> np.ndarray:
 
 def _of_a_probe(acts: Activations, probe: Probe) -> Columns:
     """Each class's probability, or its score if the estimator has none. Or a regression's value."""
-    target, predicted = str(probe.scores["target"].iloc[0]), probe.predict(acts)
+    target = str(probe.scores["target"].iloc[0])
+    predicted = probe.predict(acts)
     if probe.classes is None:
         columns = predicted.reshape(len(acts), -1).T
-        numbers = [""] if len(columns) == 1 else [f" {i}" for i in range(len(columns))]
-        return [(f"predicted {target}{n}", c) for n, c in zip(numbers, columns, strict=True)]
+        if len(columns) == 1:
+            return [(f"predicted {target}", columns[0])]
+        return [(f"predicted {target} {index}", column) for index, column in enumerate(columns)]
     if predicted.ndim > 1 and predicted.shape[1] > 1:
         raise InputError("This probe has several targets. Fit one for each, and pass a dict.")
     if hasattr(probe.estimator, "predict_proba"):
@@ -104,8 +112,7 @@ def _of_a_probe(acts: Activations, probe: Probe) -> Columns:
     else:
         kind, scores = "score", acts.values @ probe.weights.T + probe.bias
     value_names = acts.suite.vocab.value_names if acts.suite else {}
-    known = dict(
-        enumerate(value_names.get(target) or value_names.get(target.removeprefix("next_"), ()))
-    )
+    of_target = value_names.get(target) or value_names.get(target.removeprefix("next_"), ())
+    known = dict(enumerate(of_target))
     names = [f"{kind} of {target} = {known.get(label, label)}" for label in probe.classes]
     return list(zip(names, scores.T, strict=True))

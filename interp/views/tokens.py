@@ -117,7 +117,8 @@ def view_tokens(
     check_collected(acts)
     if top is not None:
         limits.check_whole("top", top)
-    columns, sequences = named_values(acts, values), find_sequences(acts)
+    columns = named_values(acts, values)
+    sequences = find_sequences(acts)
     size = len(columns) * sum(sorted(map(len, sequences), reverse=True)[:top])
     limits.check_size("The painted tokens", size, _MOST_ON_A_PAGE, "Lower top=, or choose fewer.")
 

@@ -91,7 +91,8 @@ def _draw_stacks(axis: Axes, cells: pd.DataFrame, colors: dict, index: int, n_vi
     """A collection for each factor, which draws many times faster than a patch for each bar."""
     width = 0.8 / n_views
     left = cells.index.to_numpy(dtype=float) + width * (index - n_views / 2)
-    xs, bottom = np.stack([left, left + width, left + width, left], axis=1), np.zeros(len(cells))
+    xs = np.stack([left, left + width, left + width, left], axis=1)
+    bottom = np.zeros(len(cells))
     for name, shares in cells.items():
         top = bottom + shares.to_numpy()
         corners = np.stack([xs, np.stack([bottom, bottom, top, top], axis=1)], axis=-1)
@@ -128,10 +129,9 @@ def _make_room_for_legends(axes: list[Axes]) -> None:
     """Raise the shared y axis until the bars on the right stay under the legends."""
     top = axes[0].get_ylim()[1]
     for axis in axes:
-        corners = np.concatenate(
-            [p.vertices for bars in axis.collections for p in bars.get_paths()]
-        )
-        tallest = corners[corners[:, 0] >= np.mean(axis.get_xlim()), 1].max(initial=0)
+        outlines = [path.vertices for bars in axis.collections for path in bars.get_paths()]
+        xs, ys = np.concatenate(outlines).T
+        tallest = ys[xs >= np.mean(axis.get_xlim())].max(initial=0)
         points = 1.25 * style.font_size("legend.fontsize") * (len(axis.legend_.texts) + 1)  # type: ignore[union-attr]
         covered = points / 72 / (axis.bbox.height / axis.figure.dpi)
         top = max(top, tallest / max(1 - covered, 0.3))
