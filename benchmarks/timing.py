@@ -20,7 +20,7 @@ def medians(
             started = time.perf_counter()
             function()
             seconds[name].append(time.perf_counter() - started)
-    return {name: statistics.median(each[warm_up:]) for name, each in seconds.items()}
+    return {name: statistics.median(times[warm_up:]) for name, times in seconds.items()}
 
 
 def profile(work: Callable[[], object], rounds: int) -> tuple[float, str]:
@@ -34,7 +34,8 @@ def profile(work: Callable[[], object], rounds: int) -> tuple[float, str]:
         for _ in range(rounds):
             work()
         total = time.perf_counter() - started
-    flops, seconds = 0.0, defaultdict[str, float](float)
+    flops = 0.0
+    seconds = defaultdict[str, float](float)
     for event in profiler.key_averages(group_by_input_shape=True):
         if event.key in _PRODUCTS:
             flops += event.flops / rounds
@@ -44,4 +45,5 @@ def profile(work: Callable[[], object], rounds: int) -> tuple[float, str]:
             kind = "fused attention" if "scaled_dot_product" in event.key else "other operators"
         seconds[kind] += event.self_cpu_time_total / 1e6
     seconds["outside torch"] = total - sum(seconds.values())
-    return flops, ", ".join(f"{kind} {each / total:.0%}" for kind, each in sorted(seconds.items()))
+    shares = [f"{kind} {spent / total:.0%}" for kind, spent in sorted(seconds.items())]
+    return flops, ", ".join(shares)

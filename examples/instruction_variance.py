@@ -28,7 +28,8 @@ parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--figure", default="instruction_variance.png")
 options = parser.parse_args()
 
-rng, lines = np.random.default_rng(options.seed), []
+rng = np.random.default_rng(options.seed)
+lines = []
 pool = [f"{color} {shape}" for color in COLORS for shape in SHAPES]
 for number in range(options.lists):
     items = ", ".join(rng.choice(pool, size=rng.integers(5, 9), replace=False))

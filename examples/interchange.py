@@ -9,7 +9,9 @@ from transformer_lens.tools.analysis import interchange
 
 import interp
 
-model, site, first = interp.load("six-task"), "blocks.0.hook_resid_post", 12
+model = interp.load("six-task")
+site = "blocks.0.hook_resid_post"
+first = 12  # the position that predicts the first answer item
 pairs = model.suite.pairs(model.suite.sample(100, 10, task="copy"), "task", to="reverse")
 positions = torch.full([len(pairs.base)], first)
 wanted = torch.from_numpy(pairs.source.layout["next_label"][:, first])
@@ -20,8 +22,8 @@ def label_logits(tokens):
 
 
 base, source = (
-    interchange.collect_activations(model, site, each.tokens, label_logits, positions=positions)
-    for each in (pairs.base, pairs.source)
+    interchange.collect_activations(model, site, side.tokens, label_logits, positions=positions)
+    for side in (pairs.base, pairs.source)
 )
 tasks = ["copy"] * len(base) + ["reverse"] * len(source)
 swap = interchange.SubspaceInterchange(

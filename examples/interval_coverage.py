@@ -26,7 +26,9 @@ parser.add_argument("--samples", type=int, default=500)
 parser.add_argument("--seed", type=int, default=3)
 options = parser.parse_args()
 
-model, rng, lines = interp.load(options.model), np.random.default_rng(options.seed), []
+model = interp.load(options.model)
+rng = np.random.default_rng(options.seed)
+lines = []
 for task, length, mode in CONDITIONS:
     batch = model.suite.sample(options.sequences, length, task=task, seed=options.seed)
     scores = interp.evaluate(model, batch, mode).filter(METRICS)

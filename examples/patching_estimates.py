@@ -29,7 +29,8 @@ options = parser.parse_args()
 
 def searches(model):
     """Nodes: each head, head input and MLP. Paths: into the logits and the last heads' inputs."""
-    heads, last = model.all_head_labels(), model.cfg.n_layers - 1
+    heads = model.all_head_labels()
+    last = model.cfg.n_layers - 1
     inputs = [f"{head}.{part}" for head in heads for part in "qkv"]
     mlps = [f"L{layer}MLP" for layer in range(last + 1) if model.cfg.d_mlp]
     receivers = ["logits", *(name for name in inputs if name.startswith(f"L{last}H"))]

@@ -25,7 +25,8 @@ rng = torch.Generator().manual_seed(options.seed)
 
 def mended_by_chance(wrong, steps):
     """The control: a head attends to one random token. Does any head's draw mend the step?"""
-    rows, mended = np.arange(len(wrong)), np.zeros(len(wrong), dtype=bool)
+    rows = np.arange(len(wrong))
+    mended = np.zeros(len(wrong), dtype=bool)
     positions = (wrong.layout["step"] == steps[:, None]).argmax(axis=1)
     for layer, head in heads * CONTROLS_PER_HEAD:
         keys = (torch.rand(len(wrong), generator=rng) * torch.tensor(positions + 1)).long()
@@ -55,13 +56,15 @@ batch = model.suite.sample(options.sequences, (26, 50), seed=options.seed)
 wrong = batch[~interp.evaluate(model, batch)["exact"]]
 explanations = [interp.explain(model, wrong, row) for row in range(len(wrong))]
 real = pd.DataFrame(map(outcomes, explanations)).assign(sequence=wrong.sequence)
-real["control"] = mended_by_chance(wrong, np.array([each.step for each in explanations]))
+wrong_steps = np.array([explanation.step for explanation in explanations])
+real["control"] = mended_by_chance(wrong, wrong_steps)
 rates = interp.summarize(real)
 print(f"The first wrong step of {len(wrong)} rows, out of {len(batch)}:")
 print(rates.round(3).to_string(index=False))
 
 batch = model.suite.sample(options.sequences, (5, 25), seed=options.seed)
-batch, lines = batch[interp.evaluate(model, batch)["exact"]], []
+batch = batch[interp.evaluate(model, batch)["exact"]]
+lines = []
 for layer, head in heads:
     broken = model.copy()
     W_Q = broken.blocks[layer].attn.W_Q

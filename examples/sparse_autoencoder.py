@@ -15,7 +15,9 @@ from sae_lens.config import SAETrainerConfig
 
 import interp
 
-SITE, ROLES, TOKENS_PER_STEP = "blocks.0.hook_resid_post", ["input", "output"], 512
+SITE = "blocks.0.hook_resid_post"
+ROLES = ["input", "output"]
+TOKENS_PER_STEP = 512
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--model", default="six-task", help="a shipped model, or a run folder")
@@ -50,8 +52,9 @@ with torch.random.fork_rng():  # sae-lens draws its first weights from the globa
     sae = SAETrainer(schedule, TopKTrainingSAE(sizes), training_batches()).fit()
 sae.eval().requires_grad_(False)
 
+tables = [interp.evaluate(model, held_out)]
 # The mean is what a splice that kept nothing would score.
-tables, mean = [interp.evaluate(model, held_out)], stream.mean(0)
+mean = stream.mean(0)
 for name, splice in {"the autoencoder": sae, "its mean": lambda x: mean.expand_as(x)}.items():
     with interp.edit(model, SITE, splice, role=ROLES, name=name):
         tables.append(interp.evaluate(model, held_out))
@@ -72,7 +75,8 @@ def f1_scores(fires, holds):
 
 # Each value's latent is chosen on half of the held-out sequences, and scored on the others.
 latents = interp.collect(model, held_out, SITE, ROLES).map(encode)
-fires, is_choosing = latents.values > 0, (latents.meta["sequence"] % 2 == 0).to_numpy()
+fires = latents.values > 0
+is_choosing = (latents.meta["sequence"] % 2 == 0).to_numpy()
 matches = []
 for column in ["task", "role", *model.suite.feature_names, "label"]:
     for value in latents.meta[column].unique():
