@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check
 
-.PHONY: report docs test lint test-tl39 test-lowest test-examples test-wheel benchmarks runs
+.PHONY: report docs test test-slow lint test-tl39 test-lowest test-examples test-wheel benchmarks runs
 
 report: .venv/installed
 	$(BIN)/sortlens report --out reports/main
@@ -11,7 +11,10 @@ docs: .venv/installed-dev
 	$(BIN)/mkdocs build --strict
 
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow"
+
+test-slow: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

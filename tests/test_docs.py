@@ -14,6 +14,8 @@ import training
 from interp.tasks import relations
 from training.plans import plan
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -54,8 +56,12 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(page, tmp_path):
     exec("\n".join(blocks(page, "python")), {"__name__": page.stem})
     for text in blocks(page, "toml"):
         (tmp_path / "config.toml").write_text(text)
-        configs = [run.config for run in plan("config.toml", [0], None, {}).values()]
-        assert_read_as_written(tomllib.loads(text), configs)
+        written = tomllib.loads(text)
+        if "grid" in written:
+            configs = [run.config for run in plan("config.toml", [0], None, {}).values()]
+        else:
+            configs = [training.read_config("config.toml")]
+        assert_read_as_written(written, configs)
     for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / link).exists()
 
@@ -89,10 +95,13 @@ def test_the_interchange_example_beats_its_placebo(capsys):
     assert swapped > placebo + 50
 
 
-def test_the_coverage_example_runs(monkeypatch):
+@pytest.mark.parametrize(("low", "high", "coverage"), [(-1e9, 1e9, 1), (2, 3, 0)])
+def test_the_coverage_example_counts_planted_intervals(monkeypatch, low, high, coverage):
+    summarize = interp.summarize
+    monkeypatch.setattr(interp, "summarize", lambda *a: summarize(*a).assign(low=low, high=high))
     monkeypatch.setattr("sys.argv", ["interval_coverage.py", "--sequences", "8", "--samples", "2"])
     table = runpy.run_path(str(ROOT / "examples/interval_coverage.py"))["table"]
-    assert len(table) == 19 * 3
+    assert table["coverage"].tolist() == [coverage] * 19 * 3
 
 
 def test_the_notebook_runs_and_shows_its_figures():

@@ -16,6 +16,8 @@ Batches = Callable[[int], Batch]
 
 # The largest standard deviation of the log-frequencies of a feature's values.
 _MOST_SKEW = 3.0
+# The smallest Dirichlet concentration of the gaps between labels. At 1 they are as in any sample.
+_LEAST_EVENNESS = 0.05
 
 
 def training_batches(config: Config, suite: Suite) -> Batches:
@@ -31,10 +33,16 @@ def _fresh_sequences(config: Config, suite: Suite) -> Batches:
         lengths = _draw_lengths(recipe, n_lengths, rng)[rows * n_lengths // len(rows)]
         # Tasks take turns, from a random start, so that each length has some of each.
         tasks = (rows + rng.integers(len(suite.tasks))) % len(suite.tasks)
-        fraction = recipe.crowded_fraction
-        weights = _crowding(suite, lengths, fraction, rng) if fraction else ()
+        item_weights = label_weights = None
+        if recipe.crowded_fraction:
+            item_weights, label_weights = _crowding(suite, lengths, recipe.crowded_fraction, rng)
+        if recipe.clustered_fraction:
+            is_clustered = rng.random((len(rows), 1)) < recipe.clustered_fraction
+            others = 0.0 if label_weights is None else label_weights
+            label_weights = np.where(is_clustered, _clustered_labels(suite, lengths, rng), others)
         left_out = suite.held_out_items.items[tasks] if suite.held_out else None
-        return Batch(suite, suite.draw(rng, lengths, *weights, left_out=left_out), rows, tasks)
+        sequences = suite.draw(rng, lengths, item_weights, label_weights, left_out=left_out)
+        return Batch(suite, sequences, rows, tasks)
 
     return batch
 
@@ -67,6 +75,24 @@ def _crowding(
     start = rng.integers(-width // 2, suite.n_labels - width // 2).clip(0, suite.n_labels - width)
     place = np.arange(suite.n_labels) - start
     return items, np.where(narrow & ((place < 0) | (place >= width)), -np.inf, 0.0)
+
+
+def _clustered_labels(
+    suite: Suite, lengths: Int[np.ndarray, " sequence"], rng: np.random.Generator
+) -> Float[np.ndarray, "sequence label_pool"]:
+    """Log-weights that leave each sequence one choice of labels, with very uneven gaps.
+
+    In a long sequence a group's next item can be far off, with a rival just behind it. A short one
+    poses that problem only if its labels come in clusters.
+    """
+    weights = np.full((len(lengths), suite.n_labels), -np.inf)
+    for row, length in enumerate(lengths):
+        slack = rng.integers(suite.n_labels - length + 1)
+        evenness = _LEAST_EVENNESS ** rng.random()
+        gaps = 1 + rng.multinomial(slack, rng.dirichlet(np.full(length, evenness)))
+        # They wrap around the pool, so that every label is as common as any other.
+        weights[row, (rng.integers(suite.n_labels) + gaps.cumsum()) % suite.n_labels] = 0.0
+    return weights
 
 
 def _fixed_dataset(config: Config, suite: Suite) -> Batches:

@@ -1,8 +1,8 @@
 """How a model is trained."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import Field, model_validator
 
 from interp import Suite
 from interp.errors import InputError, check_choice
@@ -10,8 +10,6 @@ from interp.settings import Amount, Count, Fraction, Settings, Whole
 
 Positive = Annotated[Amount, Field(gt=0)]
 Beta = Annotated[Amount, Field(lt=1)]
-
-_STORED_ONLY_IF_USED = ("length_power", "optimizer", "restart_epochs", "objective")
 
 
 class Recipe(Settings):
@@ -28,6 +26,8 @@ class Recipe(Settings):
         length_power: Draw a length in proportion to this power of it.
         crowded_fraction: The share of sequences that get the large groups of long ones, and the
             share that get their close labels.
+        clustered_fraction: The share of sequences whose labels come in tight clusters, with wide
+            gaps between them. This takes the place of their crowded labels.
         length_scaling: Turn on the architecture's `length_scaling`.
         special_token_weight: The weight in the loss of the task token and of EOS. A row's items
             share a weight of one.
@@ -45,6 +45,14 @@ class Recipe(Settings):
         keep: The "last" weights, or the "best" on validation.
     """
 
+    _STORED_ONLY_IF_USED: ClassVar[tuple[str, ...]] = (
+        "length_power",
+        "clustered_fraction",
+        "optimizer",
+        "restart_epochs",
+        "objective",
+    )
+
     name: str = "custom"
     steps: Count = Field(le=1_000_000_000)
     batch_size: Count = Field(default=128, le=65_536)
@@ -55,6 +63,7 @@ class Recipe(Settings):
     lengths_per_batch: Count | None = None
     length_power: Amount = Field(default=0.0, le=100)
     crowded_fraction: Fraction = 0.0
+    clustered_fraction: Fraction = 0.0
     length_scaling: bool = False
     special_token_weight: Amount = 1.0
     objective: Literal["standard", "authors"] = "standard"
@@ -74,7 +83,7 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for key in ("lengths_per_batch", "crowded_fraction", "length_power"):
+        for key in ("lengths_per_batch", "crowded_fraction", "clustered_fraction", "length_power"):
             if self.dataset_size and getattr(self, key):
                 raise InputError(f"{key} needs fresh sequences. Drop it, or drop dataset_size.")
         if self.restart_epochs and not self.dataset_size:
@@ -84,15 +93,6 @@ class Recipe(Settings):
                 "The authors' objective gives every term full weight. Set special_token_weight = 1."
             )
         return self
-
-    @model_serializer(mode="wrap")
-    def _without_unused_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A paused run is known by a checksum of its recipe, which a new field must not change."""
-        fields = serialize(self)
-        for key in _STORED_ONLY_IF_USED:
-            if fields.get(key) == type(self).model_fields[key].default:
-                del fields[key]
-        return fields
 
     def rate_factor(self, step: int) -> float:
         """The schedule: a linear rise, a plateau and a linear fall.

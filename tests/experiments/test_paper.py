@@ -116,6 +116,7 @@ def test_embedding_shares_are_those_that_were_planted():
     assert shares["top_features"] == pytest.approx(1, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_record_holds_what_the_shipped_weights_give():
     (study,) = [study for study in studies(interp.Runs()) if study.recipe == "fast"]
     assert MEASURED_CLAIMS

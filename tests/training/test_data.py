@@ -51,3 +51,19 @@ def test_crowded_sequences_have_closer_labels_and_larger_groups():
     (wide, small), (narrow, large) = measure(0), measure(1)
     assert narrow < 20 < 35 < wide
     assert large > small + 1.5
+
+
+def test_clustered_labels_put_close_rivals_behind_wide_gaps_and_favour_no_label():
+    def labels(fraction):
+        batch = batches(clustered_fraction=fraction, lengths=(6, 6), batch_size=4_000)(0)
+        return batch.sequences.labels.astype(int)
+
+    def hard_steps(drawn):
+        gaps = np.diff(drawn)
+        assert (gaps > 0).all()
+        return ((gaps[:, :-1] > 8) & (gaps[:, 1:] == 1)).mean()
+
+    clustered = labels(1)
+    assert hard_steps(clustered) > 1.5 * hard_steps(labels(0)) > 0
+    counts = np.bincount(clustered.flat, minlength=50)
+    assert counts == pytest.approx([4_000 * 6 / 50] * 50, rel=0.15)

@@ -88,6 +88,7 @@ def test_damaged_weights_are_not_skipped(tmp_path):
     assert "cut short" in training.sweep(tiny(), [0], tmp_path, progress=False)["error"][0]
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_frees_its_folders(tmp_path):
     script = f"import training; training.sweep('copy', [0], {str(tmp_path)!r}, steps=10**7)"
     with subprocess.Popen([sys.executable, "-c", script]) as sweep:
@@ -141,6 +142,7 @@ def dask_cluster(tmp_path):
         yield address, processes
 
 
+@pytest.mark.slow
 def test_a_cluster_sweep_survives_a_killed_worker(dask_cluster, tmp_path, monkeypatch):
     (address, processes), out = dask_cluster, tmp_path / "sweep"
     config = tiny(steps=150)

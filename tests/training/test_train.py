@@ -53,6 +53,7 @@ def test_the_seed_decides_the_weights_under_any_grad_mode():
 
 
 @pytest.mark.parametrize("recipe", [{}, {"name": "paper", "dataset_size": 50}])
+@pytest.mark.slow
 def test_a_run_interrupted_at_any_write_resumes_to_the_same_files(tmp_path, monkeypatch, recipe):
     config, countdown = tiny(steps=4, evaluations=2, **recipe), -1
 
@@ -75,6 +76,7 @@ def test_a_run_interrupted_at_any_write_resumes_to_the_same_files(tmp_path, monk
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+@pytest.mark.slow
 def test_a_killed_process_resumes_from_its_folder_alone(tmp_path):
     config, folder = tiny(steps=200), tmp_path / "killed"
     script = f"""

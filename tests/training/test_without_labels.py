@@ -13,6 +13,9 @@ from interp import InputError
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     config = tiny(name="quick", steps=150, batch_size=32, lengths=(2, 3), keep="best")
+    config = config.replace(
+        recipe=config.recipe.replace(special_token_weight=1, precision="float32")
+    )
     features = [interp.Feature(name=name, values=[f"{name}1", f"{name}2"]) for name in "ab"]
     architecture = {"heads": (2, 2), "d_model": 32, "encoding": "rope", "output_projection": True}
     suite = {"features": features, "tasks": ["reverse"], "n_labels": 4}

@@ -41,6 +41,7 @@ def test_each_experiment_gets_the_seed_and_a_clean_model(model, tmp_path):
     assert not is_hooked(model)
 
 
+@pytest.mark.slow
 def test_other_processes_write_the_same_files(model, tmp_path):
     @interp.experiment
     def weights(model, seed):
@@ -152,6 +153,7 @@ def test_an_argument_named_full_keeps_a_default_of_its_own():
     assert interp.experiment(lambda full=7: {"full": full}).run(None, None, 0) == {"full": 7}
 
 
+@pytest.mark.slow
 def test_a_worker_that_keeps_memory_is_not_restarted(tmp_path, recwarn):
     def hoarder(name):
         def hoard():

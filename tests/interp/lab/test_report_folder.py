@@ -79,6 +79,7 @@ def test_a_report_inside_an_intervention_is_refused(model, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_killed_report_leaves_no_process(tmp_path):
     script = f"""
 import time, interp

@@ -44,6 +44,12 @@ def metric(logits):
     return 10 * logits[:, -2, 5].mean()
 
 
+def assert_same_effect(patched, expected, unpatched):
+    """An effect is far smaller than the metric, whose own tolerance would hide it."""
+    assert abs(expected - unpatched) > 3e-4
+    close(patched - unpatched, expected - unpatched)
+
+
 def hooked_transformer(model):
     """A real one with this model's weights. A token's row of its W_E includes the label's part."""
     architecture, vocab = model.architecture, model.suite.vocab
@@ -121,8 +127,7 @@ def test_the_direct_path_of_3_9_is_the_true_one_with_the_norms_scale_held(model,
     held = {"blocks.1.ln1.hook_scale": lambda scale, _: base["scale", 1, "ln1"]}
     with editing(model, held), interp.patch_path(model, pairs, "L0H1", f"L1H0.{part}"):
         expected = metric(model(pairs.base))
-    assert abs(expected - metric(model(pairs.base))) > 1e-3
-    close(theirs[1, 0], expected)
+    assert_same_effect(theirs[1, 0], expected, metric(model(pairs.base)))
 
 
 @needs_4
@@ -134,8 +139,7 @@ def test_direct_path_patching_agrees_with_ours(model, pairs, part):
     )
     with interp.patch_path(model, pairs, "L0H1", f"L1H0.{part}"):
         expected = metric(model(pairs.base))
-    assert abs(expected - metric(model(pairs.base))) > 1e-3
-    close(theirs[1, 0], expected)
+    assert_same_effect(theirs[1, 0], expected, metric(model(pairs.base)))
 
 
 @needs_4

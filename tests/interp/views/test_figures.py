@@ -65,6 +65,7 @@ def drawn(monkeypatch):
     return texts
 
 
+@pytest.mark.filterwarnings("ignore:Random circuits")
 @pytest.mark.parametrize("name", [name for name in interp.__all__ if name.startswith("plot_")])
 def test_every_plot_fits_a_page_on_another_suite(make_model, other_suite, drawn, name):
     model, plot = make_model(other_suite, heads=(2, 3)), getattr(interp, name)
