@@ -16,6 +16,7 @@ OWN_WEIGHTS = "own weights"
 # A record leaves these out while they have these values.
 RECIPE_DEFAULTS = {
     "length_power": 0.0,
+    "clustered_fraction": 0.0,
     "optimizer": "adamw",
     "restart_epochs": False,
     "objective": "standard",
