@@ -13,11 +13,15 @@ from training.config import Config
 from training.recipes import Recipe
 
 Batches = Callable[[int], Batch]
+ItemWeights = Float[np.ndarray, "sequence item_pool"]
+LabelWeights = Float[np.ndarray, "sequence label_pool"]
 
 # The largest standard deviation of the log-frequencies of a feature's values.
 _MOST_SKEW = 3.0
+# The same for the first sort key of a grouped sequence.
+_GROUP_SKEW = 5.0
 # The smallest Dirichlet concentration of the gaps between labels. At 1 they are as in any sample.
-_LEAST_EVENNESS = 0.05
+_LEAST_EVENNESS = 0.1
 
 
 def training_batches(config: Config, suite: Suite) -> Batches:
@@ -33,13 +37,7 @@ def _fresh_sequences(config: Config, suite: Suite) -> Batches:
         lengths = _draw_lengths(recipe, n_lengths, rng)[rows * n_lengths // len(rows)]
         # Tasks take turns, from a random start, so that each length has some of each.
         tasks = (rows + rng.integers(len(suite.tasks))) % len(suite.tasks)
-        item_weights = label_weights = None
-        if recipe.crowded_fraction:
-            item_weights, label_weights = _crowding(suite, lengths, recipe.crowded_fraction, rng)
-        if recipe.clustered_fraction:
-            is_clustered = rng.random((len(rows), 1)) < recipe.clustered_fraction
-            others = 0.0 if label_weights is None else label_weights
-            label_weights = np.where(is_clustered, _clustered_labels(suite, lengths, rng), others)
+        item_weights, label_weights = _log_weights(recipe, suite, lengths, tasks, rng)
         left_out = suite.held_out_items.items[tasks] if suite.held_out else None
         sequences = suite.draw(rng, lengths, item_weights, label_weights, left_out=left_out)
         return Batch(suite, sequences, rows, tasks)
@@ -58,9 +56,31 @@ def _draw_lengths(
     return rng.choice(lengths, count, p=weights / weights.sum())
 
 
+def _log_weights(
+    recipe: Recipe,
+    suite: Suite,
+    lengths: Int[np.ndarray, " sequence"],
+    tasks: Int[np.ndarray, " sequence"],
+    rng: np.random.Generator,
+) -> tuple[ItemWeights | None, LabelWeights | None]:
+    """How likely each item and each label is in each sequence. None is uniform."""
+    items = labels = None
+    if recipe.crowded_fraction:
+        items, labels = _crowding(suite, lengths, recipe.crowded_fraction, rng)
+    if recipe.clustered_fraction:
+        is_clustered = rng.random((len(lengths), 1)) < recipe.clustered_fraction
+        others = 0.0 if labels is None else labels
+        labels = np.where(is_clustered, _clustered_labels(suite, lengths, rng), others)
+    if recipe.grouped_fraction:
+        is_grouped = rng.random((len(lengths), 1)) < recipe.grouped_fraction
+        others = 0.0 if items is None else items
+        items = np.where(is_grouped, _large_groups(suite, tasks, rng), others)
+    return items, labels
+
+
 def _crowding(
     suite: Suite, lengths: Int[np.ndarray, " sequence"], fraction: float, rng: np.random.Generator
-) -> tuple[Float[np.ndarray, "sequence item_pool"], Float[np.ndarray, "sequence label_pool"]]:
+) -> tuple[ItemWeights, LabelWeights]:
     """Log-weights that give short sequences the large groups and close labels of long ones."""
     n, lengths = len(lengths), lengths[:, None]
     skewed, narrow = rng.random((2, n, 1)) < fraction
@@ -79,7 +99,7 @@ def _crowding(
 
 def _clustered_labels(
     suite: Suite, lengths: Int[np.ndarray, " sequence"], rng: np.random.Generator
-) -> Float[np.ndarray, "sequence label_pool"]:
+) -> LabelWeights:
     """Log-weights that leave each sequence one choice of labels, with very uneven gaps.
 
     In a long sequence a group's next item can be far off, with a rival just behind it. A short one
@@ -92,6 +112,23 @@ def _clustered_labels(
         gaps = 1 + rng.multinomial(slack, rng.dirichlet(np.full(length, evenness)))
         # They wrap around the pool, so that every label is as common as any other.
         weights[row, (rng.integers(suite.n_labels) + gaps.cumsum()) % suite.n_labels] = 0.0
+    return weights
+
+
+def _large_groups(
+    suite: Suite, tasks: Int[np.ndarray, " sequence"], rng: np.random.Generator
+) -> ItemWeights:
+    """Log-weights that favour a few values of each task's first sort key.
+
+    With small groups, a head can attend to all that is left of one and still be right.
+    """
+    by_feature = suite.feature_values(np.arange(suite.vocab.n_items))
+    weights = np.zeros((len(tasks), suite.vocab.n_items))
+    for row, task in enumerate(tasks):
+        keys = suite.tasks[task].keys
+        values = by_feature.get(keys[0].removeprefix("-")) if keys else None
+        if values is not None:
+            weights[row] = _GROUP_SKEW * rng.standard_normal(values.max() + 1)[values]
     return weights
 
 

@@ -11,6 +11,14 @@ from interp.settings import Amount, Count, Fraction, Settings, Whole
 Positive = Annotated[Amount, Field(gt=0)]
 Beta = Annotated[Amount, Field(lt=1)]
 
+_NEED_FRESH_SEQUENCES = (
+    "lengths_per_batch",
+    "length_power",
+    "crowded_fraction",
+    "clustered_fraction",
+    "grouped_fraction",
+)
+
 
 class Recipe(Settings):
     """How a model is trained. The defaults are plain Adam on fresh sequences.
@@ -28,6 +36,8 @@ class Recipe(Settings):
             share that get their close labels.
         clustered_fraction: The share of sequences whose labels come in tight clusters, with wide
             gaps between them. This takes the place of their crowded labels.
+        grouped_fraction: The share of sequences that fall mostly in one or two groups of their
+            task's first sort key, where that is a feature.
         length_scaling: Turn on the architecture's `length_scaling`.
         special_token_weight: The weight in the loss of the task token and of EOS. A row's items
             share a weight of one.
@@ -48,6 +58,7 @@ class Recipe(Settings):
     _STORED_ONLY_IF_USED: ClassVar[tuple[str, ...]] = (
         "length_power",
         "clustered_fraction",
+        "grouped_fraction",
         "optimizer",
         "restart_epochs",
         "objective",
@@ -64,6 +75,7 @@ class Recipe(Settings):
     length_power: Amount = Field(default=0.0, le=100)
     crowded_fraction: Fraction = 0.0
     clustered_fraction: Fraction = 0.0
+    grouped_fraction: Fraction = 0.0
     length_scaling: bool = False
     special_token_weight: Amount = 1.0
     objective: Literal["standard", "authors"] = "standard"
@@ -83,7 +95,7 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for key in ("lengths_per_batch", "crowded_fraction", "clustered_fraction", "length_power"):
+        for key in _NEED_FRESH_SEQUENCES:
             if self.dataset_size and getattr(self, key):
                 raise InputError(f"{key} needs fresh sequences. Drop it, or drop dataset_size.")
         if self.restart_epochs and not self.dataset_size:

@@ -8,6 +8,7 @@ import interp
 from experiments.paper.sections import NOT_RUN, RECORDED
 from experiments.tables import mean_and_deviation, over_seeds, pick, tenths
 from experiments.variants import carry, tuning
+from interp.views.style import Figure
 
 POSITIONS = {
     "positions-labels": "labels",
@@ -46,15 +47,11 @@ def positions(runs: interp.Runs) -> dict:
     if not _has_all(runs, POSITIONS):
         return {"finding": NOT_RUN}
     means = _means(runs, POSITIONS, "item_accuracy")
-    others = [
-        f"{tenths(means[name])} with {words}"
-        for name, words in POSITIONS.items()
-        if words != "labels"
-    ]
+    labels, none, rope, alibi = (tenths(means[name]) for name in POSITIONS)
     by_length = _by_length(runs, POSITIONS, ["item_accuracy"])
     return {
-        "finding": f"On lists longer than any in training, item accuracy is "
-        f"{tenths(means['positions-labels'])} with labels, against {', '.join(others)}.",
+        "finding": f"On lists longer than any in training, item accuracy is {labels} with labels, "
+        f"against {none} with no positions, {rope} with RoPE and {alibi} with ALiBi.",
         f"Ways to show position\n{_BY_LENGTH}": _draw_by_length(by_length),
         f"Scores\n{_SCORES}": _scores(runs, POSITIONS, _ITEMS),
         "By task, the learning rates, and the data": {
@@ -107,12 +104,11 @@ def carry_in_variants(runs: interp.Runs) -> dict:
     record = pd.read_csv(carry.RECORD)
     judged = carry.judged(record)
     cases = judged.groupby("name", sort=False)
-    counts = (
-        cases[["divided", "clean"]].sum().astype(str).add(" of " + cases.size().astype(str), axis=0)
-    )
-
+    out_of = " of " + cases.size().astype(str)
+    divided, clean = (cases[rule].sum().astype(str) + out_of for rule in ("divided", "clean"))
     table = _scores(runs, carry.ARCHITECTURES, {**_ITEMS, **_LABELS}, seeds=list(carry.SEEDS))
-    table = table.assign(Divided=counts["divided"].to_numpy(), Clean=counts["clean"].to_numpy())
+    table = table.assign(Divided=divided.to_numpy(), Clean=clean.to_numpy())
+
     measures = {"served": "without a key's own heads", "others": "without another key's"}
     named = judged.rename(columns=measures).assign(model=judged["name"].map(carry.ARCHITECTURES))
     summary = over_seeds(named, ["model", "task"], list(measures.values()))
@@ -123,7 +119,6 @@ def carry_in_variants(runs: interp.Runs) -> dict:
         "The most that any key keeps without its own heads, and the least without another key's. "
         "A carry is low on the left and high on the right. Lines are standard errors over seeds."
     )
-    divided = counts["divided"]
     return {
         "finding": f"The heads divide the sort keys among them in {divided['six-task-prenorm']} "
         f"cases under pre-norm, and in {divided['six-task-attention-only']} without MLPs. With the "
@@ -179,7 +174,7 @@ def _by_length(runs: interp.Runs, names: Mapping[str, str], metrics: list[str]) 
     return over_seeds(scores, ["model", "length"], metrics)
 
 
-def _draw_by_length(by_length: pd.DataFrame) -> object:
+def _draw_by_length(by_length: pd.DataFrame) -> Figure:
     return interp.plot_summary(by_length, "length", "model", shade=(5, 25), sharey=True)
 
 

@@ -42,11 +42,6 @@ def validation_accuracy(name: str, folder: Path, rate: float) -> float:
     return curves.loc[curves["step"] == recipe.steps, "item_accuracy"].mean()
 
 
-def best_rates(record: pd.DataFrame) -> dict[str, float]:
-    best = record.loc[record.groupby("name", sort=False)["item_accuracy"].idxmax()]
-    return dict(zip(best["name"], best["learning_rate"], strict=True))
-
-
 def write_record(folder: Path) -> None:
     table = pd.DataFrame(
         {"name": name, "learning_rate": rate, "item_accuracy": round(accuracy, 6)}
