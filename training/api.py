@@ -49,8 +49,9 @@ def train(
     """Train a model, or fine-tune one.
 
     Args:
-        config: A preset's name, a `Config` or a TOML file. By default "six-task", or else what
-            `start_from` or the resumed run has.
+        config: A preset's name, a `Config` or a TOML file. By default "six-task", or else the
+            resumed run's own. With `start_from` it is that model's suite and architecture, under
+            the default recipe.
         recipe: In place of the configuration's.
         seed: In place of the configuration's.
         steps: In place of the recipe's.

@@ -91,7 +91,8 @@ class Config(Settings):
                 self.suite.length_range(lengths)
             except InputError as error:
                 place = {"training": "recipe.lengths", "longer": "longer_lengths"}[key]
-                raise InputError(f"{place}: {error}") from None
+                remedy = " A start_from does not pass on its recipe." if self.start_from else ""
+                raise InputError(f"{place}: {error}{remedy}") from None
         self._check_sizes()
         if self.longer_lengths and self.longer_lengths[0] <= self.recipe.lengths[1]:
             raise InputError(

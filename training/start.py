@@ -140,7 +140,13 @@ def warn_of_surprises(start: StartingModel, model: Transformer) -> None:
             "another model. To keep it off, set length_scaling = false in the recipe.",
             stacklevel=2,
         )
-    if _has_seen_what_is_held_out(start.suite, model.suite):
+    if _trains_on_what_is_held_out(model.suite, start.suite):
+        warnings.warn(
+            f"This run trains on items that start_from held out: {list(start.suite.held_out)}. "
+            "To keep them out, give its suite the same held_out.",
+            stacklevel=2,
+        )
+    if _trains_on_what_is_held_out(start.suite, model.suite):
         warnings.warn(
             "start_from was trained on items that this run holds out, so their scores show what "
             "it keeps, and not what it generalises to.",
@@ -148,10 +154,11 @@ def warn_of_surprises(start: StartingModel, model: Transformer) -> None:
         )
 
 
-def _has_seen_what_is_held_out(before: Suite, now: Suite) -> bool:
-    seen = dict(zip(before.task_names, ~before.held_out_items.items, strict=True))
-    held_out = dict(zip(now.task_names, now.held_out_items.items, strict=True))
-    under_every_task = now.held_out_items.items.all(axis=0)
+def _trains_on_what_is_held_out(trained: Suite, holding: Suite) -> bool:
+    """A task that `holding` lacks counts for the items that all of its tasks hold out."""
+    seen = dict(zip(trained.task_names, ~trained.held_out_items.items, strict=True))
+    held_out = dict(zip(holding.task_names, holding.held_out_items.items, strict=True))
+    under_every_task = holding.held_out_items.items.all(axis=0)
     return any((items & held_out.get(task, under_every_task)).any() for task, items in seen.items())
 
 

@@ -1,8 +1,10 @@
 """Which heads serve which sort key, and whether ablating them breaks that key's steps alone."""
 
+import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
 import pandas as pd
 
 import interp
@@ -10,6 +12,8 @@ from experiments.mechanism.steps import Steps, last_heads, tasks_with_keys
 
 LENGTHS = (15, 25)
 _LEAST_ATTENTION = 1 / 3
+# Below this share of steps right, the intact model cannot meet the rule for a clean division.
+_LEAST_INTACT = 0.9
 # The most that may be left of a key's own steps without its heads, and the least of any other's.
 RULES = {"divided": (0.5, 0.5), "clean": (0.1, 0.9)}
 
@@ -34,30 +38,42 @@ def serving_heads(model: interp.Transformer, steps: Steps) -> Serving:
     }
 
 
-def choosing_steps(model: interp.Transformer, task: str, seed: int) -> Steps:
+def choosing_steps(
+    model: interp.Transformer, task: str, seed: int, lengths: tuple[int, int] = LENGTHS
+) -> Steps:
     """The sample on which heads are assigned to keys. Nothing is scored on it."""
-    return Steps.sample(model.suite, task, 24, LENGTHS, seed, "choosing heads")
+    return Steps.sample(model.suite, task, 24, lengths, seed, "choosing heads")
 
 
 def division_of_labor(
-    model: interp.Transformer, tasks: Iterable[str] | None = None, *, n: int = 60, seed: int = 0
+    model: interp.Transformer,
+    tasks: Iterable[str] | None = None,
+    *,
+    n: int = 60,
+    lengths: tuple[int, int] = LENGTHS,
+    seed: int = 0,
 ) -> pd.DataFrame:
     """Test a model for the carry: mean-ablate each key's heads, and score each key's steps.
 
     Args:
         model: Any model. The heads are those of its last layer.
         tasks: By default, every task that has sort keys.
-        n: The sequences to score in each task, of 15 to 25 items.
+        n: The sequences to score in each task.
+        lengths: Their range, cut to what the suite allows. Choose one that the model can do.
         seed: For the sample that assigns the heads, and for the fresh one that is scored.
 
     Returns:
         A line per `task`, `ablated` key (or "nothing") and `decided_by`: the `heads` ablated, the
-        number of `steps`, and the share that stay wholly `right`. Pass it to `verdicts`.
+        number of `steps`, the share that stay wholly `right`, and the `lengths` used. A key that no
+        head serves has no `heads`, so nothing is ablated for it. Pass the table to `verdicts`.
+
+    Raises:
+        InputError: For a task that goes by position, in a model without labels.
     """
     tables = []
     for task in tasks_with_keys(model.suite) if tasks is None else tasks:
-        choosing = choosing_steps(model, task, seed)
-        steps = Steps.sample(model.suite, task, n, LENGTHS, seed, "division")
+        choosing = choosing_steps(model, task, seed, lengths)
+        steps = Steps.sample(model.suite, task, n, lengths, seed, "division")
         ablations: Serving = {"nothing": []}
         for key, heads in (ablations | serving_heads(model, choosing)).items():
             with _at_mean(model, heads, choosing.batch):
@@ -66,7 +82,23 @@ def division_of_labor(
             names = {"task": task, "ablated": key, "heads": " ".join(heads)}
             tables.append(scores.reset_index().assign(**names))
     columns = ["task", "ablated", "heads", "decided_by", "steps", "right"]
-    return pd.concat(tables, ignore_index=True)[columns]
+    used = "{} to {}".format(*(min(length, model.suite.max_length) for length in lengths))
+    division = pd.concat(tables, ignore_index=True)[columns].assign(lengths=used)
+    _warn_if_poor(division)
+    return division
+
+
+def _warn_if_poor(division: pd.DataFrame) -> None:
+    intact = division[division["ablated"] == "nothing"]
+    for task, lines in intact.groupby("task", sort=False):
+        share = np.average(lines["right"], weights=lines["steps"])
+        if share < _LEAST_INTACT:
+            warnings.warn(
+                f"With nothing ablated, the model gets only {share:.0%} of the steps of {task} "
+                f"right at lengths {lines['lengths'].iloc[0]}, so a failed test says little. "
+                "Pass lengths= that it can do.",
+                stacklevel=3,
+            )
 
 
 def _at_mean(
@@ -86,16 +118,21 @@ def verdicts(division: pd.DataFrame) -> pd.DataFrame:
     Returns:
         A line per `task`. `served` is the most that any key keeps of its steps without its own
         heads, and `others` the least that any keeps without another key's. The task is `divided`
-        if these are at most and at least 50%, and `clean` at 10% and 90%.
+        if these are at most and at least 50%, and `clean` at 10% and 90%. `intact` is the least
+        that any key has with nothing ablated. `unserved` names the keys that have no head, which
+        rule out a division.
     """
     lines = []
-    for task, table in division[division["ablated"] != "nothing"].groupby("task", sort=False):
-        table = table[table["ablated"].isin(table["decided_by"])]
-        is_served = table["ablated"] == table["decided_by"]
-        if not is_served.all():
-            served, others = table["right"][is_served].max(), table["right"][~is_served].min()
-            met = {
-                name: served <= most and others >= least for name, (most, least) in RULES.items()
-            }
-            lines.append({"task": task, "served": served, "others": others} | met)
-    return pd.DataFrame(lines, columns=["task", "served", "others", *RULES])
+    for task, table in division.groupby("task", sort=False):
+        ablations = table[table["ablated"].isin(table["decided_by"])]
+        is_served = ablations["ablated"] == ablations["decided_by"]
+        if is_served.all():
+            continue
+        served, others = ablations["right"][is_served].max(), ablations["right"][~is_served].min()
+        unserved = ablations["ablated"][is_served & (ablations["heads"].fillna("") == "")]
+        line = {"task": task, "served": served, "others": others}
+        for name, (most, least) in RULES.items():
+            line[name] = served <= most and others >= least and unserved.empty
+        line["intact"] = table["right"][table["ablated"] == "nothing"].min()
+        lines.append(line | {"unserved": ", ".join(unserved)})
+    return pd.DataFrame(lines, columns=["task", "served", "others", *RULES, "intact", "unserved"])

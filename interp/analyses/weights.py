@@ -45,7 +45,7 @@ def attention_tables(
     Args:
         model: The model to read.
         batch: What to fit on. A few hundred sequences are enough.
-        layer: Whose heads to read.
+        layer: Whose heads to read. The last is -1.
         of: "scores", or "logits": what a key's value adds to each logit when it has all of the
             head's attention. That is the direct path, through the later norms at their mean gain,
             and less each field's mean logit.
@@ -74,7 +74,8 @@ def attention_tables(
     """
     check_choice("of", of, _PARTS_READ)
     heads(model)  # refuses what is no sortlens model
-    check_choice("layer", layer, range(model.cfg.n_layers))
+    check_choice("layer", layer, range(-model.cfg.n_layers, model.cfg.n_layers))
+    layer %= model.cfg.n_layers
     groups = _checked_interactions(model, interactions)
     if of == "scores" and model.architecture.encoding == "rope":
         raise InputError(

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import pandas as pd
 
-from interp.errors import InputError
+from interp.errors import InputError, unknown
 from interp.files import PathLike, as_path, from_csv
 from interp.model import Transformer, load, run_settings
 from interp.model.storage import (
@@ -152,9 +152,14 @@ class Runs:
             names: Whole names, as in the column `name`. Those of a grid include their values.
 
         Returns:
-            The models whose weights were kept, by (name, recipe, seed).
+            The models whose weights were kept, by (name, recipe, seed). A name that no run has
+            gives a warning.
         """
         wanted = [names] if isinstance(names, str) else list(names)
+        known = list(dict.fromkeys(key[0] for key in self.records))
+        for name in wanted:
+            if name not in known:
+                warnings.warn(str(unknown("run name", name, known)), stacklevel=2)
         return {
             key: load(self.folders[key])
             for name in wanted

@@ -66,19 +66,20 @@ def _tokens(acts: Activations, meta: pd.DataFrame, column: str | None) -> list[s
         return list(map(str, meta[column]))
     if acts.suite is not None and {*acts.suite.feature_names, "label"} <= set(meta):
         value_names = acts.suite.vocab.value_names
-        return [_item_name(line, value_names) for line in meta.to_dict("records")]
+        has_labels = acts.suite.labels != "none"
+        return [_item_name(line, value_names, has_labels) for line in meta.to_dict("records")]
     for name in ("token", acts.item):
         if name in meta:
             return list(map(str, meta[name]))
     raise InputError("No column says what each token is. Name one with token=, as in token='word'.")
 
 
-def _item_name(line: dict, value_names: dict) -> str:
+def _item_name(line: dict, value_names: dict, has_labels: bool) -> str:
     """For a suite's activations that were loaded from a file, and so have no batch."""
     if pd.isna(line["label"]):
         return f"<{line.get('task') if line.get('role') == 'task' else line.get('role')}>"
     words = [values[int(line[feature])] for feature, values in value_names.items()]
-    return f"{' '.join(words)} #{line['label']}"
+    return " ".join([*words, f"#{line['label']}"] if has_labels else words)
 
 
 def _with_gaps(

@@ -136,7 +136,7 @@ def _tick(field: str, value: object, is_ambiguous: bool) -> str:
 
 def _title(part: Part) -> str:
     shares = part.table["explained"].dropna().unique() if "explained" in part.table else []
-    return f"{part.title()}, R² {shares[0]:.2f}" if len(shares) == 1 else part.title()
+    return f"{part.title()}, head's R² {shares[0]:.2f}" if len(shares) == 1 else part.title()
 
 
 def _room(rows: _Side, columns: _Side, is_large: bool) -> Room:

@@ -111,6 +111,8 @@ def _metric(name: str) -> str:
 
 
 def _relation(name: str) -> str:
+    if name not in RELATIONS and (name == "first_step" or name.startswith("later_")):
+        return name.replace("_", " ", 1)
     module = getattr(RELATIONS[name].test, "__module__", "") if name in RELATIONS else ""
     if not module.startswith("interp."):
         return name

@@ -93,7 +93,26 @@ def test_one_key_has_nothing_to_divide():
 )
 def test_verdicts_take_the_worst_key(right, expected):
     cells = {"task": "t", "ablated": list("aabb"), "decided_by": list("abab"), "right": right}
-    assert mechanism.verdicts(pd.DataFrame(cells)).iloc[0].tolist() == ["t", *expected]
+    judged = mechanism.verdicts(pd.DataFrame(cells).assign(heads="L1H0"))
+    assert judged.iloc[0, :5].tolist() == ["t", *expected]
+
+
+def test_a_key_that_the_model_cannot_do_and_no_head_serves_is_no_division():
+    cells = {
+        "ablated": ["nothing", "nothing", "a", "a", "b", "b"],
+        "heads": ["", "", "L1H0", "L1H0", "", ""],
+        "decided_by": list("ababab"),
+        "right": [1.0, 0.5, 0.0, 0.5, 1.0, 0.5],
+    }
+    judged = mechanism.verdicts(pd.DataFrame(cells).assign(task="t")).iloc[0]
+    assert judged[["divided", "intact", "unserved"]].tolist() == [False, 0.5, "b"]
+
+
+def test_a_model_that_cannot_do_the_lengths_is_warned_of(make_model):
+    model = make_model(interp.Suite(n_labels=6))
+    with pytest.warns(UserWarning, match="only 0% of the steps of copy right at lengths 4 to 6"):
+        division = mechanism.division_of_labor(model, ["copy"], n=3, lengths=(4, 9))
+    assert 3 * 3 <= division["steps"][0] <= 3 * 5
 
 
 @pytest.mark.parametrize(("gated", "share"), [(False, 1), (True, 0)])

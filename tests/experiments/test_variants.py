@@ -82,7 +82,7 @@ def test_the_carry_is_counted_by_architecture(monkeypatch, tmp_path):
     kept = {"six-task": (0, 1), "six-task-prenorm": (0.3, 0.7), "six-task-attention-only": (0, 0)}
     record = pd.DataFrame(
         {"name": name, "seed": seed, "task": "group_shape", "ablated": ablated}
-        | {"decided_by": key, "right": kept[name][ablated != key]}
+        | {"heads": "L1H0", "decided_by": key, "right": kept[name][ablated != key]}
         for name in kept
         for seed in (0, 1)
         for ablated in ("shape", "position")

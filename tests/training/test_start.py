@@ -1,6 +1,7 @@
 """Fine-tuning, and keeping such runs apart from others."""
 
 import shutil
+import warnings
 
 import pytest
 import torch
@@ -163,3 +164,13 @@ def test_runs_from_other_weights_are_never_pooled_with_seeded_ones(start, tmp_pa
             runs(*pair)
     with pytest.warns(UserWarning, match="different weights of your own"):
         assert runs("given", "given-too").metrics["start_from"].nunique() == 2
+
+
+def test_training_on_what_the_start_held_out_is_warned_of():
+    config = tiny(steps=1)
+    start = interp.Transformer(config.suite.replace(held_out=["red"]), config.architecture)
+    with pytest.warns(UserWarning, match="trains on items that start_from held out"):
+        train(config, start_from=start)
+    with warnings.catch_warnings(action="error"):
+        kept = train(training.Config(recipe=config.recipe, start_from=start))
+    assert kept.suite.held_out == start.suite.held_out

@@ -136,6 +136,7 @@ def test_what_context_adds_is_not_explained(make_model):
         ({"batch": None, "layer": 1}, "Pass a batch"),
         ({"batch": None, "of": "logits"}, "Pass a batch"),
         ({"layer": 2}, "Unknown layer"),
+        ({"layer": -3}, "Unknown layer"),
         ({"of": "logit"}, "Did you mean 'logits'"),
         ({"interactions": ["shape", "label"]}, "two or more fields"),
         ({"interactions": [("shape", "colour")]}, "Did you mean 'color'"),

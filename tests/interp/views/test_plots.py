@@ -282,7 +282,7 @@ def test_tables_of_logits_keep_segments_apart_and_labels_in_order():
     table = planted("logit", **levels).iloc[2:].assign(key_field="label", output_field="size")
     figure = interp.plot_attention_tables(table.assign(head="L1H0", explained=0.5))
     first, second = figure.axes
-    assert titles(figure)[1] == "L1H0, keys in the answer, R² 0.50"
+    assert titles(figure)[1] == "L1H0, keys in the answer, head's R² 0.50"
     assert list(ticks(first.yaxis)) == ["label 2", "label 10"]
     assert cell(first, "label 2", "a") is np.ma.masked
     assert cell(second, "label 2", "b", rows_from=first) == 0.06
