@@ -76,11 +76,11 @@ _SORTS = {"tasks": ["sort_shape", "sort_color"]}
 # so every way to show position has them.
 VARIANTS = {
     "positions-labels": _variant(5e-3, heads=(4, 4)),
-    "positions-none": _variant(5e-3, heads=(4, 4), encoding="none"),
+    "positions-none": _variant(1e-2, heads=(4, 4), encoding="none"),
     "positions-rope": _variant(5e-3, heads=(4, 4), encoding="rope"),
-    "positions-alibi": _variant(5e-3, heads=(4, 4), encoding="alibi"),
+    "positions-alibi": _variant(1e-2, heads=(4, 4), encoding="alibi"),
     "sorts-ascending": _variant(5e-3, _SORTS),
-    "sorts-shuffled": _variant(5e-3, _SORTS | {"labels": "shuffled"}),
+    "sorts-shuffled": _variant(1e-2, _SORTS | {"labels": "shuffled"}),
     "six-task-prenorm": _variant(5e-3, norm="pre"),
     "six-task-attention-only": _variant(5e-3, d_mlp=0),
 }

@@ -78,5 +78,5 @@ def test_grouped_sequences_share_their_own_tasks_first_key_and_no_other_feature(
     assert ((means > 7) | (means < 4)).all(axis=None)
     assert is_large == {
         task: {feature: task.endswith(feature) for feature in ("shape", "color")}
-        for task in interp.Suite().task_names
+        for task in ["copy", "reverse", "group_shape", "group_color", "sort_shape", "sort_color"]
     }
