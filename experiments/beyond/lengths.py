@@ -30,7 +30,7 @@ def exact_answers(runs: interp.Runs, seed: int) -> dict:
         return {"finding": NOT_RUN}
     model, tables = next(iter(models.values())), []
     for n, (low, high) in ((1_000, (26, 50)), (200, (1, 4))):
-        batch = _a_sequence_per_row(model.suite, n, (low, high), seed)
+        batch = a_sequence_per_row(model.suite, n, (low, high), seed)
         tables.append(interp.evaluate(model, batch, "free").assign(lengths=f"{low} to {high}"))
     scores = pd.concat([table.assign(task="all") for table in tables] + tables)
     summary = interp.summarize(scores, ["lengths", "task"], "exact", seed=seed)
@@ -62,7 +62,7 @@ def long_sequences(runs: interp.Runs, seed: int, full: bool) -> dict:
     if not (models := first_seeds(runs, "six-task-long")):
         return {"finding": NOT_RUN}
     model = next(iter(models.values()))
-    batch = _a_sequence_per_row(model.suite, 100, (100, 100), seed)
+    batch = a_sequence_per_row(model.suite, 100, (100, 100), seed)
     scores = interp.evaluate(model, batch, "free")
     with_all = pd.concat([scores.assign(task="all"), scores])
     by_length = _recorded_by_length(runs)
@@ -98,7 +98,7 @@ def _recorded_by_length(runs: interp.Runs) -> pd.DataFrame:
     return pd.DataFrame({"mean": means, "low": means, "high": means}).reset_index()
 
 
-def _a_sequence_per_row(
+def a_sequence_per_row(
     suite: interp.Suite, n: int, lengths: tuple[int, int], seed: int
 ) -> interp.Batch:
     """`n` rows a task, none of which shares its sequence with another."""

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 import pandas as pd
+from matplotlib.figure import Figure
 
 import interp
 from experiments.paper.sections import NOT_RUN, RECORDED
 from experiments.tables import mean_and_deviation, over_seeds, pick, tenths
 from experiments.variants import carry, tuning
-from interp.views.style import Figure
 
 POSITIONS = {
     "positions-labels": "labels",

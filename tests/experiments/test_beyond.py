@@ -9,7 +9,7 @@ from experiments.beyond.steering import _swap
 
 
 def test_no_two_rows_share_a_sequence_and_each_task_gets_every_length():
-    rows = lengths._a_sequence_per_row(interp.Suite(), 8, (3, 6), seed=0).rows
+    rows = lengths.a_sequence_per_row(interp.Suite(), 8, (3, 6), seed=0).rows
     assert rows["sequence"].is_unique
     assert rows.groupby(["task", "length"]).size().tolist() == [2] * 24
 
