@@ -50,8 +50,9 @@ def fields(suite, logits):
 
 
 def waves(suite, label):
-    ratio = (0.9 * suite.n_labels) ** (1 / 19)
-    angles = [label * math.pi / suite.n_labels * ratio**k for k in range(20)]
+    slow = [math.pi / suite.n_labels * (suite.n_labels / 25) ** (k / 3) for k in range(3)]
+    odd = [math.pi / 50 * k for k in range(1, 50, 2)]
+    angles = [label * frequency for frequency in slow + odd]
     return torch.tensor([*map(math.sin, angles), *map(math.cos, angles)])
 
 
@@ -68,8 +69,8 @@ def unembed(model, x):
         return x @ model.W_U + model.b_U
     suite, read = model.suite, x @ model.unembed.W_read + model.unembed.b_read
     start = sum(len(feature.values) for feature in suite.features)
-    labels = [read[:, start : start + 40] @ waves(suite, label) for label in range(suite.n_labels)]
-    return torch.cat([read[:, :start], torch.stack(labels, 1), read[:, start + 40 :]], 1)
+    labels = [read[:, start : start + 56] @ waves(suite, label) for label in range(suite.n_labels)]
+    return torch.cat([read[:, :start], torch.stack(labels, 1), read[:, start + 56 :]], 1)
 
 
 def rope(x):

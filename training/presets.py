@@ -46,19 +46,20 @@ LONG: Fields = EXACT | {
 }
 TEN_TIMES: Fields = {
     "suite": {"features": WIDER_FEATURES, "n_labels": 256},
-    # A head that matches a group and compares 40 waves of a label needs more than 32 dimensions.
-    "architecture": {"heads": (2, 4), "d_mlp": 128, "label_basis": "fourier"},
+    # A head that matches a group and compares the 56 waves of a label needs 64 dimensions.
+    "architecture": {"heads": (2, 4), "d_model": 256, "d_mlp": 128, "label_basis": "fourier"},
     "recipe": {
         "name": "quick",
-        "steps": 40_000,
+        "steps": 28_000,
         "batch_size": 48,
         "lengths": (1, 25),
         "lengths_per_batch": 1,
         "length_power": 2.0,
         "clustered_fraction": 0.85,
-        "grouped_fraction": 0.35,
-        "learning_rate": 3e-3,
-        "cooldown_fraction": 0.7,
+        "grouped_fraction": 0.25,
+        "learning_rate": 3.5e-3,
+        "weight_decay": 0.05,
+        "cooldown_fraction": 0.9,
     },
     "longer_lengths": (26, 250),
     "test_rows": 2_700,

@@ -6,7 +6,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-FOURIER_FREQUENCIES = 20
+_HARMONICS, _SLOW_WAVES = 25, 3
+FOURIER_FREQUENCIES = _SLOW_WAVES + _HARMONICS
 _BASE = 10_000
 
 
@@ -18,9 +19,17 @@ def sinusoids(n_positions: int, d_model: int) -> Float[Tensor, "position d_model
 
 
 def fourier_basis(n_labels: int) -> Float[Tensor, "label wave"]:
-    """Sines, then cosines. The slowest makes half a turn over all labels, so it orders them."""
-    slowest, fastest = math.log10(math.pi / n_labels), math.log10(0.9 * math.pi)
-    frequencies = torch.logspace(slowest, fastest, FOURIER_FREQUENCIES, dtype=torch.float64)
+    """Sines, then cosines, of a few slow waves and of evenly spaced odd harmonics.
+
+    To find the nearest later label, a head needs a score with a sharp step at a difference of zero.
+    Odd harmonics sum to an exact square wave, where geometrically spaced ones leave ripples. The
+    slow waves tell its periods apart, and the slowest makes half a turn over all labels.
+    """
+    fundamental = math.pi / (2 * _HARMONICS)
+    harmonics = fundamental * torch.arange(1, 2 * _HARMONICS, 2, dtype=torch.float64)
+    ends = math.log10(math.pi / n_labels), math.log10(2 * fundamental)
+    slow = torch.logspace(*ends, _SLOW_WAVES + 1, dtype=torch.float64)[:-1]
+    frequencies = torch.cat([slow, harmonics])
     angles = torch.arange(n_labels)[:, None] * frequencies
     return torch.cat([angles.sin(), angles.cos()], dim=1).to(torch.get_default_dtype())
 
