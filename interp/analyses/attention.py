@@ -52,7 +52,7 @@ def score_heads(
     Raises:
         InputError: For an unknown relation, or if no query has a key in any of them.
 
-    Example:
+    Examples:
         >>> import interp
         >>> model = interp.constructed_model()
         >>> scores = score_heads(model, model.suite.sample(4, length=8, task="copy"), "next_item")

@@ -37,7 +37,7 @@ def collect(model: Transformer, batch: Batch, site: str, role: Roles = None) -> 
     Raises:
         InputError: For an attention map, an unknown site or role, or too many values to hold.
 
-    Example:
+    Examples:
         >>> import interp
         >>> model = interp.load("six-task")
         >>> batch = model.suite.sample(4, length=10, task="copy")

@@ -72,7 +72,7 @@ def probe(acts: Activations, target: Target, *, task: str = "all", **options: An
     Raises:
         InputError: For constant activations, a target with one level, or too few groups.
 
-    Example:
+    Examples:
         >>> import interp
         >>> model = interp.load("six-task")
         >>> batch = model.suite.sample(20, length=10, task="copy")

@@ -77,7 +77,7 @@ def partition_variance(
     Raises:
         InputError: For constant values or NaN, or for factors that do not match the rows.
 
-    Example:
+    Examples:
         >>> factors = pd.DataFrame({"a": [0, 0, 1, 1], "b": [0, 1, 0, 1]})
         >>> values = factors.to_numpy() * [3.0, 1.0]
         >>> partition_variance(values, factors).total.round(2).to_dict()

@@ -56,7 +56,7 @@ def ablate(
     Raises:
         InputError: For an unknown component or method, or a reference that does not fit.
 
-    Example:
+    Examples:
         >>> import interp
         >>> model = interp.load("six-task")
         >>> batch = model.suite.sample(4, length=10, task="sort_shape")

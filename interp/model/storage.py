@@ -53,7 +53,7 @@ def load(model: PathLike, device: str | torch.device = "cpu") -> Transformer:
     Raises:
         InputError: If there is no such model, or its files are damaged or from a newer release.
 
-    Example:
+    Examples:
         >>> load("six-task").architecture.heads
         (1, 4)
     """

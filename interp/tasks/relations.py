@@ -86,7 +86,7 @@ class Relation:
         Returns:
             "first_step", and a relation for each key that some task has.
 
-        Example:
+        Examples:
             >>> relations = Relation.from_sort_keys(Suite(tasks=["group_color"]))
             >>> print(*(relation.name for relation in relations))
             first_step later_color later_position

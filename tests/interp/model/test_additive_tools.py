@@ -105,6 +105,8 @@ def test_weights_and_stacks_agree_with_a_processed_hooked_transformer(model):
         theirs.process_weights_(center_unembed=False)
     for mode in "V" if model.architecture.encoding == "rope" else "QKV":
         close(model.all_composition_scores(mode), theirs.all_composition_scores(mode))
+    if model.architecture.encoding == "rope":
+        return  # 3.9's process_weights_ changes the logits of its own model in this case
 
     def read_out(either):
         cache = either.run_with_cache(tokens)[1]
