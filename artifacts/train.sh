@@ -11,9 +11,9 @@ done
 sweep --preset six-task --preset sort
 sweep --preset sort-1 --preset sort-2 --preset group --preset six-task-4-4 --seeds 0
 sweep --preset six-task-exact --preset six-task-long --seeds 0
-sweep --preset six-task-prenorm --preset six-task-250 --seeds 0
+sweep --preset six-task-prenorm --seeds 0
 
-sweep --no-weights --preset six-task-exact --preset six-task-250 --seeds 1
+sweep --no-weights --preset six-task-exact --seeds 1
 sweep --no-weights --seeds 0 $(printf -- '--config %s ' configs/*.toml)
 sweep --no-weights --preset table-s2 --preset table-s3
 sweep --recipe quick --no-weights --preset six-task

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 import interp
 from experiments.paper.sections import NOT_RUN, RECORDED
-from experiments.tables import mean_and_deviation, over_seeds, pick, tenths
+from experiments.tables import mean_and_deviation, over_seeds, percent, pick, tenths
 from experiments.variants import carry, tuning
 
 POSITIONS = {
@@ -97,7 +97,8 @@ def carry_in_variants(runs: interp.Runs) -> dict:
     We repeat the test for the carry on three architectures, each with three seeds of the quick
     recipe. Each seed has four tasks with several sort keys, which makes twelve cases. A case is
     "divided" if each key keeps at most half of its steps without its own heads, and at least half
-    without any other key's. It is "clean" at 10% and 90%.
+    without any other key's. It is "clean" at 10% and 90%. Those thresholds are absolute, so a model
+    that gets few steps right to begin with can fail them for that reason alone.
     """
     if not _has_all(runs, carry.ARCHITECTURES):
         return {"finding": NOT_RUN}
@@ -106,6 +107,7 @@ def carry_in_variants(runs: interp.Runs) -> dict:
     cases = judged.groupby("name", sort=False)
     out_of = " of " + cases.size().astype(str)
     divided, clean = (cases[rule].sum().astype(str) + out_of for rule in ("divided", "clean"))
+    intact = cases["intact"].mean().map(percent)
     table = _scores(runs, carry.ARCHITECTURES, {**_ITEMS, **_LABELS}, seeds=list(carry.SEEDS))
     table = table.assign(Divided=divided.to_numpy(), Clean=clean.to_numpy())
 
@@ -122,7 +124,10 @@ def carry_in_variants(runs: interp.Runs) -> dict:
     return {
         "finding": f"The heads divide the sort keys among them in {divided['six-task-prenorm']} "
         f"cases under pre-norm, and in {divided['six-task-attention-only']} without MLPs. With the "
-        f"paper's architecture they do so in {divided['six-task']}.",
+        f"paper's architecture they do so in {divided['six-task']}. With nothing ablated, a case's "
+        f"weakest key gets on average {intact['six-task-prenorm']}, "
+        f"{intact['six-task-attention-only']} and {intact['six-task']} of its steps right, in the "
+        "same order.",
         f"The carry in three architectures\n{caption}": figure,
         f"Scores\n{_SCORES}": table,
         "Each case, the learning rates, and the data": {
