@@ -24,14 +24,16 @@ def test_every_run_has_the_configuration_that_its_name_stands_for():
         assert (stored.built, stored.recipe) == (expected.built, expected.recipe), name
 
 
-@pytest.mark.parametrize("name", ["six-task", "sort", "six-task-exact", "six-task-long"])
+@pytest.mark.parametrize(
+    "name", ["six-task", "sort", "six-task-exact", "six-task-long", "six-task-prenorm"]
+)
 def test_the_weights_score_as_recorded_on_a_fresh_sample(name):
     model, listed = interp.load(name), interp.list_models().loc[name]
     (record,) = [
         RUNS.records[key] for key, path in RUNS.folders.items() if path.name == listed["run"]
     ]
     lengths = record["metrics"]["longer"]["lengths"]
-    batch = model.suite.sample(300 // len(model.suite.tasks), lengths, even_lengths=True)
+    batch = model.suite.sample(600 // len(model.suite.tasks), lengths, even_lengths=True)
     for metric, mean in (
         interp.evaluate(model, batch)[["item_accuracy", "label_accuracy"]].mean().items()
     ):

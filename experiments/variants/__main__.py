@@ -1,6 +1,6 @@
 """Train what a record in artifacts/measurements rests on, and write that record:
 
-python -m experiments.variants rates runs/rates    # each variant's learning rate, in 45 minutes
+python -m experiments.variants rates runs/rates    # each variant's learning rate, in 40 minutes
 python -m experiments.variants carry runs/carry    # the carry in three architectures, in 20
 
 Those times are for one core. Finished runs in the folder are not trained again.

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 import interp
 from experiments.paper.sections import NOT_RUN, RECORDED
-from experiments.tables import mean_and_deviation, over_seeds, percent, pick, tenths
+from experiments.tables import accuracy, mean_and_deviation, over_seeds, percent, pick, tenths
 from experiments.variants import carry, tuning
 
 POSITIONS = {
@@ -77,9 +77,9 @@ def shuffled_labels(runs: interp.Runs) -> dict:
     by_length = _by_length(runs, LABELS, ["item_accuracy", "label_accuracy"])
     return {
         "finding": f"On lists longer than any in training, shuffled labels give "
-        f"{tenths(items['sorts-shuffled'])} of items and {tenths(labels['sorts-shuffled'])} of "
-        f"labels right. Ascending labels give {tenths(items['sorts-ascending'])} and "
-        f"{tenths(labels['sorts-ascending'])}.",
+        f"{accuracy(items['sorts-shuffled'])} of items and {accuracy(labels['sorts-shuffled'])} of "
+        f"labels right. Ascending labels give {accuracy(items['sorts-ascending'])} and "
+        f"{accuracy(labels['sorts-ascending'])}.",
         f"Shuffled labels\n{_BY_LENGTH}": _draw_by_length(by_length),
         f"Scores\n{_SCORES}": _scores(runs, LABELS, {**_ITEMS, **_LABELS}),
         "The learning rates, and the data": {
@@ -136,7 +136,8 @@ def carry_in_variants(runs: interp.Runs) -> dict:
             "Ablations: data": record,
         },
         "source": "The ablations are read from a record, which python -m experiments.variants "
-        "writes. The accuracies are read from the records of the training runs.",
+        "writes. The accuracies are read from the records of the training runs. For the paper's "
+        "architecture the ablated models were trained afresh, so they are not those very runs.",
     }
 
 

@@ -74,8 +74,8 @@ def test_positions_are_compared_on_items():
 
 def test_shuffled_labels_are_set_against_ascending_ones():
     results = sections.shuffled_labels(quick_runs({"sorts-ascending": 0.9, "sorts-shuffled": 0.6}))
-    assert "shuffled labels give 60.0% of items and 30.0% of labels" in results["finding"]
-    assert results["finding"].endswith("Ascending labels give 90.0% and 45.0%.")
+    assert "shuffled labels give 60.00% of items and 30.00% of labels" in results["finding"]
+    assert results["finding"].endswith("Ascending labels give 90.00% and 45.00%.")
 
 
 def test_the_carry_is_counted_by_architecture(monkeypatch, tmp_path):
