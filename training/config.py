@@ -128,7 +128,7 @@ class Config(Settings):
         n_datasets = len(set(suite.held_out_items.groups(suite.task_indices(None))))
         items = (recipe.dataset_size or 0) * n_datasets * longest
         limits.check_size("The dataset's items", items, limits.STORED_VALUES, "Lower dataset_size.")
-        if recipe.crowded_fraction or recipe.grouped_fraction or suite.held_out:
+        if recipe.crowded_fraction or suite.held_out:
             weights, remedy = recipe.batch_size * suite.vocab.n_items, "Lower batch_size."
             limits.check_size("A batch's weights of items", weights, limits.STORED_VALUES, remedy)
 

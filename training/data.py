@@ -18,8 +18,6 @@ LabelWeights = Float[np.ndarray, "sequence label_pool"]
 
 # The largest standard deviation of the log-frequencies of a feature's values.
 _MOST_SKEW = 3.0
-# The same for the first sort key of a grouped sequence.
-_GROUP_SKEW = 5.0
 # The smallest Dirichlet concentration of the gaps between labels. At 1 they are as in any sample.
 _LEAST_EVENNESS = 0.1
 
@@ -37,7 +35,7 @@ def _fresh_sequences(config: Config, suite: Suite) -> Batches:
         lengths = _draw_lengths(recipe, n_lengths, rng)[rows * n_lengths // len(rows)]
         # Tasks take turns, from a random start, so that each length has some of each.
         tasks = (rows + rng.integers(len(suite.tasks))) % len(suite.tasks)
-        item_weights, label_weights = _log_weights(recipe, suite, lengths, tasks, rng)
+        item_weights, label_weights = _log_weights(recipe, suite, lengths, rng)
         left_out = suite.held_out_items.items[tasks] if suite.held_out else None
         sequences = suite.draw(rng, lengths, item_weights, label_weights, left_out=left_out)
         return Batch(suite, sequences, rows, tasks)
@@ -60,7 +58,6 @@ def _log_weights(
     recipe: Recipe,
     suite: Suite,
     lengths: Int[np.ndarray, " sequence"],
-    tasks: Int[np.ndarray, " sequence"],
     rng: np.random.Generator,
 ) -> tuple[ItemWeights | None, LabelWeights | None]:
     """How likely each item and each label is in each sequence. None is uniform."""
@@ -71,10 +68,6 @@ def _log_weights(
         is_clustered = rng.random((len(lengths), 1)) < recipe.clustered_fraction
         others = 0.0 if labels is None else labels
         labels = np.where(is_clustered, _clustered_labels(suite, lengths, rng), others)
-    if recipe.grouped_fraction:
-        is_grouped = rng.random((len(lengths), 1)) < recipe.grouped_fraction
-        others = 0.0 if items is None else items
-        items = np.where(is_grouped, _large_groups(suite, tasks, rng), others)
     return items, labels
 
 
@@ -112,23 +105,6 @@ def _clustered_labels(
         gaps = 1 + rng.multinomial(slack, rng.dirichlet(np.full(length, evenness)))
         # They wrap around the pool, so that every label is as common as any other.
         weights[row, (rng.integers(suite.n_labels) + gaps.cumsum()) % suite.n_labels] = 0.0
-    return weights
-
-
-def _large_groups(
-    suite: Suite, tasks: Int[np.ndarray, " sequence"], rng: np.random.Generator
-) -> ItemWeights:
-    """Log-weights that favour a few values of each task's first sort key.
-
-    With small groups, a head can attend to all that is left of one and still be right.
-    """
-    by_feature = suite.feature_values(np.arange(suite.vocab.n_items))
-    weights = np.zeros((len(tasks), suite.vocab.n_items))
-    for row, task in enumerate(tasks):
-        keys = suite.tasks[task].keys
-        values = by_feature.get(keys[0].removeprefix("-")) if keys else None
-        if values is not None:
-            weights[row] = _GROUP_SKEW * rng.standard_normal(values.max() + 1)[values]
     return weights
 
 

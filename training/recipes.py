@@ -16,7 +16,6 @@ _NEED_FRESH_SEQUENCES = (
     "length_power",
     "crowded_fraction",
     "clustered_fraction",
-    "grouped_fraction",
 )
 
 
@@ -36,8 +35,6 @@ class Recipe(Settings):
             share that get their close labels.
         clustered_fraction: The share of sequences whose labels come in tight clusters, with wide
             gaps between them. This takes the place of their crowded labels.
-        grouped_fraction: The share of sequences that fall mostly in one or two groups of their
-            task's first sort key, where that is a feature.
         length_scaling: Turn on the architecture's `length_scaling`.
         special_token_weight: The weight in the loss of the task token and of EOS. A row's items
             share a weight of one.
@@ -58,7 +55,6 @@ class Recipe(Settings):
     _STORED_ONLY_IF_USED: ClassVar[tuple[str, ...]] = (
         "length_power",
         "clustered_fraction",
-        "grouped_fraction",
         "optimizer",
         "restart_epochs",
         "objective",
@@ -75,7 +71,6 @@ class Recipe(Settings):
     length_power: Amount = Field(default=0.0, le=100)
     crowded_fraction: Fraction = 0.0
     clustered_fraction: Fraction = 0.0
-    grouped_fraction: Fraction = 0.0
     length_scaling: bool = False
     special_token_weight: Amount = 1.0
     objective: Literal["standard", "authors"] = "standard"

@@ -17,7 +17,6 @@ OWN_WEIGHTS = "own weights"
 RECIPE_DEFAULTS = {
     "length_power": 0.0,
     "clustered_fraction": 0.0,
-    "grouped_fraction": 0.0,
     "optimizer": "adamw",
     "restart_epochs": False,
     "objective": "standard",

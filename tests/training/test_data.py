@@ -67,16 +67,3 @@ def test_clustered_labels_put_close_rivals_behind_wide_gaps_and_favour_no_label(
     assert hard_steps(clustered) > 1.5 * hard_steps(labels(0)) > 0
     counts = np.bincount(clustered.flat, minlength=50)
     assert counts == pytest.approx([4_000 * 6 / 50] * 50, rel=0.15)
-
-
-def test_grouped_sequences_share_their_own_tasks_first_key_and_no_other_feature():
-    meta = batches(grouped_fraction=1, lengths=(10, 10), batch_size=600)(0).meta
-    by_row = meta.query("role == 'input'").groupby(["task", "row"], observed=True)
-    largest = by_row[["shape", "color"]].agg(lambda values: values.value_counts().max())
-    means = largest.groupby("task", observed=True).mean()
-    is_large = (means > 7).to_dict("index")
-    assert ((means > 7) | (means < 4)).all(axis=None)
-    assert is_large == {
-        task: {feature: task.endswith(feature) for feature in ("shape", "color")}
-        for task in ["copy", "reverse", "group_shape", "group_color", "sort_shape", "sort_color"]
-    }
