@@ -8,13 +8,6 @@ FEATURES = (
     Feature(name="texture", values=("empty", "solid", "dotted", "dashed", "striped")),
 )
 
-# Seven values each make 343 items, for sequences longer than the paper's pool allows.
-_FURTHER_VALUES = (("triangle", "diamond"), ("yellow", "black"), ("wavy", "checked"))
-WIDER_FEATURES = tuple(
-    Feature(name=feature.name, values=(*feature.values, *further))
-    for feature, further in zip(FEATURES, _FURTHER_VALUES, strict=True)
-)
-
 TASKS = (
     Task(name="copy", keys=("position",)),
     Task(name="reverse", keys=("-position",)),
