@@ -4,13 +4,13 @@ import math
 
 import pandas as pd
 import pytest
-from planted import line, planted_runs
 
 import interp
 import training
 from experiments.mechanism import division_of_labor
 from experiments.paper.sections import NOT_RUN
 from experiments.variants import EXPERIMENTS, carry, sections, tuning
+from tests.experiments.planted import line, planted_runs
 from training.presets import VARIANTS
 
 
