@@ -73,7 +73,7 @@ def test_a_file_that_switches_off_what_its_recipe_switches_on_is_warned_of(tmp_p
 
 def test_the_recorded_seeds_reach_the_papers_accuracy():
     metrics = interp.Runs().metrics.query(
-        "recipe == 'quick' and mode == 'teacher' and task == 'all'"
+        "recipe == 'quick' and name == 'six-task' and mode == 'teacher' and task == 'all'"
     )
     assert sorted(set(metrics["seed"])) == [0, 1, 2, 3]
     means = metrics.groupby("lengths")[["item_accuracy", "label_accuracy"]].mean()
