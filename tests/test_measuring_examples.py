@@ -3,7 +3,11 @@
 import runpy
 from pathlib import Path
 
+import pytest
+
 import interp
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

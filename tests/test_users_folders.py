@@ -1,6 +1,10 @@
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_a_users_folders_may_share_our_packages_names(tmp_path):
     for path in ("experiments/mine.py", "training/mine.py", "project/experiments/beside.py"):

@@ -14,6 +14,7 @@ def planned(config, grid=None, **overrides):
     return {name: run.config for name, run in plan(config, [0], grid, overrides).items()}
 
 
+@pytest.mark.slow
 def test_a_grid_trains_each_point_and_runs_keeps_them_apart(tmp_path):
     config = tiny(steps=2)
     start = interp.Transformer(*config.built, 5)

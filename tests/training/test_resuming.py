@@ -12,6 +12,8 @@ from interp import InputError
 from interp.network import attention, embedding
 from training import measures
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CONFIG = tiny(precision="float32").replace(architecture={"heads": (1, 2), "d_model": 8, "d_mlp": 4})
 

@@ -19,6 +19,8 @@ from interp import InputError
 from interp.files import claim
 from training import cluster
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_sweep_skips_resumes_and_survives_a_failure(tmp_path):
     good = tiny().replace(name="good")

@@ -19,6 +19,7 @@ from training import loop
 from training.learner import Learner
 
 
+@pytest.mark.slow
 def test_a_small_model_learns_and_its_folder_tells_the_story(tmp_path):
     config = tiny(steps=500, batch_size=32, validation_rows=64).replace(decoded_rows=200)
     model = train(config, out=tmp_path, snapshot_every=250)
@@ -172,6 +173,7 @@ def test_nothing_in_a_folder_is_written_over(tmp_path):
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+@pytest.mark.slow
 def test_a_failing_disk_is_named_and_the_run_can_resume(tmp_path, monkeypatch, code):
     def fail(descriptor):
         if (tmp_path / "checkpoint.safetensors").exists():

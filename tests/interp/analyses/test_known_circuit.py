@@ -4,6 +4,8 @@ import pytest
 
 import interp
 
+pytestmark = pytest.mark.slow
+
 CIRCUIT = {"L0H0", "L0MLP", "L1H1"}
 
 

@@ -42,6 +42,7 @@ def test_a_format_1_table_from_a_spreadsheet_is_refused(tmp_path):
         _ = interp.Runs(tmp_path).scores
 
 
+@pytest.mark.slow
 def test_hooked_and_frozen_runs_are_not_pooled_with_plain_ones(tmp_path):
     config = tiny(steps=1)
     ablated, frozen = (interp.Transformer(*config.built) for _ in range(2))

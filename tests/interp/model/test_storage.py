@@ -35,6 +35,7 @@ def test_every_format_always_loads_and_gives_the_same_logits(name):
     torch.testing.assert_close(model(expected["tokens"]), expected["logits"], atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_own_tasks_load_in_a_fresh_process_that_imports_nothing_for_them(make_model, tmp_path):
     @interp.register_task
     def by_rule(items):

@@ -6,6 +6,8 @@ import pytest
 
 import interp
 
+pytestmark = pytest.mark.slow
+
 ZOOMED = "h3:has-text('Zoomed')"
 WHITE = "rgb(255, 255, 255)"
 
