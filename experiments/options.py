@@ -38,8 +38,9 @@ def parse_range(option: str, text: str) -> tuple[int, int]:
 def parse_grid(options: Sequence[str]) -> dict[str, list[Any]]:
     """Values stay text, which each setting reads in its own way.
 
-    >>> parse_grid(["heads=[1,4],[2]", "held_out=none, red circle"])
-    {'heads': [['1', '4'], ['2']], 'held_out': ['none', 'red circle']}
+    Examples:
+        >>> parse_grid(["heads=[1,4],[2]", "held_out=none, red circle"])
+        {'heads': [['1', '4'], ['2']], 'held_out': ['none', 'red circle']}
     """
     grid: dict[str, list[Any]] = {}
     for option in options:

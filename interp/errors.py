@@ -13,8 +13,9 @@ class InputError(ValueError):
 def unknown(kind: str, value: object, choices: Iterable[object]) -> InputError:
     """The error for a name that is not one of `choices`, with the nearest one suggested.
 
-    >>> print(unknown("task", "revers", ["copy", "reverse"]))
-    Unknown task 'revers'. Did you mean 'reverse'? Choose from: copy, reverse.
+    Examples:
+        >>> print(unknown("task", "revers", ["copy", "reverse"]))
+        Unknown task 'revers'. Did you mean 'reverse'? Choose from: copy, reverse.
     """
     by_folded = {str(choice).casefold(): str(choice) for choice in choices}
     nearest = difflib.get_close_matches(str(value).casefold(), by_folded, n=1, cutoff=0.5)

@@ -37,8 +37,9 @@ class Config(Settings):
     Raises:
         InputError: For an unknown key, a value out of range, or parts that do not fit together.
 
-    >>> Config(recipe={"name": "paper", "steps": 10}).recipe.learning_rate
-    0.0005
+    Examples:
+        >>> Config(recipe={"name": "paper", "steps": 10}).recipe.learning_rate
+        0.0005
     """
 
     name: str = "custom"

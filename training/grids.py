@@ -74,8 +74,9 @@ def cells(config: Config, keys: Iterable[str]) -> dict[str, str | float]:
 def label(settings: Mapping[str, str | float]) -> str:
     """Fit for a folder's name, and the same in whatever order the grid has its keys.
 
-    >>> label({"learning_rate": 0.001, "heads": "1, 4"})
-    ',heads=1+4,learning_rate=0.001'
+    Examples:
+        >>> label({"learning_rate": 0.001, "heads": "1, 4"})
+        ',heads=1+4,learning_rate=0.001'
     """
     text = "".join(f",{key}={_plain(value)}" for key, value in sorted(settings.items()))
     if len(text.encode()) <= _LONGEST_LABEL:

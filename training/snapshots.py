@@ -25,8 +25,9 @@ def check_spacing(spacing: object) -> Spacing | None:
 def is_snapshot_due(spacing: Spacing | None, step: int, last_step: int) -> bool:
     """It depends on the step alone, so a resumed run keeps the same ones.
 
-    >>> [step for step in range(61) if is_snapshot_due("log", step, 60)]
-    [0, 1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25, 32, 40, 50, 60]
+    Examples:
+        >>> [step for step in range(61) if is_snapshot_due("log", step, 60)]
+        [0, 1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25, 32, 40, 50, 60]
     """
     if spacing is None:
         return False

@@ -101,10 +101,11 @@ def find_circuit(
         UserWarning: If random circuits do as well: in neither accuracy does the circuit's 95%
             interval lie above theirs. That happens on an untrained model.
 
-    >>> import interp
-    >>> model = interp.constructed_model()
-    >>> find_circuit(model, model.suite.sample(16, 6), ["task_token", "next_item"], controls=2)
-    Circuit(L0H0 task_token, L0MLP, L1H1 next_item)
+    Examples:
+        >>> import interp
+        >>> model = interp.constructed_model()
+        >>> find_circuit(model, model.suite.sample(16, 6), ["task_token", "next_item"], controls=2)
+        Circuit(L0H0 task_token, L0MLP, L1H1 next_item)
     """
     check_batch(model, batch)
     if is_hooked(model):

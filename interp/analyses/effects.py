@@ -132,12 +132,13 @@ def patching_effects(
         InputError: For an unknown site, receiver or method; for `steps` or `along` with another
             method; if no pair's answers differ; or if no gradient reaches the sites.
 
-    >>> import interp
-    >>> model = interp.constructed_model()
-    >>> pairs = model.suite.pairs(model.suite.sample(4, length=5), "task")
-    >>> effects = interp.patching_effects(model, pairs, "L0H0", method="gradient")
-    >>> set(effects["effect"]), effects["metric"].unique().tolist()
-    ({'estimated rise'}, ['base_log_prob', 'source_log_prob', 'log_prob_diff'])
+    Examples:
+        >>> import interp
+        >>> model = interp.constructed_model()
+        >>> pairs = model.suite.pairs(model.suite.sample(4, length=5), "task")
+        >>> effects = interp.patching_effects(model, pairs, "L0H0", method="gradient")
+        >>> set(effects["effect"]), effects["metric"].unique().tolist()
+        ({'estimated rise'}, ['base_log_prob', 'source_log_prob', 'log_prob_diff'])
     """
     along, steps = _check_method(method, along, steps)
     if to is None:

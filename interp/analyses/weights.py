@@ -66,11 +66,12 @@ def attention_tables(
         InputError: If a batch is needed and missing, for scores under RoPE, if the tables would be
             too large, or if you changed a part of the model that they rely on.
 
-    >>> import interp
-    >>> model = interp.load("six-task")
-    >>> batch = model.suite.sample(40, 20, task="sort_shape")
-    >>> bool(attention_tables(model, batch, layer=1)["explained"].min() > 0.9)
-    True
+    Examples:
+        >>> import interp
+        >>> model = interp.load("six-task")
+        >>> batch = model.suite.sample(40, 20, task="sort_shape")
+        >>> bool(attention_tables(model, batch, layer=1)["explained"].min() > 0.9)
+        True
     """
     check_choice("of", of, _PARTS_READ)
     heads(model)  # refuses what is no sortlens model

@@ -55,13 +55,14 @@ def evaluate_tokens(model: Transformer, batch: Batch, mode: str = "teacher") -> 
     Raises:
         InputError: For an unknown mode, a batch of another suite, or logits that hold NaN.
 
-    >>> import interp
-    >>> model = interp.constructed_model()
-    >>> batch = model.suite.parse("red circle solid 3, blue star dotted 8", task="reverse")
-    >>> evaluate_tokens(model, batch)[["step", "wanted_label", "predicted_label"]]
-       step  wanted_label  predicted_label
-    0     0             8                8
-    1     1             3                3
+    Examples:
+        >>> import interp
+        >>> model = interp.constructed_model()
+        >>> batch = model.suite.parse("red circle solid 3, blue star dotted 8", task="reverse")
+        >>> evaluate_tokens(model, batch)[["step", "wanted_label", "predicted_label"]]
+           step  wanted_label  predicted_label
+        0     0             8                8
+        1     1             3                3
     """
     return token_table(model, batch, mode, decode_answers(model, batch, mode))
 

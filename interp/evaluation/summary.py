@@ -40,10 +40,11 @@ def summarize(
     Raises:
         InputError: For an unknown column, an empty table, or a score outside its bounds.
 
-    >>> table = pd.DataFrame({"sequence": range(20), "exact": True})
-    >>> summarize(table).round(2)
-      metric  mean   low  high  sequences
-    0  exact   1.0  0.83   1.0         20
+    Examples:
+        >>> table = pd.DataFrame({"sequence": range(20), "exact": True})
+        >>> summarize(table).round(2)
+          metric  mean   low  high  sequences
+        0  exact   1.0  0.83   1.0         20
     """
     check_choices("column", "sequence", table.columns)
     by = [by] if isinstance(by, str) else list(by)

@@ -57,11 +57,12 @@ def edit(
         InputError: For an attention map, which has no fixed width; or if the function changes the
             shape, or lets one token's result depend on the others or on its place.
 
-    >>> import interp
-    >>> model = interp.load("six-task")
-    >>> with interp.edit(model, "L0H0", lambda x: 0 * x, role="output", name="silence"):
-    ...     model.intervention
-    'edit L0H0 at output with silence'
+    Examples:
+        >>> import interp
+        >>> model = interp.load("six-task")
+        >>> with interp.edit(model, "L0H0", lambda x: 0 * x, role="output", name="silence"):
+        ...     model.intervention
+        'edit L0H0 at output with silence'
     """
     edited_sites, roles = find_sites(model, sites), chosen_roles(model.suite, role)
     if not callable(function):

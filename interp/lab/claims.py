@@ -19,10 +19,11 @@ class Claim:
         reported: What the claim's source found.
         part: A letter, if several claims share the number.
 
-    >>> claim = Claim(1, "It learns.", ["accuracy > 0.9"], "Item accuracy.", "99%")
-    >>> seeds = pd.DataFrame({"recipe": "fast", "seed": [0, 1], "accuracy": [0.95, 0.5]})
-    >>> claim.judge(seeds).verdict
-    'holds in some seeds'
+    Examples:
+        >>> claim = Claim(1, "It learns.", ["accuracy > 0.9"], "Item accuracy.", "99%")
+        >>> seeds = pd.DataFrame({"recipe": "fast", "seed": [0, 1], "accuracy": [0.95, 0.5]})
+        >>> claim.judge(seeds).verdict
+        'holds in some seeds'
     """
 
     number: int

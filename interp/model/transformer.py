@@ -19,11 +19,12 @@ class Transformer(Hookable, TokenHelpers, Weights, Inapplicable):
         architecture: By default, the paper's [1,4].
         seed: For the weights.
 
-    >>> from interp import Architecture, Suite
-    >>> model = Transformer(Suite(), Architecture(heads=[1, 4]), seed=0)
-    >>> logits, cache = model.run_with_cache(model.suite.sample(1, length=5).tokens)
-    >>> cache["pattern", 1].shape
-    torch.Size([6, 4, 14, 14])
+    Examples:
+        >>> from interp import Architecture, Suite
+        >>> model = Transformer(Suite(), Architecture(heads=[1, 4]), seed=0)
+        >>> logits, cache = model.run_with_cache(model.suite.sample(1, length=5).tokens)
+        >>> cache["pattern", 1].shape
+        torch.Size([6, 4, 14, 14])
     """
 
     generate = generation.generate

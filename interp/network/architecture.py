@@ -37,8 +37,9 @@ class Architecture(Settings):
     Raises:
         InputError: For a value or a combination that cannot be built, or a model too large.
 
-    >>> Architecture(norm="pre", d_mlp=0, encoding="rope").has_labels
-    False
+    Examples:
+        >>> Architecture(norm="pre", d_mlp=0, encoding="rope").has_labels
+        False
     """
 
     heads: tuple[Count, ...] = Field(default=(1, 4), min_length=1, max_length=limits.LAYERS)

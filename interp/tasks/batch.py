@@ -174,10 +174,11 @@ class Batch:
         Raises:
             InputError: If a row's task is a function.
 
-        >>> import interp
-        >>> text = "red star solid, blue circle solid, blue star empty"
-        >>> interp.Suite().parse(text, task="sort_shape").deciding_keys()["decided_by"].tolist()
-        ['first', 'shape', 'color']
+        Examples:
+            >>> import interp
+            >>> text = "red star solid, blue circle solid, blue star empty"
+            >>> interp.Suite().parse(text, task="sort_shape").deciding_keys()["decided_by"].tolist()
+            ['first', 'shape', 'color']
         """
         return deciding_keys(self.layout)
 

@@ -118,11 +118,12 @@ def register_task(function: KeyFunction) -> Task:
     Returns:
         The task, for a `Suite`.
 
-    >>> @register_task
-    ... def odd_positions_last(items):
-    ...     return items["position"] % 2
-    >>> odd_positions_last
-    Task(name='odd_positions_last', keys=None)
+    Examples:
+        >>> @register_task
+        ... def odd_positions_last(items):
+        ...     return items["position"] % 2
+        >>> odd_positions_last
+        Task(name='odd_positions_last', keys=None)
     """
     name = function_name("task", function)
     _KEY_FUNCTIONS[name] = function

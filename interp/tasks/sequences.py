@@ -121,8 +121,9 @@ def ascending(
 def lengths_in_turn(n: int, low: int, high: int) -> Int[np.ndarray, " sequence"]:
     """A last round that is cut short is spread over the range, so short lengths are not favoured.
 
-    >>> lengths_in_turn(8, 1, 6).tolist()
-    [1, 2, 3, 4, 5, 6, 2, 5]
+    Examples:
+        >>> lengths_in_turn(8, 1, 6).tolist()
+        [1, 2, 3, 4, 5, 6, 2, 5]
     """
     span = high - low + 1
     rest = n % span

@@ -48,10 +48,11 @@ class Suite(SuiteDefinition):
         InputError: For a name that is unknown or taken, or for shuffled labels with a task whose
             answer depends on the order of the input. With `repeats`, every task's does.
 
-    >>> from interp import Task
-    >>> suite = Suite(tasks=["copy", Task(name="by_texture", keys=["texture"])])
-    >>> suite.sample(3, length=5, seed=0).tokens.shape
-    torch.Size([6, 14])
+    Examples:
+        >>> from interp import Task
+        >>> suite = Suite(tasks=["copy", Task(name="by_texture", keys=["texture"])])
+        >>> suite.sample(3, length=5, seed=0).tokens.shape
+        torch.Size([6, 14])
     """
 
     def sample(
@@ -87,9 +88,10 @@ class Suite(SuiteDefinition):
             InputError: For an unknown task or split, a length that the pools are too small for, or
                 the split "held_out" where nothing is held out.
 
-        >>> suite = Suite(held_out=["reverse: red circle"])
-        >>> suite.sample(2, length=5, split="held_out")
-        Batch(2 rows of 2 held-out sequences of length 5, seed 0; reverse)
+        Examples:
+            >>> suite = Suite(held_out=["reverse: red circle"])
+            >>> suite.sample(2, length=5, split="held_out")
+            Batch(2 rows of 2 held-out sequences of length 5, seed 0; reverse)
         """
         n = limits.check_whole("The number of sequences", n)
         low, high = self.length_range(length)
@@ -123,9 +125,10 @@ class Suite(SuiteDefinition):
             InputError: For a number out of range, a shape that does not fit, or a sequence that
                 the suite could not hold: one too long, or with a repeat or disordered labels.
 
-        >>> batch = Suite().batch([[7, 3, 90], [4, 1]], task="sort_shape")
-        >>> batch.meta.query("role == 'output'")["item"].tolist()
-        [3, 7, 90, 1, 4]
+        Examples:
+            >>> batch = Suite().batch([[7, 3, 90], [4, 1]], task="sort_shape")
+            >>> batch.meta.query("role == 'output'")["item"].tolist()
+            [3, 7, 90, 1, 4]
         """
         names = list(task) if task is not None and is_collection(task) else task
         tasks = self.task_indices(names)

@@ -101,13 +101,14 @@ def view_attention(
     Raises:
         InputError: For an unknown row or head, or if `against` is of other tokens or lacks a head.
 
-    >>> import interp
-    >>> model = interp.load("six-task")
-    >>> batch = model.suite.sample(1, 5, task="copy")
-    >>> intact = interp.attention_maps(model, batch, heads="L1H0")
-    >>> with interp.ablate(model, "L0H0"):
-    ...     interp.view_attention(model, batch, against=intact)
-    AttentionView(L1H0; 14 tokens; zero ablation of L0H0 against no intervention)
+    Examples:
+        >>> import interp
+        >>> model = interp.load("six-task")
+        >>> batch = model.suite.sample(1, 5, task="copy")
+        >>> intact = interp.attention_maps(model, batch, heads="L1H0")
+        >>> with interp.ablate(model, "L0H0"):
+        ...     interp.view_attention(model, batch, against=intact)
+        AttentionView(L1H0; 14 tokens; zero ablation of L0H0 against no intervention)
     """
     other = against.maps if isinstance(against, AttentionView) else against
     if other is not None:

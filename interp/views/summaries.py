@@ -57,10 +57,11 @@ def plot_summary(
     Raises:
         InputError: For an unknown column or metric, or if two lines would be drawn in one place.
 
-    >>> table = pd.DataFrame({"task": ["copy"], "metric": "item_accuracy", "mean": 0.9})
-    >>> figure = plot_summary(table.assign(low=0.8, high=0.95), bars=True, size=(3, 2))
-    >>> figure.axes[0].get_ylabel()
-    'item accuracy'
+    Examples:
+        >>> table = pd.DataFrame({"task": ["copy"], "metric": "item_accuracy", "mean": 0.9})
+        >>> figure = plot_summary(table.assign(low=0.8, high=0.95), bars=True, size=(3, 2))
+        >>> figure.axes[0].get_ylabel()
+        'item accuracy'
     """
     summary = tables.with_metrics(summary, metric)
     tables.require(summary, x, "low", "high", *[hue] if hue else [])

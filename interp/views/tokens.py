@@ -108,11 +108,12 @@ def view_tokens(
     Raises:
         InputError: For values that do not fit `acts`, no column of tokens, or too large a page.
 
-    >>> import interp
-    >>> model = interp.load("six-task")
-    >>> acts = interp.collect(model, model.suite.sample(5, 6), "blocks.0.mlp.hook_post")
-    >>> interp.view_tokens(acts, [3, 7])
-    TokenView(neuron 3, neuron 7; 10 of 30 sequences)
+    Examples:
+        >>> import interp
+        >>> model = interp.load("six-task")
+        >>> acts = interp.collect(model, model.suite.sample(5, 6), "blocks.0.mlp.hook_post")
+        >>> interp.view_tokens(acts, [3, 7])
+        TokenView(neuron 3, neuron 7; 10 of 30 sequences)
     """
     check_collected(acts)
     if top is not None:

@@ -68,8 +68,9 @@ def column(name: object) -> str:
 def value(column: object, value: object) -> str:
     """What to call one of a column's values.
 
-    >>> value("site", "blocks.0.hook_resid_post"), value("task", "sort_shape")
-    ('after layer 0', 'sort_shape')
+    Examples:
+        >>> value("site", "blocks.0.hook_resid_post"), value("task", "sort_shape")
+        ('after layer 0', 'sort_shape')
     """
     text = str(value)
     match column:

@@ -58,12 +58,13 @@ def explain(
         InputError: For a row or step that does not exist, a `healthy` model of another kind, or a
             model that gives other logits each time it runs.
 
-    >>> import interp
-    >>> model = interp.constructed_model()
-    >>> model.blocks[0].attn.W_K.data[0] = 0  # L0H0 can no longer find the task token
-    >>> explanation = interp.explain(model, model.suite.sample(1, length=5), row=0)
-    >>> explanation.head, explanation.uses_answer
-    ('L0H0', False)
+    Examples:
+        >>> import interp
+        >>> model = interp.constructed_model()
+        >>> model.blocks[0].attn.W_K.data[0] = 0  # L0H0 can no longer find the task token
+        >>> explanation = interp.explain(model, model.suite.sample(1, length=5), row=0)
+        >>> explanation.head, explanation.uses_answer
+        ('L0H0', False)
     """
     check_batch(model, batch)
     row = _check_index("row", row, len(batch), "This batch")
