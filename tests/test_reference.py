@@ -35,7 +35,8 @@ def with_members(name, value):
 def test_the_reference_lists_every_public_name_once():
     pages = (Path(__file__).parents[1] / "docs/reference").glob("*.md")
     text = "".join(page.read_text(encoding="utf-8") for page in pages)
-    assert sorted(re.findall(r"^::: (\S+)", text, re.MULTILINE)) == sorted(PUBLIC)
+    listed = re.findall(r"^::: ((?:interp|training)\.\S+)", text, re.MULTILINE)
+    assert sorted(listed) == sorted(PUBLIC)
 
 
 @pytest.mark.parametrize("public", [name for name in PUBLIC if callable(PUBLIC[name])])

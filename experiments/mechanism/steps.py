@@ -41,7 +41,7 @@ class Steps:
 
     @cached_property
     def table(self) -> pd.DataFrame:
-        return self.batch.deciding_keys().join(self.batch.rows, on="row")
+        return self.batch.deciding_keys()
 
     def decided_by(self, key: str) -> Bool[Tensor, " step"]:
         return torch.tensor((self.table["decided_by"] == key).to_numpy())

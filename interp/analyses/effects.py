@@ -12,7 +12,7 @@ from interp.errors import InputError, check_choice, check_choices
 from interp.evaluation import evaluate, summarize
 from interp.evaluation.decoding import MODES, decode_answers
 from interp.evaluation.intervals import UNBOUNDED
-from interp.evaluation.pairs import LOG_PROBS, PAIR_METRICS, pair_scores
+from interp.evaluation.pairs import LOG_PROBS, PAIR_METRICS, differing_steps, pair_scores
 from interp.evaluation.scores import with_conditions
 from interp.interventions import ablate, patch, patch_path
 from interp.interventions.patching import check_pairs, find_receivers, find_senders, patch_note
@@ -64,12 +64,14 @@ def ablation_effects(
     return _labelled(summaries, "drop")
 
 
-def evaluate_pairs(model: Transformer, pairs: Pairs) -> pd.DataFrame:
+def evaluate_pairs(model: Transformer, pairs: Pairs, *, by_step: bool = False) -> pd.DataFrame:
     """Teacher-force `pairs.base`, and score it against both answers where they differ.
 
     Args:
         model: The model, usually under a patch.
         pairs: From `model.suite.pairs`.
+        by_step: Give a line for each `row` and `step` at which the answers differ, in place of
+            means. It merges with `pairs.source.deciding_keys()`.
 
     Returns:
         A line per row, with means over the answer items that differ, or NaN if none does.
@@ -80,15 +82,32 @@ def evaluate_pairs(model: Transformer, pairs: Pairs) -> pd.DataFrame:
         InputError: If the pairs are of another suite, or the logits hold NaN.
     """
     check_pairs(model, pairs)
+    rows = pairs.base.rows.assign(source_task=pairs.source.rows["task"])
+    if by_step:
+        table = rows.join(_scores_by_step(model, pairs), how="inner").reset_index()
+    else:
+        table = rows.join(_scores_by_row(model, pairs))
+    return with_conditions(table, model, "teacher")
+
+
+def _scores_by_row(model: Transformer, pairs: Pairs) -> pd.DataFrame:
     columns = np.empty((len(pairs.base), len(PAIR_METRICS)))
     for answers in decode_answers(model, pairs.base, "teacher"):
-        base = pairs.base[answers.rows].tokens
-        source = pairs.source[answers.rows].tokens
+        base, source = pairs.base[answers.rows].tokens, pairs.source[answers.rows].tokens
         scores = pair_scores(model, answers.logits, base, source)
         columns[answers.rows] = torch.stack(list(scores.values()), dim=1).numpy()
-    table = pairs.base.rows.assign(source_task=pairs.source.rows["task"])
-    table[PAIR_METRICS] = columns
-    return with_conditions(table, model, "teacher")
+    return pd.DataFrame(columns, columns=PAIR_METRICS)
+
+
+def _scores_by_step(model: Transformer, pairs: Pairs) -> pd.DataFrame:
+    parts = []
+    for answers in decode_answers(model, pairs.base, "teacher"):
+        base, source = pairs.base[answers.rows].tokens, pairs.source[answers.rows].tokens
+        steps = differing_steps(model, answers.logits, base, source)
+        scores = dict(zip(PAIR_METRICS, steps.scores.numpy(), strict=True))
+        columns = {"row": answers.rows[steps.row.numpy()], "step": steps.step.numpy()} | scores
+        parts.append(pd.DataFrame(columns))
+    return pd.concat(parts).sort_values(["row", "step"]).set_index("row")
 
 
 def patching_effects(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from interp.errors import InputError, check_choices
+from interp.errors import InputError, check_choices, is_collection
 from interp.model.transformer import Transformer
 from interp.network.hook_names import layer_of
 
@@ -46,6 +46,11 @@ def find_heads(model: Transformer, names: SiteNames) -> list[Site]:
 
 
 def find_components(model: Transformer, names: SiteNames) -> list[Site]:
+    names = list(names) if is_collection(names) else [str(names)]
+    for name in names:
+        # The nearest head, which the usual error would suggest, is another experiment.
+        if re.fullmatch(r"L\d+H\d+\.[qkv]|(.+\.)?hook_\w+", str(name)):
+            raise InputError(f"{name!r} is not a head or an MLP. Change it with interp.edit.")
     return [_site(name) for name in check_choices("head or MLP", names, components(model))]
 
 

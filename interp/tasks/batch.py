@@ -64,6 +64,10 @@ class Batch:
 
     def __getitem__(self, rows: Any) -> Batch:
         """Some rows, by number, slice or mask. `row` restarts from 0; `sequence` is kept."""
+        if isinstance(rows, str):
+            raise InputError(
+                f"Select rows by number or mask, as in batch[batch.rows['task'] == {rows!r}]."
+            )
         if isinstance(rows, pd.Series) and pd.api.types.is_bool_dtype(rows):
             rows = rows.sort_index()  # a mask from a sorted table still means the same rows
         rows = rows if isinstance(rows, slice) else np.atleast_1d(np.asarray(rows))
@@ -169,7 +173,8 @@ class Batch:
             A line per `row` and `step`, in the order of `evaluate_tokens`. `decided_by` is a
             feature, "position", or "first" at step 0. `candidates` counts that key's candidates,
             and `gap` is how many values ahead the nearest is, which for "position" is counted in
-            labels. Both are NA at step 0.
+            labels. Both are NA at step 0. The row's `sequence`, `task` and `length` come too, so
+            that a merge with the scores of a slice cannot pair different rows.
 
         Raises:
             InputError: If a row's task is a function.
@@ -180,7 +185,7 @@ class Batch:
             >>> interp.Suite().parse(text, task="sort_shape").deciding_keys()["decided_by"].tolist()
             ['first', 'shape', 'color']
         """
-        return deciding_keys(self.layout)
+        return deciding_keys(self.layout).join(self.rows, on="row")
 
     def check_for(self, suite: SuiteDefinition) -> None:
         """For the library: refuse a batch whose tokens would mean something else to a model of

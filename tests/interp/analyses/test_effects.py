@@ -33,3 +33,16 @@ def test_pairs_are_scored_where_their_answers_differ(model, batch, small_chunks)
         differing = [pos for pos in range(len(base) // 2, len(base)) if base[pos] != source[pos]]
         gains = [log_prob(pos, source[pos]) - log_prob(pos, base[pos]) for pos in differing]
         assert scores["log_prob_diff"][row] == pytest.approx(np.mean(gains), abs=1e-4)
+
+
+@pytest.mark.parametrize("change", ["shape", "task"])
+def test_pairs_by_step_name_the_steps_that_differ(model, batch, small_chunks, change):
+    pairs = model.suite.pairs(batch, change)
+    steps = interp.evaluate_pairs(model, pairs, by_step=True)
+
+    base, source = (interp.evaluate_tokens(model, side) for side in (pairs.base, pairs.source))
+    differing = base[(base.filter(like="wanted_") != source.filter(like="wanted_")).any(axis=1)]
+    np.testing.assert_array_equal(steps[["row", "step"]], differing[["row", "step"]])
+    np.testing.assert_allclose(steps["base_log_prob"], differing["log_prob"], atol=1e-4)
+    by_row = interp.evaluate_pairs(model, pairs)["log_prob_diff"].dropna()
+    np.testing.assert_allclose(steps.groupby("row")["log_prob_diff"].mean(), by_row)

@@ -92,3 +92,13 @@ def test_a_task_that_is_a_function_has_no_keys():
     assert holds.tolist() == [True, False]
     with pytest.raises(InputError, match="'evens_first' is a function"):
         batch.deciding_keys()
+
+
+def test_a_slices_scores_merge_with_no_other_rows_keys(model):
+    whole = model.suite.sample(6, length=8, task=["sort_shape", "sort_color"])
+    part = whole[whole.rows["task"] == "sort_color"]
+    scores = interp.evaluate_tokens(model, part)
+    assert len(scores.merge(part.deciding_keys())) == 6 * 8
+    assert scores.merge(whole.deciding_keys()).empty
+    with pytest.raises(InputError, match="by number or mask"):
+        whole["sort_color"]
