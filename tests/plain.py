@@ -50,8 +50,8 @@ def fields(suite, logits):
 
 
 def waves(suite, label):
-    slow = [math.pi / suite.n_labels * (suite.n_labels / 25) ** (k / 3) for k in range(3)]
-    odd = [math.pi / 50 * k for k in range(1, 50, 2)]
+    slow = [math.pi / suite.n_labels * (suite.n_labels / 16) ** (k / 3) for k in range(3)]
+    odd = [math.pi / 32 * k for k in range(1, 32, 2)]
     angles = [label * frequency for frequency in slow + odd]
     return torch.tensor([*map(math.sin, angles), *map(math.cos, angles)])
 
@@ -69,8 +69,8 @@ def unembed(model, x):
         return x @ model.W_U + model.b_U
     suite, read = model.suite, x @ model.unembed.W_read + model.unembed.b_read
     start = sum(len(feature.values) for feature in suite.features)
-    labels = [read[:, start : start + 56] @ waves(suite, label) for label in range(suite.n_labels)]
-    return torch.cat([read[:, :start], torch.stack(labels, 1), read[:, start + 56 :]], 1)
+    labels = [read[:, start : start + 38] @ waves(suite, label) for label in range(suite.n_labels)]
+    return torch.cat([read[:, :start], torch.stack(labels, 1), read[:, start + 38 :]], 1)
 
 
 def rope(x):

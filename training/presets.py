@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from interp.tasks.paper import WIDER_FEATURES
+
 Fields = dict[str, Any]
 
 
@@ -42,6 +44,25 @@ LONG: Fields = EXACT | {
     "recipe": {"name": "exact", "steps": 40_000, "lengths": (10, 25), "lengths_per_batch": 1},
     "longer_lengths": (26, 100),
 }
+TEN_TIMES: Fields = {
+    "suite": {"features": WIDER_FEATURES, "n_labels": 256},
+    # A head needs room for the 38 waves of a label, and to match a group as well.
+    "architecture": {"heads": (4, 4), "d_model": 192, "d_mlp": 192, "label_basis": "fourier"},
+    "recipe": {
+        "name": "quick",
+        "steps": 28_000,
+        "batch_size": 48,
+        "lengths": (1, 25),
+        "lengths_per_batch": 1,
+        "length_power": 2.0,
+        "clustered_fraction": 0.3,
+        "learning_rate": 4e-3,
+        "cooldown_fraction": 0.85,
+    },
+    "longer_lengths": (26, 250),
+    "test_rows": 2_700,
+    "decoded_rows": 300,
+}
 
 
 def _variant(learning_rate: float, suite: Fields | None = None, **architecture: Any) -> Fields:
@@ -63,5 +84,5 @@ VARIANTS = {
     "six-task-attention-only": _variant(5e-3, d_mlp=0),
 }
 
-LONGER = {"six-task-exact": EXACT, "six-task-long": LONG}
+LONGER = {"six-task-exact": EXACT, "six-task-long": LONG, "six-task-250": TEN_TIMES}
 PRESETS = TABLE_S2 | TABLE_S3 | LONGER | VARIANTS

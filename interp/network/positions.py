@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-_HARMONICS, _SLOW_WAVES = 25, 3
+_HARMONICS, _SLOW_WAVES = 16, 3
 FOURIER_FREQUENCIES = _SLOW_WAVES + _HARMONICS
 _BASE = 10_000
 

@@ -8,6 +8,14 @@ FEATURES = (
     Feature(name="texture", values=("empty", "solid", "dotted", "dashed", "striped")),
 )
 
+# Nine more textures make 350 items, for longer sequences. Groups stay the paper's five.
+_TEXTURE = FEATURES[-1]
+_MORE_TEXTURES = "wavy checked spotted hatched plaid marbled speckled ribbed woven"
+WIDER_FEATURES = (
+    *FEATURES[:-1],
+    _TEXTURE.replace(values=(*_TEXTURE.values, *_MORE_TEXTURES.split())),
+)
+
 TASKS = (
     Task(name="copy", keys=("position",)),
     Task(name="reverse", keys=("-position",)),
