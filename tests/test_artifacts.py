@@ -25,7 +25,8 @@ def test_every_run_has_the_configuration_that_its_name_stands_for():
 
 
 @pytest.mark.parametrize(
-    "name", ["six-task", "sort", "six-task-exact", "six-task-long", "six-task-prenorm"]
+    "name",
+    ["six-task", "sort", "six-task-exact", "six-task-long", "six-task-prenorm", "six-task-250"],
 )
 def test_the_weights_score_as_recorded_on_a_fresh_sample(name):
     model, listed = interp.load(name), interp.list_models().loc[name]
