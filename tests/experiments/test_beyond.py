@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import interp
-from experiments.beyond import lengths
+from experiments.beyond import lengths, ten_times
 from experiments.beyond.steering import _swap
 
 
@@ -23,6 +23,30 @@ def test_steps_are_counted_by_their_kind(model):
         "to a new group": sum(changes),
         "within a group": len(changes) - sum(changes),
     }
+
+
+def test_mistakes_inside_a_group_are_counted_by_their_gap():
+    model = interp.load("six-task").copy()
+    model.blocks[1].attn.W_Q.data *= 0.3  # so that it makes mistakes
+    batch = model.suite.sample(30, (2, 45), task="group_shape")
+    scores = interp.evaluate_tokens(model, batch).set_index(["row", "step"])
+    expected = {}
+    for row, outputs in batch.meta.query("role == 'output'").groupby("row"):
+        for step, (this, following) in enumerate(itertools.pairwise(outputs.itertuples()), 1):
+            gap = following.label - this.label
+            if this.group == following.group and 5 <= gap <= 8:
+                score = scores.loc[row, step]
+                expected[row, step] = score["item_accuracy"] * score["label_accuracy"] < 1
+    counted = ten_times.mistakes_by_gap(model, batch).set_index("gap").loc["5 to 8"]
+    assert counted.tolist() == [len(expected), sum(expected.values())]
+    assert 0 < counted["wrong"] < counted["steps"]
+
+
+def test_the_record_of_ten_times_holds_what_the_shipped_model_gives():
+    recorded = ten_times._read(ten_times.RECORD, interp.Runs()).query("seed == 0 and length == 50")
+    measured = ten_times.at_length(interp.load("six-task-250"), 50)
+    for column, tolerance in (("item_accuracy", 1e-3), ("label_accuracy", 1e-3), ("exact", 0.011)):
+        assert measured[column].tolist() == pytest.approx(recorded[column].tolist(), abs=tolerance)
 
 
 def test_swapping_everything_steers_the_order_and_swapping_nothing_does_not(trained):
