@@ -2,7 +2,7 @@
 
 python -m experiments.beyond runs/ten-times
 
-It takes about three and a half hours on one core. Finished runs in that folder are not trained again.
+It takes about 3.5 hours on one core. Finished runs in that folder are not trained again.
 """
 
 import sys

@@ -64,7 +64,7 @@ def write_record(folder: Path) -> None:
 def _read(file: Path, runs: interp.Runs) -> pd.DataFrame:
     """The record's lines on weights that are among `runs`."""
     stored = [record for (name, _, _), record in runs.records.items() if name == NAME]
-    weights = [record["weights_sha256"][:16] for record in stored]
+    weights = [record["weights_sha256"][:16] for record in stored if record["weights_sha256"]]
     lines = pick(pd.read_csv(file, dtype={"weights": str}), weights=weights)
     return lines.drop(columns="weights")
 
