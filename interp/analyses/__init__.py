@@ -8,6 +8,7 @@ from interp.analyses.collecting import collect, collect_many, input_embeddings
 from interp.analyses.comparison import compare_representations
 from interp.analyses.effects import ablation_effects, evaluate_pairs, patching_effects
 from interp.analyses.explaining import explain
+from interp.analyses.factor_fit import Partition
 from interp.analyses.fitted import Probe
 from interp.analyses.geometry import (
     group_similarity,
@@ -25,7 +26,6 @@ from interp.analyses.probes import (
 )
 from interp.analyses.text import collect_text
 from interp.analyses.variance import (
-    Partition,
     feature_subspace,
     partition_by_task,
     partition_current_and_next,
