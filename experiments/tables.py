@@ -29,6 +29,12 @@ def over_seeds(table: pd.DataFrame, by: list[str], metrics: list[str]) -> pd.Dat
     return summary.assign(low=summary["mean"] - error, high=summary["mean"] + error).reset_index()
 
 
+def plain_means(table: pd.DataFrame, by: list[str], metrics: list[str]) -> pd.DataFrame:
+    """As `interp.summarize`, for recorded means, which have no interval."""
+    means = table.melt(by, metrics, "metric").groupby([*by, "metric"], sort=False)["value"].mean()
+    return pd.DataFrame({"mean": means, "low": means, "high": means}).reset_index()
+
+
 def mean_and_deviation(by_seed: pd.Series) -> str:
     """Shares, in percent and as the paper writes them: "99.48 ± 0.13"."""
     spread = f" ± {100 * by_seed.std():.2f}" if len(by_seed) > 1 else ""

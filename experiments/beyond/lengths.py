@@ -8,7 +8,7 @@ import pandas as pd
 import interp
 from experiments.beyond.models import first_seeds
 from experiments.paper.sections import NOT_RUN
-from experiments.tables import accuracy, pick, tenths
+from experiments.tables import accuracy, pick, plain_means, tenths
 from interp.lab.runs import RUN_KEYS
 from training import preset
 
@@ -93,9 +93,7 @@ def _recorded_by_length(runs: interp.Runs) -> pd.DataFrame:
     """In bins of 15, because one length has too few rows to show mistakes this rare."""
     recorded = pick(runs.scores, name="six-task-long", mode="teacher", by="length")
     bins = np.ceil((recorded["at"] - 25) / 15).clip(lower=0)
-    scores = recorded.assign(length=25 + 15 * bins).melt(["task", "length"], _METRICS, "metric")
-    means = scores.groupby(["task", "length", "metric"], sort=False)["value"].mean()
-    return pd.DataFrame({"mean": means, "low": means, "high": means}).reset_index()
+    return plain_means(recorded.assign(length=25 + 15 * bins), ["task", "length"], _METRICS)
 
 
 def a_sequence_per_row(

@@ -10,7 +10,7 @@ import interp
 import training
 from experiments.beyond.lengths import a_sequence_per_row
 from experiments.paper.sections import NOT_RUN
-from experiments.tables import accuracy, pick, tenths
+from experiments.tables import accuracy, pick, plain_means, tenths
 from interp.model.storage import ARTIFACTS, read_record
 
 NAME = "six-task-250"
@@ -105,9 +105,9 @@ def ten_times(runs: interp.Runs) -> dict:
 
 
 def _draw(overall: pd.DataFrame) -> Figure:
-    means = overall.melt(["seed", "length"], list(_COLUMNS), "metric", "mean")
-    means = means.assign(low=means["mean"], high=means["mean"])
-    return interp.plot_summary(means, "length", "seed", shade=(1, 25), bands=False)
+    means = plain_means(overall, ["seed", "length"], list(_COLUMNS))
+    trained_on = training.preset(NAME).recipe.lengths
+    return interp.plot_summary(means, "length", "seed", shade=trained_on, bands=False)
 
 
 def _in_words(table: pd.DataFrame) -> pd.DataFrame:
