@@ -1,5 +1,6 @@
 """The plot of one sequence's attention."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,9 @@ from interp.views.conditions import condition_names, lined_up
 from interp.views.panels import Room, Size, Target, panels
 
 _LETTERS = {"task": "t", "eos": "e"}
+# A narrower cell would fade away, or lie hidden under a group's line.
+_MOST_CELLS_AN_INCH = 72
+_CELLS_THAT_ALWAYS_FIT = 128
 
 
 def plot_attention(
@@ -23,6 +27,9 @@ def plot_attention(
     ax: Target = None,
 ) -> Figure:
     """Attention from the predicting positions, with a line where each group starts.
+
+    A map with more keys than its panel can show is drawn in blocks, each with its largest value.
+    The figure then says so. A larger `size` gives smaller blocks.
 
     Args:
         *maps: What `attention_maps` returned. Several, of the same heads, get a row each. Each is
@@ -53,19 +60,23 @@ def plot_attention(
     else:
         room = Room(0.75, 1.35 if len(heads) > 2 else 1.8, beside, below=0.3, columns=len(heads))
     with panels(heads * len(rows), room, size, ax) as page:
+        block = _block_size(page.axes[0], max(len(row.meta) for row in maps))
         for index, (name, row) in enumerate(rows):
             axes = page.axes[index * len(heads) : (index + 1) * len(heads)]
             is_difference = against is not None and index == 2
             end = marks.largest(row.patterns[:, _queries(row)]) if is_difference else 1.0
             for head, axis in enumerate(axes):
-                image = _draw_map(axis, row, head, -end if is_difference else 0.0, end)
+                image = _draw_map(axis, row, head, -end if is_difference else 0.0, end, block)
                 _name_queries(axis, row, show=page.is_left(axis) or head == 0)
             page.heading(axes, name)
             if index == 0 or is_difference:
                 page.colorbar(image, axes, "difference" if is_difference else "attention")
         page.label(y="answer step")
         order = f" in {maps[0].order} order" if len(orders) == 1 else ""
-        page.note(f"key: the input{order}, then the answer (t: task, e: EOS)")
+        note = f"key: the input{order}, then the answer (t: task, e: EOS)"
+        if block > 1:
+            note += f"\nEach cell shows the largest of {block} steps by {block} keys."
+        page.note(note)
     return page.figure
 
 
@@ -104,10 +115,31 @@ def _groups(maps: AttentionMaps) -> dict[int, str]:
     return {at - first_input: name for at, name in maps.group_starts.items() if at < first_query}
 
 
-def _draw_map(axis: Axes, maps: AttentionMaps, head: int, low: float, high: float) -> AxesImage:
+def _block_size(axis: Axes, n_keys: int) -> int:
+    inches = axis.bbox.width / axis.figure.dpi
+    return math.ceil(n_keys / max(_CELLS_THAT_ALWAYS_FIT, _MOST_CELLS_AN_INCH * inches))
+
+
+def _largest_of_blocks(values: np.ndarray, block: int) -> np.ndarray:
+    """By size, so that a difference keeps its sign."""
+
+    def reduced(extreme: np.ufunc) -> np.ndarray:
+        by_rows = extreme.reduceat(values, range(0, values.shape[0], block), axis=0)
+        return extreme.reduceat(by_rows, range(0, values.shape[1], block), axis=1)
+
+    highest, lowest = reduced(np.maximum), reduced(np.minimum)
+    return np.where(-lowest > highest, lowest, highest)
+
+
+def _draw_map(
+    axis: Axes, maps: AttentionMaps, head: int, low: float, high: float, block: int
+) -> AxesImage:
     queries = _queries(maps)
     roles = list(maps.meta["role"])
-    image = marks.image(axis, maps.patterns[head, queries], low, high)
+    cells = _largest_of_blocks(np.asarray(maps.patterns[head, queries]), block)
+    image = marks.image(axis, cells, low, high)
+    bottom, right = block * np.array(cells.shape) - 0.5
+    image.set_extent((-0.5, right, bottom, -0.5))
     starts = np.array(list(_groups(maps))[1:]) - 0.5
     look: style.Look = {"color": style.GREY, "lw": 0.3}
     axis.vlines(starts + roles.index("input"), -0.5, len(queries) - 0.5, **look)
@@ -119,7 +151,7 @@ def _draw_map(axis: Axes, maps: AttentionMaps, head: int, low: float, high: floa
     ticks = {at: letters for at, letters in ticks.items() if at - 1 not in special}
     axis.set_xticks(list(ticks), map(" ".join, ticks.values()))
     axis.spines[:].set_visible(True)
-    axis.set_xlim(-1.5, len(roles) + 0.5)  # or the frame would hide the first key
+    axis.set_xlim(-0.5 - block, right + block)  # or the frame would hide the first key
     return image
 
 

@@ -1,8 +1,9 @@
 """Plots of the label embeddings, and of items in their principal components."""
 
-import itertools
+from collections.abc import Sequence
 from typing import Any
 
+import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
@@ -92,7 +93,7 @@ def plot_projection(
     """Items in two or three principal components, with a panel for each task, on the same axes.
 
     An item's first three features set its marker, its fill and its edge. A value that names a
-    shape or a colour is drawn as that.
+    shape or a colour is drawn as that. Past seven values, markers are the values' indices.
 
     Args:
         projection: What `project` returned.
@@ -145,13 +146,25 @@ def _looks(projection: pd.DataFrame, features: list[str]) -> dict[str, dict[Any,
     looks = {}
     for feature, (option, named, spare) in zip(features, channels, strict=False):
         values = projection[feature].cat.categories
-        chosen = [named[value] for value in values] if set(values) <= set(named) else spare
-        pairs = zip(values, itertools.cycle(chosen))
+        if set(values) <= set(named):
+            chosen = [named[value] for value in values]
+        else:
+            chosen = _distinct(option, spare, len(values))
+        pairs = zip(values, chosen, strict=True)
         looks[feature] = {value: {option: setting} for value, setting in pairs}
-    if len(features) == 1:  # seven markers alone would soon repeat
+    if len(features) == 1:  # colours are easier to tell apart than markers alone
         for index, look in enumerate(looks[features[0]].values()):
             look["mfc"] = style.color(index)
     return looks
+
+
+def _distinct(option: str, usual: Sequence[Any], count: int) -> list[Any]:
+    """`count` settings of one option, no two alike: the usual ones, if there are enough."""
+    if count <= len(usual):
+        return list(usual[:count])
+    if option == "marker":
+        return [f"${index}$" for index in range(count)]
+    return [tuple(color) for color in mpl.colormaps["turbo"](np.linspace(0, 1, count))]
 
 
 def _key(looks: dict[str, dict[Any, Look]]) -> list[tuple[str, Line2D]]:

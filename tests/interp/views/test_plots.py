@@ -302,6 +302,35 @@ def test_attention_is_drawn_from_the_predicting_positions(maps):
     assert np.argwhere(drawn).tolist() == [[2, 3, 5]]
 
 
+@pytest.mark.parametrize("planted_value", [0.75, -0.75])
+def test_one_cell_of_a_long_map_keeps_its_value_and_its_place(planted_value):
+    model = interp.load("six-task-250")
+    batch = model.suite.sample(1, 250, task="copy")
+    maps, empty = (interp.attention_maps(model, batch, heads=["L0H0"]) for _ in range(2))
+    maps.patterns[:] = empty.patterns[:] = 0
+    maps.patterns[0, 252 + 101, 33] = 0.75
+    first, second = (maps, empty) if planted_value > 0 else (empty, maps)
+    figure = interp.plot_attention(first, against=second, size=(2.5, 5))
+    image = figure.axes[2].images[0]
+    cells = image.get_array()
+    ((row, column),) = np.argwhere(cells)
+    block = (image.get_extent()[1] + 0.5) / cells.shape[1]
+    assert block > 1
+    assert (row, column, cells[row, column]) == (101 // block, 33 // block, planted_value)
+    assert f"largest of {block:.0f} steps" in figure.get_supxlabel().replace("\n", " ")
+
+
+def test_no_two_values_of_a_feature_look_alike():
+    values = {"a": range(9), "b": range(12), "c": range(6)}
+    items = pd.DataFrame(itertools.product(*values.values()), columns=list(values))
+    figure = interp.plot_projection(items.astype("category").assign(pc1=items.index, pc2=0.0))
+    looks = {
+        (line.get_marker(), to_hex(line.get_mfc()), to_hex(line.get_mec()))
+        for line in figure.axes[0].lines
+    }
+    assert len(looks) == len(items)
+
+
 def test_conditions_are_named_and_lined_up(model, batch):
     intact = interp.attention_maps(model, batch, 4)
     in_input_order = interp.attention_maps(model, batch, 4, order="input")
