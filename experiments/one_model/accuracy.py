@@ -1,35 +1,67 @@
+import numpy as np
 import pandas as pd
 
 import interp
 from experiments.samples import lengths_from
 from experiments.tables import pick, tenths
 
+_ROWS_A_LENGTH = 12
+_FURTHEST = 250
+
 
 @interp.experiment
 def accuracy(model: interp.Transformer, seed: int) -> dict:
     """Accuracy by length
 
-    Twelve fresh sequences of each length, under each task. Teacher forcing feeds the model the
-    true answer so far. Rollout feeds it its own items, so one slip can spoil the rest, and free
-    decoding also leaves it to decide when to stop. "exact" is the share of answers that are wholly
-    right. The shading marks the paper's training lengths. Twelve sequences make a point rough, even
-    with no mistake among them: the table has each one's 95% interval.
+    Twelve fresh sequences of each length to 50, under each task, and of four lengths up to 250 if
+    the model has room for them. Teacher forcing feeds the model the true answer so far. Rollout
+    feeds it its own items, so one slip can spoil the rest, and free decoding also leaves it to
+    decide when to stop. "exact" is the share of answers that are wholly right. The shading marks
+    the paper's training lengths. Twelve sequences make a point rough, even with no mistake among
+    them: the table has each one's 95% interval.
     """
     low, high = lengths_from(model, 5, 50)
-    batch = model.suite.sample(12 * (high - low + 1), (low, high), seed=seed, even_lengths=True)
+    n_sequences = _ROWS_A_LENGTH * (high - low + 1)
+    batches = [model.suite.sample(n_sequences, (low, high), seed=seed, even_lengths=True)]
+    further = _lengths_beyond(high, min(model.suite.max_length, _FURTHEST))
+    batches += [model.suite.sample(_ROWS_A_LENGTH, length, seed=seed) for length in further]
     scores = pd.concat(
-        interp.evaluate(model, batch, mode) for mode in ("teacher", "rollout", "free")
+        interp.evaluate(model, batch, mode)
+        for batch in batches
+        for mode in ("teacher", "rollout", "free")
     )
     metrics = ["item_accuracy", "label_accuracy", "exact"]
     by_length = interp.summarize(scores, ["task", "length"], metrics, seed=seed)
-    scores["lengths"] = scores["length"].gt(25).map({False: "up to 25", True: "over 25"})
-    forced = pick(scores, mode="teacher")
+    scores["lengths"] = [_range_of(length, high) for length in scores["length"]]
     overall = interp.summarize(scores, "lengths", [*metrics, "eos_accuracy"], seed=seed)
+
+    forced = pick(scores, mode="teacher")
+    item_accuracy = forced.loc[forced["length"] <= high, "item_accuracy"].mean()
+    finding = (
+        f"On lengths {low} to {high}, the model gets {tenths(item_accuracy)} of item features "
+        "right under teacher forcing."
+    )
+    if further:
+        longest = pick(forced, length=further[-1])
+        finding += (
+            f" At length {further[-1]} it gets {tenths(longest['item_accuracy'].mean())}, and "
+            f"{tenths(longest['exact'].mean())} of whole answers."
+        )
     return {
-        "finding": f"On lengths {low} to {high}, the model gets "
-        f"{tenths(forced['item_accuracy'].mean())} of item features right under teacher forcing.",
+        "finding": finding,
         "accuracy by length": interp.plot_summary(
             by_length, "length", "task", shade=(low, min(25, high)), bands=False
         ),
         "The data": {"overall": overall, "by length and task": by_length},
     }
+
+
+def _lengths_beyond(last: int, furthest: int) -> list[int]:
+    evenly_spaced = np.linspace(last, furthest, 5).round().astype(int)
+    return sorted(set(evenly_spaced.tolist()) - {last})
+
+
+def _range_of(length: int, last: int) -> str:
+    if length <= 25:
+        return "up to 25"
+    return f"26 to {last}" if length <= last else str(length)

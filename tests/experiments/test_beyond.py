@@ -6,6 +6,7 @@ import pytest
 import interp
 from experiments.beyond import lengths, ten_times
 from experiments.beyond.steering import _swap
+from experiments.one_model.accuracy import accuracy
 
 
 def test_no_two_rows_share_a_sequence_and_each_task_gets_every_length():
@@ -55,3 +56,13 @@ def test_swapping_everything_steers_the_order_and_swapping_nothing_does_not(trai
     pairs = model.suite.pairs(model.suite.sample(40, 8, task="group_shape"), "shape")
     tables = _swap(model, pairs, [("none", np.empty((192, 0))), ("everything", np.eye(192))])
     assert [each["follows_the_swap"].mean() for each in tables] == pytest.approx([0, 1], abs=0.15)
+
+
+def test_a_report_on_one_model_goes_as_far_as_the_model_can():
+    small = interp.Architecture(d_model=8, d_mlp=8, heads=[1])
+    model = interp.Transformer(interp.Suite(tasks=["copy"], n_labels=58), small)
+    results = accuracy.function(model, 0)
+    lengths_tested = results["The data"]["by length and task"]["length"]
+    assert set(lengths_tested) == {*range(5, 51), 52, 54, 56, 58}
+    at_58 = interp.evaluate(model, model.suite.sample(12, 58))["item_accuracy"].mean()
+    assert f"At length 58 it gets {at_58:.1%}" in results["finding"]
