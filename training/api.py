@@ -125,6 +125,8 @@ def train(
         else:
             with _progress_bar(config, progress) as report:
                 run.train(report, math.inf if pause_after is None else pause_after)
+        if folder and progress:
+            Console(stderr=True).print("Scoring the model on the test sample.")
         run.score()
     model.made_under = hooks_so_far(model)
     return model.eval()
