@@ -61,7 +61,7 @@ def _steer(model: interp.Transformer, recipe: str, seed: int, full: bool) -> dic
         more[f"{name}\nLabel accuracy with a subspace projected out."] = _plot(removed)
         more[f"{name}: data"] = removed
     return {
-        "finding": _finding(model.suite, swapped),
+        "finding": _finding(model.suite, recipe, swapped),
         f"Swapping, {recipe} recipe\n{caption}": _plot(swapped),
         "More figures, and the data": more,
     }
@@ -76,14 +76,14 @@ def _plot(summary: pd.DataFrame) -> object:
     return interp.plot_summary(summary, "subspace", panel="task", sharey=True)
 
 
-def _finding(suite: interp.Suite, swapped: pd.DataFrame) -> str:
+def _finding(suite: interp.Suite, recipe: str, swapped: pd.DataFrame) -> str:
     sort_key = swapped["task"].map({task.name: task.group_by for task in suite.tasks})
     by_key = swapped[swapped["subspace"] == sort_key]["mean"]
     by_control = pick(swapped, subspace="matched")["mean"]
     return (
-        f"Swapping the sort key's subspace makes the model follow the new order in "
-        f"{percent(by_key.min())} to {percent(by_key.max())} of cases, depending on the task. "
-        f"A matched random subspace does so in {percent(by_control.min())} to "
+        f"Under the {recipe} recipe, swapping the sort key's subspace makes the model follow the "
+        f"new order in {percent(by_key.min())} to {percent(by_key.max())} of cases, depending on "
+        f"the task. A matched random subspace does so in {percent(by_control.min())} to "
         f"{percent(by_control.max())}."
     )
 
