@@ -30,6 +30,7 @@ class Progress:
     seconds: float = 0.0
     curves: list[dict[str, Any]] = field(default_factory=list)
     best_step: int = 0
+    # The curves hold this too. It stays so that every release can read the checkpoint.
     best_score: float = -1.0
     # At `step`, before its update. Format 1 lacks it.
     loss: float | None = None

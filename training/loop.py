@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import safetensors.torch
@@ -180,9 +181,15 @@ class Run:
         progress.curves += points
         if self.folder:
             write_csv(self.folder / CURVES, pd.DataFrame(progress.curves))
-        score = measures.selection_score(points, self.model.architecture.has_labels)
-        if recipe.keep == "best" and score > progress.best_score:
-            progress.best_step, progress.best_score = step, score
+        if recipe.keep == "best":
+            self._keep_if_best(points)
+
+    def _keep_if_best(self, points: list[dict[str, Any]]) -> None:
+        progress, has_labels = self.progress, self.model.architecture.has_labels
+        score = measures.selection_score(points, has_labels)
+        best_points = [point for point in progress.curves if point["step"] == progress.best_step]
+        if not self.best or score > measures.selection_score(best_points, has_labels):
+            progress.best_step, progress.best_score = progress.step, score[0]
             self.best = {name: weight.clone() for name, weight in self.model.state_dict().items()}
 
     def _snapshot(self, step: int) -> Path:

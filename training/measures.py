@@ -39,12 +39,16 @@ def curve_points(model: Transformer, batches: dict[str, Batch], step: int) -> li
     return points
 
 
-def selection_score(points: list[dict[str, Any]], has_labels: bool = True) -> float:
-    """Label accuracy on the longest lengths, as in the paper. Without labels, item accuracy."""
+def selection_score(points: list[dict[str, Any]], has_labels: bool = True) -> tuple[float, float]:
+    """Label accuracy on the longest lengths, as in the paper. Without labels, item accuracy.
+
+    Item accuracy then settles ties, since labels can be perfect long before the items are.
+    """
     table = pd.DataFrame(points)
     split = "longer" if (table["lengths"] == "longer").any() else "training"
+    longest = table[table["lengths"] == split]
     metric = "label_accuracy" if has_labels else "item_accuracy"
-    return float(table[metric][table["lengths"] == split].mean())
+    return float(longest[metric].mean()), float(longest["item_accuracy"].mean())
 
 
 def row_scores(

@@ -46,7 +46,9 @@ def test_the_split_is_scored_on_its_own_steps_too(tmp_path):
 @pytest.mark.parametrize("splits", [["training", "longer", "held_out"], ["training", "held_out"]])
 def test_it_has_no_say_in_which_weights_are_kept(splits):
     points = pd.DataFrame({"lengths": splits, "label_accuracy": range(len(splits))})
-    assert measures.selection_score(points.to_dict("records")) == len(splits) - 2
+    points["item_accuracy"] = 10 * points["label_accuracy"]
+    longest = len(splits) - 2
+    assert measures.selection_score(points.to_dict("records")) == (longest, 10 * longest)
 
 
 def test_a_position_encoding_does_not_undo_shuffled_labels():

@@ -100,11 +100,25 @@ training.train(config, out={str(folder)!r}, threads=1)
     assert stored(folder) == stored(tmp_path / "whole")
 
 
+def test_item_accuracy_settles_a_tie_between_checkpoints(tmp_path, monkeypatch):
+    planted = [(0.1, 0.1), (1.0, 0.5), (1.0, 0.9), (1.0, 0.7), (0.9, 1.0)]
+
+    def curve_points(model, validation, step):
+        scores = dict(zip(["label_accuracy", "item_accuracy"], planted[step], strict=True))
+        return [{"step": step, "lengths": "longer", "task": "copy", **scores}]
+
+    monkeypatch.setattr(training.measures, "curve_points", curve_points)
+    config = tiny(keep="best", steps=4, evaluations=4)
+    model = training.train(config, out=tmp_path, snapshot_every=1, progress=False)
+    assert torch.equal(model.W_U, interp.load(tmp_path / "snapshots" / "step-000002").W_U)
+
+
 def test_the_best_checkpoint_is_chosen_on_validation(tmp_path):
     config = tiny(keep="best", steps=30, evaluations=30, learning_rate=0.3, cooldown_fraction=0)
     model = train(config, out=tmp_path, snapshot_every=1)
     curves = pd.read_csv(tmp_path / "curves.csv").query("lengths == 'longer'")
-    best = curves.groupby("step")["label_accuracy"].mean().idxmax()
+    means = curves.groupby("step")[["label_accuracy", "item_accuracy"]].mean()
+    best = max(means.index, key=lambda step: tuple(means.loc[step]))
     assert best < 30
     assert torch.equal(model.W_U, interp.load(tmp_path / "snapshots" / f"step-{best:06d}").W_U)
 
