@@ -10,6 +10,7 @@ import pandas as pd
 
 import interp
 from experiments.tables import pick
+from training.measures import selection_score
 
 # The paper's own training, as its text and as its authors' code describe it.
 PAPERS_RECIPES = ("paper", "authors")
@@ -82,11 +83,11 @@ class Study:
         tables = [self.measured(measure, name, seed).assign(seed=seed) for seed in kept["seed"]]
         return pd.concat(tables, ignore_index=True)
 
-    def _validation_score(self, name: str, seed: int) -> float:
-        """Label accuracy on the longer lengths, at the step whose weights were kept."""
+    def _validation_score(self, name: str, seed: int) -> tuple[float, float]:
+        """What training picks checkpoints by, at the step whose weights were kept."""
         step = self.runs.records[name, self.recipe, seed]["step"]
-        points = pick(self.curves, name=name, seed=seed, step=step, lengths="longer")
-        return points["label_accuracy"].mean()
+        points = pick(self.curves, name=name, seed=seed, step=step)
+        return selection_score(points.to_dict("records"))
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,14 @@ def test_the_best_model_is_picked_on_validation_and_for_each_name():
     assert study.best.seeds == {"sort": 0, "six-task": 1}
 
 
+def test_item_accuracy_settles_a_tie_for_the_best_model():
+    curves = [
+        line("copy", items, label_accuracy=1.0, seed=seed, step=0)
+        for seed, items in enumerate([0.9, 0.99, 0.95])
+    ]
+    assert Study(planted_runs(curves=curves), "paper").best.seeds == {"copy": 1}
+
+
 def test_a_recipe_that_changes_the_model_is_left_out():
     runs = interp.Runs()
     recipes = [study.recipe for study in studies(runs)]
