@@ -82,9 +82,9 @@ def attention_weights(runs: interp.Runs, seed: int) -> dict:
     accuracies = pd.DataFrame(lines).T.rename_axis("task")
     at_inputs = accuracies["constant at the inputs"]
     finding = (
-        f"With a constant at the output items, label accuracy stays at "
-        f"{percent(accuracies['constant at the outputs'].min())} or more. With one at the input "
-        f"items it runs from {percent(at_inputs.max())} in {at_inputs.idxmax()} to "
+        "If the first layer's attention gives a constant at the answer's items, label accuracy "
+        f"stays at {percent(accuracies['constant at the outputs'].min())} or more. With one at the "
+        f"input items it runs from {percent(at_inputs.max())} in {at_inputs.idxmax()} to "
         f"{percent(at_inputs.min())} in {at_inputs.idxmin()}."
     )
     tables = interp.attention_tables(model)

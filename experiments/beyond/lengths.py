@@ -80,8 +80,8 @@ def long_sequences(runs: interp.Runs, seed: int, full: bool) -> dict:
     shade = preset("six-task-long").recipe.lengths
     caption = "Teacher-forced accuracy over the lengths up to each point, from the one before."
     return {
-        "finding": f"At length 100, writing freely, it gets {tenths(scores['exact'].mean())} of "
-        f"{len(scores)} whole answers right.",
+        "finding": "At length 100, writing freely, six-task-long gets "
+        f"{tenths(scores['exact'].mean())} of {len(scores)} whole answers right.",
         f"By length\n{caption}": interp.plot_summary(by_length, "length", "task", shade=shade),
         "The data": more,
         "source": "The finding was computed from the stored weights for this report. The figure "

@@ -92,7 +92,7 @@ def ten_times(runs: interp.Runs) -> dict:
     ]
     by_task = pick(record, length=LENGTHS[-1])
     return {
-        "finding": f"At length {LENGTHS[-1]}, {'; '.join(findings)}.",
+        "finding": f"In six-task-250 at length {LENGTHS[-1]}, {'; '.join(findings)}.",
         "By length\nThe training lengths are shaded.": _draw(overall),
         f"At length {LENGTHS[-1]}, by task": _in_words(by_task[["seed", "task", *_COLUMNS]]),
         "Mistakes inside a group, and the data": {

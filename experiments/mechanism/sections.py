@@ -75,9 +75,10 @@ def carry(runs: interp.Runs, seed: int) -> dict:
     by_model = judged.groupby("model", sort=False)[["divided", "clean"]].all()
     lead = judged[judged["model"] == title]
     finding = (
-        f"In {title}, ablating a sort key's heads leaves at most "
-        f"{percent(lead['served'].max())} of the steps that this key decides, and at least "
-        f"{percent(lead['others'].min())} of any other key's. Of {len(models)} six-task models, "
+        f"In {title}, without the heads that serve one sort key (such as shape), at most "
+        f"{percent(lead['served'].max())} of the steps that this key decides stay right. "
+        f"Of any other key's, at least {percent(lead['others'].min())} do. "
+        f"Of {len(models)} six-task models, "
         f"{by_model['divided'].sum()} divide the work in this way in every task, and "
         f"{by_model['clean'].sum()} cleanly."
     )
@@ -112,15 +113,16 @@ def _verdict_table(judged: pd.DataFrame) -> pd.DataFrame:
 def loudest_head(runs: interp.Runs, seed: int, full: bool) -> dict:
     """Each head finds a successor, and the loudest wins
 
-    A head's scores, fitted as a sum over the values of the current item and of an input item, show
-    how it finds the nearest later value. But a coarser key usually has candidates too, so which
-    head does the model follow? Our hypothesis is that finer keys' heads write more loudly (they add
-    more to the logits of what they attend to), and rest on EOS or a task token when they have no
-    candidate. Its rival is that the model knows which key decides, and listens to those heads
-    alone. If we make the finer heads rest, only the first says that the model will skip to the
-    coarser key's item. If we aim resting heads at a wrong item, only the first says that it will
-    output that item. Last, we amplify the coarser heads, which should then win. We test 60 fresh
-    sequences a task, of 15 to 25 items.
+    We fit each head's attention scores with tables, which have a cell for each value of the current
+    item and of an input item. They show how the head finds the nearest later value. But a coarser
+    (earlier) key usually has candidates too, so which head does the model follow?
+
+    Our hypothesis is that finer keys' heads write more loudly (they add more to the logits of what
+    they attend to), and rest on EOS or a task token when they have no candidate. Its rival is that
+    the model knows which key decides, and listens to those heads alone. If we make the finer heads
+    rest, only the first says that the model will skip to the coarser key's item. If we aim resting
+    heads at a wrong item, only the first says that it will output that item. Last, we amplify the
+    coarser heads, which should then win. We test 60 fresh sequences a task, of 15 to 25 items.
     """
     models = _models(runs, every=full)
     if not models:
@@ -134,10 +136,10 @@ def loudest_head(runs: interp.Runs, seed: int, full: bool) -> dict:
     without_mlp = interp.summarize(no_mlp, ["task", "decided_by"], "right", seed=seed)
     follows = summary[summary["metric"] == "follows"].groupby("test")["mean"].apply(_span)
     finding = (
-        f"When a finer key's heads are made to rest, the model outputs the coarser key's item in "
-        f"{follows[picking.REST]} of steps, depending on the task and the keys. It outputs a wrong "
-        f"item that the finer heads are aimed at in {follows[picking.WAKE]}, and one that the "
-        f"coarser heads are aimed at in {follows[picking.DISTRACT]}. "
+        "When the heads of a finer key (such as texture) are made to look away, the model skips to "
+        f"the coarser key's next item in {follows[picking.REST]} of steps, depending on the task "
+        "and the keys. Aimed at a wrong item, the finer heads make the model output it in "
+        f"{follows[picking.WAKE]}, and the coarser heads in {follows[picking.DISTRACT]}. "
         f"With the last MLP at its mean as few as {percent(without_mlp['mean'].min())} of a key's "
         "steps stay right."
     )
@@ -232,7 +234,8 @@ def predicting_mistakes(runs: interp.Runs, seed: int, full: bool) -> dict:
         return {"finding": f"In {title}, the steps were all right or all wrong: nothing to rank."}
     simple = overall.loc[list(mistakes.SIMPLE.values()), "auc"]
     finding = (
-        f"The tables rank {tables['mistakes']:,} mistakes among {tables['steps']:,} fresh steps "
+        "Tables of what each head attends to rank "
+        f"{tables['mistakes']:,} mistakes among {tables['steps']:,} fresh steps "
         f"with an AUC of {_with_interval(tables)}, which "
         f"{'meets' if tables['auc'] >= 0.9 else 'falls short of'} our aim. The best simple "
         f"predictor reaches {plain(simple.max())}, and all of "
@@ -277,9 +280,10 @@ def carry_forming() -> dict:
     parts = list(figures.PARTS)
     medians, can_rest = formed[parts].median(), formed.dropna(subset="rests")
     finding = (
-        f"As medians over tasks, keys and seeds, a key's heads find its candidates by step "
-        f"{medians['finds']:,.0f}, single out the next value by {medians['successor']:,.0f}, and "
-        f"rest by {medians['rests']:,.0f}. Resting comes after finding in "
+        "As medians over tasks, keys and seeds, a key's heads find the items that could come next "
+        f"by training step {medians['finds']:,.0f}, and single out the nearest value by "
+        f"{medians['successor']:,.0f}. They learn to rest when there is none by "
+        f"{medians['rests']:,.0f}. Resting comes after finding in "
         f"{(can_rest['rests'] > can_rest['finds']).sum()} of {len(can_rest)} cases."
     )
     by_seed = formed.groupby("seed")[parts].median().map("{:,.0f}".format)

@@ -78,12 +78,12 @@ def depth(study: Study) -> Iterator[Panel]:
     of="the mean",
     rule=["one_one < 0.9", "second_lead > 0", "both_lead <= 0.02"],
     finding="With one head a layer, {one_one} of item features are right under rollout. Putting "
-    "extra heads in the second layer, and not in the first, gains {second_lead}. Putting them in "
-    "both gains a further {both_lead}.",
+    "extra heads in the second layer, and not in the first, gains {second_lead}. Giving them to "
+    "the first layer as well changes that by {both_lead}.",
     shown={
         "one_one": Shown("Item accuracy with one head a layer", percent, "lowest"),
-        "second_lead": Shown("Extra heads in the second layer, less in the first", points, "more"),
-        "both_lead": Shown("In both layers, less in the second", points, "about 0"),
+        "second_lead": Shown("Extra heads in the second layer, against the first", points, "more"),
+        "both_lead": Shown("in both layers, against the second", points, "about 0"),
     },
     known_before=True,
 )
@@ -162,8 +162,8 @@ def errors_are_mild(runs: SeedRuns) -> Numbers:
     reported="Under rollout it falls mainly beyond length 25 (Figs S1C, S1D).",
     of="the mean",
     rule=["teacher >= 0.999", "rollout < teacher"],
-    finding="It predicts the end of the answer {teacher} of the time under teacher forcing, and "
-    "{rollout} under rollout.",
+    finding="The model predicts the end of the answer {teacher} of the time under teacher forcing, "
+    "and {rollout} under rollout.",
     shown={
         "teacher": Shown("EOS accuracy under teacher forcing", accuracy, "100%"),
         "rollout": Shown("under rollout", accuracy, "lower"),

@@ -48,6 +48,7 @@ class PaperClaim:
     shown: Mapping[str, Shown]
     correction: Correction | None
     known_before: bool
+    remark: str
 
     def numbers(self, runs: SeedRuns) -> pd.Series:
         """Empty if a run that they all need is missing."""
@@ -68,14 +69,18 @@ def claim(
     shown: Mapping[str, Shown],
     correction: Correction | None = None,
     known_before: bool = False,
+    remark: str = "",
 ) -> Callable[[Statistic], PaperClaim]:
-    """`of` is what the paper makes the claim of. `known_before`: a prototype preceded the rule."""
+    """`of` is what the paper makes the claim of. `known_before`: a prototype preceded the rule.
+
+    `remark` is what a reader needs in order to compare the paper's values with ours.
+    """
 
     def decorate(statistic: Statistic) -> PaperClaim:
         number, part = label.rstrip(string.ascii_lowercase), label.lstrip(string.digits)
         method = " ".join(str(inspect.getdoc(statistic)).split())
         stated = interp.Claim(int(number), statement, rule, method, reported, part)
-        return PaperClaim(stated, statistic, of, finding, shown, correction, known_before)
+        return PaperClaim(stated, statistic, of, finding, shown, correction, known_before, remark)
 
     return decorate
 
@@ -161,7 +166,7 @@ def _comparison(claim: PaperClaim, evidence: Mapping[str, Evidence]) -> pd.DataF
 
 
 def _notes(claim: PaperClaim, first: interp.Claim, evidence: Mapping[str, Evidence]) -> list[str]:
-    notes = []
+    notes = [claim.remark] if claim.remark else []
     if claim.known_before:
         notes.append("A prototype's result was known when this rule was written.")
     if claim.correction:

@@ -55,8 +55,8 @@ def labels_generalise(runs: SeedRuns) -> Numbers:
     reported="The curve of labels rises first, and stays highest (Fig 2A).",
     of="the mean",
     rule=["labels > sinusoidal", "labels > learnable"],
-    finding="Averaged over the course of training, accuracy on the training lengths is {labels}, "
-    "{sinusoidal} and {learnable}, in the same order.",
+    finding="Averaged over the course of training, accuracy on the training lengths is {labels} "
+    "with labels, {sinusoidal} with sinusoidal positions and {learnable} with learned ones.",
     shown={
         "labels": Shown("Mean height of the learning curve, with labels", tenths, "highest"),
         "sinusoidal": Shown("with sinusoidal positions", tenths, "lower"),
@@ -84,14 +84,15 @@ def encodings(study: Study) -> Iterator[Panel]:
     curves["lengths"] = curves["lengths"].map(_LENGTHS)
     for metric in ("item", "label"):
         summary = over_seeds(curves, ["lengths", "encoding", "step"], [f"{metric}_accuracy"])
-        yield Panel(
-            f"Fig 2A, {metric}s",
-            f"The {metric} accuracy as training goes on. Bands are standard errors over seeds.",
-            interp.plot_summary(
-                summary, "step", "encoding", panel="lengths", sharey=True, xlabel="training step"
-            ),
-            summary,
+        figure = interp.plot_summary(
+            summary, "step", "encoding", panel="lengths", sharey=True, xlabel="training step"
         )
+        for axis in figure.axes:
+            axis.locator_params(axis="x", nbins=4)  # steps have five digits
+        caption = (
+            f"The {metric} accuracy as training goes on. Bands are standard errors over seeds."
+        )
+        yield Panel(f"Fig 2A, {metric}s", caption, figure, summary)
 
 
 def order_of_labels(model: interp.Transformer, seed: int) -> Numbers:

@@ -12,6 +12,7 @@ import interp
 from experiments.paper.claims import Evidence, PaperClaim, gather, judge
 from experiments.paper.recorded import recorded
 from experiments.paper.study import PAPERS_RECIPES, MissingRun, Study, studies
+from interp.lab.replication import DEPENDS
 
 NOT_RUN = "The runs that this section needs are missing."
 RECORDED = "The numbers are read from the records of the training runs."
@@ -71,6 +72,14 @@ def write_section(
     findings = [measured.finding for measured in evidence[lead.recipe]]
     if lead.recipe not in PAPERS_RECIPES:
         findings.append(f"That is under the {lead.recipe} recipe, as the paper's lacks some runs.")
+    for index, result in enumerate(verdicts.values()):
+        if result.verdict == DEPENDS:
+            findings += [
+                f"The {recipe} recipe changes the verdict on claim {result.claim.label}: "
+                + evidence[recipe][index].finding
+                for recipe in result.deciding
+                if recipe != lead.recipe
+            ]
     results: dict[str, Any] = {
         "finding": " ".join(findings),
         **_pictures(panels[:1]),

@@ -62,13 +62,14 @@ first_key_grows_similar = claim(
 second_key_grows_similar = claim(
     "16b",
     "So do items that share the second sort key.",
-    reported="Their similarity rises a little (Fig 6D). The authors' figure keeps about half of "
-    "the pairs of an item with itself, and ours has none.",
+    reported="Their similarity rises a little (Fig 6D).",
     of="the best model",
     rule=["second_key > 0"],
     finding="For the second key the change is {second_key}, in the sort where it is lower.",
     shown={"second_key": Shown("Change in cosine, second key, at least", signed, "+0.03 to +0.07")},
     correction=_SPLIT,
+    remark="The authors' figure keeps about half of the pairs of an item with itself, and ours has "
+    "none.",
 )(similarity_rises)
 
 
@@ -114,9 +115,11 @@ def transfers(model: interp.Transformer, seed: int) -> pd.DataFrame:
         "sort_shape_shape": Shown("Shape under sort_shape", percent, "100%"),
         "group_color_color": Shown("Color under group_color", percent, "57%"),
         "sort_shape_color": Shown("Color under sort_shape", percent, "59%"),
-        "sort_color_color": Shown("Color under sort_color, which may be meant", percent),
+        "sort_color_color": Shown("Color under sort_color", percent),
     },
     known_before=True,
+    remark="The paper's 59% may be meant for sort_color, since sort_shape does not group by color. "
+    "The rule reads neither.",
 )
 def decoder_transfers(runs: SeedRuns) -> Numbers:
     """The accuracy, by task and target, of a decoder trained on shape under group_shape.
@@ -134,6 +137,9 @@ def cross_decoding(study: Study) -> Iterator[Panel]:
 
     If the first layer rewrote shape and color into one shared code, a linear decoder that reads the
     shape when the task groups by shape would read the color when it groups by color.
+
+    The baselines train the same decoder on the embeddings, on an untrained model, and on a control
+    task, in which each item has a random answer.
     """
     scores = _decode(study.best.model("six-task"), study.seed, baselines=None)
     caption = "That decoder's accuracy in our best model, by task and target, beside baselines."

@@ -170,7 +170,8 @@ def task_and_item_attention(model: interp.Transformer, seed: int) -> pd.DataFram
     of="the best model",
     rule=["task_token >= 0.25", "next_item >= 0.5"],
     finding="The first layer puts {task_token} of its attention on the task token. The second "
-    "layer's heads together give the next item a weight of at least {next_item} in every task.",
+    "layer's heads together give the next item a weight of at least {next_item} in every task, "
+    "where each head has 1 to give.",
     shown={
         "task_token": Shown("Layer 0 on the task token", percent, "heavy"),
         "next_item": Shown("Layer 1 on the next item, summed over heads", plain, "a diagonal"),

@@ -20,12 +20,16 @@ Subject = Literal["the mean", "the best model", "every seed"]
 
 @dataclass(frozen=True)
 class Outcome:
-    """A verdict under one recipe, and how many of its seeds pass every test that they can take."""
+    """A verdict under one recipe, and how many of its seeds pass every test that they can take.
+
+    `failed` has the tests that the claim's subject fails.
+    """
 
     verdict: str
     passed: int = 0
     seeds: int = 0
     incomplete: int = 0
+    failed: tuple[str, ...] = ()
 
     @property
     def count(self) -> str:
@@ -61,7 +65,8 @@ def outcome(claim: Claim, subject: Subject, seeds: pd.DataFrame, best: pd.Series
         verdict = REPLICATED
     else:
         verdict = PARTLY if (passes & is_complete).any() else NOT_REPRODUCED
-    return Outcome(verdict, int(passes.sum()), len(by_seed), int((~is_complete).sum()))
+    failed = tuple(taken.index[~taken])
+    return Outcome(verdict, int(passes.sum()), len(by_seed), int((~is_complete).sum()), failed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +105,9 @@ class Replication(Verdict):
         """The verdict's line, with each recipe's outcome and that of the first rule."""
         line = super().summary | {"judged_on": self.subject}
         for recipe, outcome in (self.deciding | self.others).items():
-            line |= {f"{recipe}_verdict": outcome.verdict, f"{recipe}_seeds": outcome.count}
+            line[f"{recipe}_verdict"] = outcome.verdict
+            line[f"{recipe}_seeds"] = outcome.count
+            line[f"{recipe}_fails"] = " and ".join(outcome.failed)
         return line | {
             "rule": " and ".join(self.claim.tests),
             "first_rule": " and ".join(self.first.claim.tests),

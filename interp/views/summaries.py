@@ -78,6 +78,8 @@ def plot_summary(
         places = pd.Index((summary[x].sort_values() if is_numeric else summary[x]).unique())
     names = [] if places is None else tables.names(x, places)
     series = pd.Index(summary[hue].unique() if hue else [None])
+    # Series stand side by side only if some of them meet at one x.
+    dodge = bool(hue and summary.drop_duplicates([x, hue]).duplicated(x).any())
     # A metric is named once: on the y axis, unless the user has named that.
     in_title = ylabel is not None and summary["metric"].nunique() > 1
     titles = [part.title(without=None if in_title else "metric") for part in parts]
@@ -90,7 +92,7 @@ def plot_summary(
         page.share("y" if sharey else "")
         handles: dict[int, Any] = {}
         for axis, part in zip(page.axes, parts, strict=True):
-            handles |= _draw_series(axis, part.table, x, hue, series, places, bands, bars)
+            handles |= _draw_series(axis, part.table, x, hue, series, places, bands, bars, dodge)
             if places is not None:
                 marks.name_x(page, axis, names, show=page.is_bottom(axis))
             elif pd.api.types.is_integer_dtype(summary[x]):
@@ -143,6 +145,9 @@ def plot_group_similarity(
     Raises:
         InputError: For another table.
     """
+    tables.require(similarity, "shared")
+    # With the baseline last, a feature has the colour that `plot_partition` gives it.
+    similarity = similarity.sort_values("shared", key=lambda names: names == "item", kind="stable")
     options: style.Look = {"panel": "task", "bars": True, "sharey": True}
     return plot_summary(similarity, "site", "shared", size=size, ax=ax, **options)
 
@@ -187,6 +192,7 @@ def _draw_series(
     places: pd.Index | None,
     bands: bool,
     bars: bool,
+    dodge: bool,
 ) -> dict[int, Any]:
     """Lines, or with `places`, dots or bars. Gives what was drawn, by its index in `series`."""
     handles = {}
@@ -196,7 +202,8 @@ def _draw_series(
             handles[index] = _draw_line(axis, lines, x, index, bands)
         else:
             at = places.get_indexer(lines[x])
-            handles[index] = _draw_beside(axis, lines, at, index, len(series), bars)
+            slot = (index, len(series)) if dodge else (0, 1)
+            handles[index] = _draw_beside(axis, lines, at, index, slot, bars)
         if hue:
             handles[index].set_label(entry(words.value(hue, series[index])))
     return handles
@@ -212,11 +219,12 @@ def _draw_line(axis: Axes, lines: pd.DataFrame, x: str, index: int, bands: bool)
 
 
 def _draw_beside(
-    axis: Axes, lines: pd.DataFrame, at: np.ndarray, index: int, n_series: int, bars: bool
+    axis: Axes, lines: pd.DataFrame, at: np.ndarray, index: int, slot: tuple[int, int], bars: bool
 ) -> Any:
-    """One series' dots or bars, each beside those of the other series."""
-    step = (0.8 if bars else 0.6) / n_series
-    places = at + step * (index - (n_series - 1) / 2)
+    """One series' dots or bars. `slot` is where they stand at a tick, and among how many."""
+    rank, n_slots = slot
+    step = (0.8 if bars else 0.6) / n_slots
+    places = at + step * (rank - (n_slots - 1) / 2)
     color = style.color(index)
     if not bars:
         return marks.dots(

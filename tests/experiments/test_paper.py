@@ -9,7 +9,7 @@ import interp
 from experiments.paper import accuracy_tables, architectures, encodings, six_task, variance
 from experiments.paper.claims import gather, judge
 from experiments.paper.recorded import recorded
-from experiments.paper.sections import MEASURED_CLAIMS
+from experiments.paper.sections import MEASURED_CLAIMS, write_section
 from experiments.paper.study import Study, studies
 from experiments.tables import over_seeds
 from tests.experiments.planted import line, planted_runs
@@ -46,6 +46,23 @@ def test_the_papers_two_recipes_are_given_apart_where_they_disagree():
     assert result.basis == (
         "paper: partly replicated, 0 of 1 seed; authors: replicated, 1 of 1 seed"
     )
+
+
+def test_the_page_gives_both_recipes_findings_and_the_test_that_fails(tmp_path):
+    metrics = encoding_runs("paper", [0.99]) + encoding_runs("authors", [0.7])
+
+    @interp.experiment
+    def planted():
+        """Planted"""
+        recipes = studies(planted_runs(metrics))
+        return write_section([encodings.labels_generalise], lambda _: iter(()), recipes, "")
+
+    page = interp.write_report(planted, None, tmp_path).read_text()
+    first, second = page.split("The authors recipe changes the verdict on claim 1: ")
+    assert "99.00% with learned ones" in first
+    assert "70.00% with learned ones" in second
+    assert "paper recipe, the mean fails the tests <code>labels_item - learnable_item" in page
+    assert "authors recipe, the mean fails" not in page
 
 
 def test_a_corrected_rule_keeps_the_first_ones_outcome():

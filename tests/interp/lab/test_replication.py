@@ -41,6 +41,15 @@ def test_a_claim_is_judged_as_its_source_reports_it(subject, a, b, verdict, coun
 
 
 @pytest.mark.parametrize(
+    ("subject", "failed"),
+    [("the mean", ("a > 0.5",)), ("the best model", ()), ("every seed", ("a > 0.5", "b > 0.5"))],
+)
+def test_the_failed_tests_are_the_subjects(subject, failed):
+    seeds = pd.DataFrame({"a": [0, 0, 1], "b": [0, 1, 1]}, dtype=float)
+    assert outcome(CLAIM, subject, seeds, best=seeds.iloc[-1]).failed == failed
+
+
+@pytest.mark.parametrize(
     ("paper", "authors", "verdict"),
     [
         ("replicated", "replicated", "replicated"),

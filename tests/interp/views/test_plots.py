@@ -64,9 +64,16 @@ def test_a_series_keeps_its_colour_and_place_where_others_are_missing():
     (dot,), (interval,) = figure.axes[1].lines, figure.axes[1].collections
     assert dot.get_ydata().tolist() == [0.08]
     assert round(dot.get_xdata()[0]) == ticks(figure.axes[1].xaxis)["y"]
+    assert dot.get_xdata()[0] == figure.axes[0].lines[1].get_xdata()[1]
     assert dot.get_color() == key(figure)[" _b"].get_color() != key(figure)["a"].get_color()
     np.testing.assert_allclose(interval.get_segments()[0][:, 1], [0.075, 0.1])
     assert figure.axes[0].get_ylabel() == "my_score"
+
+
+def test_series_that_never_meet_stand_on_their_ticks():
+    table = planted(metric=["m"], task=["x", "y"]).assign(of=["a", "b"])
+    (axis,) = interp.plot_summary(table, "task", "of").axes
+    assert [dot.get_xdata()[0] for dot in axis.lines] == list(ticks(axis.xaxis).values())
 
 
 def test_named_and_shared_axes_still_say_which_metric_is_which():
@@ -105,9 +112,10 @@ def test_group_similarity_is_bars_on_one_axis():
     assert list(ticks(second.xaxis)) == ["before layer 0", "after layer 0"]
     heights = {bars.get_label(): [bar.get_height() for bar in bars] for bars in second.containers}
     assert heights == {"any two items": [0.05, 0.07], "same shape": [0.06, 0.08]}
+    assert list(key(figure)) == ["same shape", "any two items"]
     ends = np.array([lines.get_segments() for lines in second.collections])[..., 1]
     np.testing.assert_allclose(
-        ends, [[(0.045, 0.07), (0.065, 0.09)], [(0.055, 0.08), (0.075, 0.1)]]
+        ends, [[(0.055, 0.08), (0.075, 0.1)], [(0.045, 0.07), (0.065, 0.09)]]
     )
 
 
