@@ -49,7 +49,7 @@ def circuits(runs: interp.Runs, seed: int, full: bool) -> dict:
         f"circuit of at most {max(sizes.values())} parts keeps at least "
         f"{percent(shares['teacher-forced'].min())} of the model's teacher-forced accuracy, and "
         f"{percent(shares['rollout'].min())} under rollout. Random circuits keep at most "
-        f"{percent(shares['random'].max())}."
+        f"{percent(shares['random'].max())}. Each is the lower share, of items or of labels."
     )
     return {
         "finding": finding,

@@ -17,4 +17,4 @@ def first_seeds(runs: interp.Runs, name: str) -> dict[str, interp.Transformer]:
 def first_seeds_of_the_papers_model(runs: interp.Runs) -> dict[str, interp.Transformer]:
     """The same for "six-task", without length scaling, and with the paper's recipes first."""
     models = first_seeds(runs, "six-task")
-    return {study.recipe: models[study.recipe] for study in studies(runs) if study.recipe in models}
+    return {study.title: models[study.recipe] for study in studies(runs) if study.recipe in models}

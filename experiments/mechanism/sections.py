@@ -80,7 +80,7 @@ def carry(runs: interp.Runs, seed: int) -> dict:
         f"Of any other key's, at least {percent(lead['others'].min())} do. "
         f"Of {len(models)} six-task models, "
         f"{by_model['divided'].sum()} divide the work in this way in every task, and "
-        f"{by_model['clean'].sum()} cleanly."
+        f"{by_model['clean'].sum()} by a stricter test."
     )
 
     ablations = "Ablations by key\nThe share of steps that stay right."

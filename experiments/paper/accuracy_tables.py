@@ -5,7 +5,7 @@ from importlib import resources
 import pandas as pd
 
 import interp
-from experiments.paper.sections import NOT_RUN, RECORDED
+from experiments.paper.sections import NOT_RUN, RECORDED, notices
 from experiments.paper.study import Study, studies
 from experiments.tables import MISSING, mean_and_deviation, pick
 from training.presets import PRESETS, TABLE_S2, TABLE_S3
@@ -34,6 +34,7 @@ def tables(runs: interp.Runs) -> dict:
     overall = by_task.pop("Table S3, all")
     return {
         "finding": _finding(overall),
+        **notices(recipes),
         "Table S2\nModels that learn one task.": _beside(
             pick(reported, name=list(TABLE_S2)), recipes
         ),
@@ -51,7 +52,7 @@ def _beside(reported: pd.DataFrame, recipes: list[Study]) -> pd.DataFrame:
         line[_THE_PAPER] = f"{mean:.2f} ± {deviation:.2f}"
         for study in recipes:
             final = pick(study.metrics, name=name, task=task, lengths="longer", mode="teacher")
-            line[f"Ours, {study.recipe} recipe"] = _cell(final[f"{measure}_accuracy"])
+            line[f"Ours, {study.title} recipe"] = _cell(final[f"{measure}_accuracy"])
         lines.append(line)
     table = pd.DataFrame(lines)
     return table.loc[:, (table != MISSING).any()]

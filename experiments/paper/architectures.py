@@ -86,6 +86,9 @@ def depth(study: Study) -> Iterator[Panel]:
         "both_lead": Shown("in both layers, against the second", points, "about 0"),
     },
     known_before=True,
+    remark="Differences are taken within a seed, so they leave out a seed that only one of two "
+    "models has. The figure has every seed. The rule limits only what heads in both layers gain, "
+    "and not what they lose.",
 )
 def heads_belong_in_layer_1(runs: SeedRuns) -> Numbers:
     """Item accuracy under rollout on lengths 26 to 50, by the heads in each layer.
@@ -167,7 +170,9 @@ def errors_are_mild(runs: SeedRuns) -> Numbers:
     shown={
         "teacher": Shown("EOS accuracy under teacher forcing", accuracy, "100%"),
         "rollout": Shown("under rollout", accuracy, "lower"),
-        "teacher_strict": Shown("If an item may win instead: teacher forcing", accuracy),
+        "teacher_strict": Shown(
+            "If the model may also write another item: teacher forcing", accuracy
+        ),
         "rollout_strict": Shown("rollout", accuracy),
     },
     correction=Correction(

@@ -16,7 +16,7 @@ import pandas as pd
 import interp
 from experiments.paper.study import PAPERS_RECIPES, MissingRun, SeedRuns, Study
 from experiments.tables import MISSING, Form
-from interp.lab.replication import Replication, Subject, outcome
+from interp.lab.replication import Outcome, Replication, Subject, outcome
 
 Numbers = Mapping[str, float]
 Statistic = Callable[[SeedRuns], Numbers]
@@ -141,6 +141,11 @@ def judge(claim: PaperClaim, evidence: Mapping[str, Evidence]) -> Replication:
     table = pd.concat(lines, names=["recipe"]).reset_index() if lines else None
     first_rule = claim.correction.first_rule if claim.correction else claim.claim.tests
     first = dataclasses.replace(claim.claim, tests=first_rule)
+    uncorrected = {
+        recipe: outcome(first, claim.subject, measured.seeds, measured.best)
+        for recipe, measured in evidence.items()
+        if recipe in PAPERS_RECIPES
+    }
     return Replication(
         claim.claim,
         claim.claim.judge(table).table,
@@ -149,7 +154,8 @@ def judge(claim: PaperClaim, evidence: Mapping[str, Evidence]) -> Replication:
         others={recipe: outcomes[recipe] for recipe in outcomes if recipe not in PAPERS_RECIPES},
         comparison=_comparison(claim, evidence),
         first=first.judge(table),
-        notes=_notes(claim, first, evidence),
+        notes=_notes(claim, uncorrected),
+        uncorrected=uncorrected,
     )
 
 
@@ -165,15 +171,13 @@ def _comparison(claim: PaperClaim, evidence: Mapping[str, Evidence]) -> pd.DataF
     return pd.DataFrame(columns)
 
 
-def _notes(claim: PaperClaim, first: interp.Claim, evidence: Mapping[str, Evidence]) -> list[str]:
+def _notes(claim: PaperClaim, uncorrected: Mapping[str, Outcome]) -> list[str]:
     notes = [claim.remark] if claim.remark else []
     if claim.known_before:
-        notes.append("A prototype's result was known when this rule was written.")
+        notes.append("When this rule was written, we had seen its result in an early trial model.")
     if claim.correction:
         note = f"This rule was corrected after its result was seen. {claim.correction.reason}"
-        for recipe, measured in evidence.items():
-            before = outcome(first, claim.subject, measured.seeds, measured.best)
-            if recipe in PAPERS_RECIPES:
-                note += f" By the first rule, {recipe} recipe: {before.verdict}, {before.count}."
+        for recipe, before in uncorrected.items():
+            note += f" By the first rule, {recipe} recipe: {before.verdict}, {before.count}."
         notes.append(note)
     return notes

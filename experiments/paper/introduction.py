@@ -10,7 +10,8 @@ def introduction(seed: int) -> dict:
 
     Li and McClelland (2023) trained two-layer transformers to rearrange short lists, and took them
     apart to see how they do it. We trained such models again from the paper's description. This
-    report tests the paper's claims on them, and then goes further.
+    report tests the paper's claims on them, and then goes further. Our figures and tables carry the
+    numbers of their counterparts in the paper.
 
     An item has a shape, a color and a texture, each with five values. A model reads the name of a
     task, a list of items and an end token (EOS), and must write the items out in the task's order.

@@ -12,7 +12,7 @@ import interp
 from experiments.paper.claims import Evidence, PaperClaim, gather, judge
 from experiments.paper.recorded import recorded
 from experiments.paper.study import PAPERS_RECIPES, MissingRun, Study, studies
-from interp.lab.replication import DEPENDS
+from interp.lab.replication import DEPENDS, Replication
 
 NOT_RUN = "The runs that this section needs are missing."
 RECORDED = "The numbers are read from the records of the training runs."
@@ -56,42 +56,56 @@ def write_section(
     claims: Sequence[PaperClaim], draw: Panels, recipes: Sequence[Study], source: str
 ) -> dict[str, Any]:
     evidence = {
-        study.recipe: [recorded(claim, study) or gather(claim, study) for claim in claims]
+        study.title: [recorded(claim, study) or gather(claim, study) for claim in claims]
         for study in recipes
     }
     verdicts = {}
     for index, claim in enumerate(claims):
         by_recipe = {recipe: evidence[recipe][index] for recipe in evidence}
         verdicts[f"claim {claim.claim.label}"] = judge(claim, by_recipe)
-    known = [study for study in recipes if _known(evidence[study.recipe])]
+    known = [study for study in recipes if _known(evidence[study.title])]
     if not known:
         return {"finding": NOT_RUN, **verdicts}
 
-    lead = max(known, key=lambda study: _known(evidence[study.recipe]))  # the first, if they tie
+    lead = max(known, key=lambda study: _known(evidence[study.title]))  # the first, if they tie
     panels = _panels(draw, lead)
-    findings = [measured.finding for measured in evidence[lead.recipe]]
-    if lead.recipe not in PAPERS_RECIPES:
-        findings.append(f"That is under the {lead.recipe} recipe, as the paper's lacks some runs.")
-    for index, result in enumerate(verdicts.values()):
-        if result.verdict == DEPENDS:
-            findings += [
-                f"The {recipe} recipe changes the verdict on claim {result.claim.label}: "
-                + evidence[recipe][index].finding
-                for recipe in result.deciding
-                if recipe != lead.recipe
-            ]
     results: dict[str, Any] = {
-        "finding": " ".join(findings),
+        "finding": _finding(lead.title, evidence, list(verdicts.values())),
+        **notices(known),
         **_pictures(panels[:1]),
         **verdicts,
         "More figures, and the data": _pictures(panels[1:]) | _data(panels),
     }
-    from_record = [study for study in known if evidence[study.recipe][0].is_recorded]
+    from_record = [study for study in known if evidence[study.title][0].is_recorded]
     for study in known:
         if study is not lead and study not in from_record:
-            results[f"Under the {study.recipe} recipe"] = _under_another_recipe(draw, study)
-    sources = [f"The finding and the figure are under the {lead.recipe} recipe.", source]
+            results[f"Under the {study.title} recipe"] = _under_another_recipe(draw, study)
+    sources = [f"The finding and the figure are under the {lead.title} recipe.", source]
     return results | {"source": " ".join(sources + [_EXCEPT_RECORDED] * bool(from_record))}
+
+
+def notices(recipes: Sequence[Study]) -> dict[str, str]:
+    """A paragraph on each recipe that was altered."""
+    return {
+        study.title: f"The {study.recipe} recipe was altered: {'; '.join(study.changes)}."
+        for study in recipes
+        if study.changes
+    }
+
+
+def _finding(lead: str, evidence: dict[str, list[Evidence]], verdicts: list[Replication]) -> str:
+    """Under the leading recipe, and under the paper's other one where their verdicts differ."""
+    findings = [measured.finding for measured in evidence[lead]]
+    if lead not in PAPERS_RECIPES:
+        findings.append(f"That is under the {lead} recipe, as the paper's lacks some runs.")
+    for index, result in enumerate(verdicts):
+        for recipe, outcome in result.deciding.items():
+            if result.verdict == DEPENDS and recipe != lead:
+                findings.append(
+                    f"Under the {recipe} recipe, claim {result.claim.label} is {outcome.verdict} "
+                    f"({outcome.count}): {evidence[recipe][index].finding}"
+                )
+    return " ".join(findings)
 
 
 def _known(evidence: Sequence[Evidence]) -> int:
@@ -99,7 +113,7 @@ def _known(evidence: Sequence[Evidence]) -> int:
 
 
 def _under_another_recipe(draw: Panels, study: Study) -> dict[str, Any]:
-    panels, suffix = _panels(draw, study, None if study.full else 1), f", {study.recipe} recipe"
+    panels, suffix = _panels(draw, study, None if study.full else 1), f", {study.title} recipe"
     return _pictures(panels, suffix) | _data(panels, suffix)
 
 

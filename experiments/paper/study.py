@@ -1,6 +1,7 @@
 """The runs of one recipe, as claims and figures read them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +11,10 @@ import pandas as pd
 
 import interp
 from experiments.tables import pick
+from training import Recipe, preset
 from training.measures import selection_score
+from training.presets import TABLE_S2, TABLE_S3
+from training.recipes import RECIPES, named_recipe
 
 # The paper's own training, as its text and as its authors' code describe it.
 PAPERS_RECIPES = ("paper", "authors")
@@ -33,6 +37,24 @@ class Study:
     seed: int = 0
     full: bool = False
     _measured: dict[tuple[Measure, str, int], Any] = field(default_factory=dict)
+
+    @cached_property
+    def changes(self) -> list[str]:
+        """How the runs of the paper's tables depart from the recipe whose name they carry."""
+        names_by_setting = defaultdict(set)
+        for (name, recipe, _), record in self.runs.records.items():
+            if recipe == self.recipe and recipe in RECIPES and name in TABLE_S2 | TABLE_S3:
+                for setting in _changed_settings(name, Recipe(**record["training"]["recipe"])):
+                    names_by_setting[setting].add(name)
+        return [
+            f"{setting} in {', '.join(sorted(names))}"
+            for setting, names in names_by_setting.items()
+        ]
+
+    @property
+    def title(self) -> str:
+        """An altered recipe is not the paper's training, so under this title it decides nothing."""
+        return f"altered {self.recipe}" if self.changes else self.recipe
 
     @cached_property
     def metrics(self) -> pd.DataFrame:
@@ -88,6 +110,15 @@ class Study:
         step = self.runs.records[name, self.recipe, seed]["step"]
         points = pick(self.curves, name=name, seed=seed, step=step)
         return selection_score(points.to_dict("records"))
+
+
+def _changed_settings(name: str, used: Recipe) -> list[str]:
+    named = named_recipe(used.name, preset(name).suite)
+    return [
+        f"{key} = {value}"
+        for key, value in used
+        if key != "precision" and value != getattr(named, key)
+    ]
 
 
 @dataclass(frozen=True)

@@ -174,8 +174,8 @@ def two_item_accuracy(model: interp.Transformer, seed: int) -> pd.Series:
     reported="The next item explains more of the variance than the current one (Fig S5).",
     of="the best model",
     rule=["next > current"],
-    finding="After the last layer, the item to be predicted explains {next} of the variance, and "
-    "the current item {current}.",
+    finding="After the last layer, the next item explains {next} of the variance, and "
+    "the current item {current}. In the task where that lead is least, it is {least_lead}.",
     shown={
         "next": Shown("Variance explained by the next item", percent, "more"),
         "current": Shown("by the current item", percent, "less"),
@@ -204,7 +204,7 @@ def next_item_dominates(runs: SeedRuns) -> Numbers:
     reported="Copy gets 99% and reverse 98%, and the other four tasks about 90% (Section 3.4).",
     of="the best model",
     rule=["group_and_sort <= copy_and_reverse - 0.03"],
-    finding="On these short sequences, item accuracy is {copy_and_reverse} in copy and reverse, "
+    finding="On sequences of two items, item accuracy is {copy_and_reverse} in copy and reverse, "
     "and {group_and_sort} in the other four tasks.",
     shown={
         "copy_and_reverse": Shown("Item accuracy, copy and reverse", tenths, "99% and 98%"),

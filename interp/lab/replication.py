@@ -20,24 +20,26 @@ Subject = Literal["the mean", "the best model", "every seed"]
 
 @dataclass(frozen=True)
 class Outcome:
-    """A verdict under one recipe, and how many of its seeds pass every test that they can take.
+    """A verdict under one recipe.
 
-    `failed` has the tests that the claim's subject fails.
+    `whole` says of each seed that has the runs for every test whether it passes, and `partial` of
+    each other seed whether it passes those that it can take. `failed` has the subject's failures.
     """
 
     verdict: str
-    passed: int = 0
-    seeds: int = 0
-    incomplete: int = 0
+    whole: tuple[bool, ...] = ()
+    partial: tuple[bool, ...] = ()
     failed: tuple[str, ...] = ()
 
     @property
     def count(self) -> str:
-        """Such as "3 of 4 seeds"."""
-        if not self.seeds:
-            return "no runs"
-        count = f"{self.passed} of {self.seeds} seed{'s' * (self.seeds > 1)}"
-        return f"{count} ({self.incomplete} on part of the rule)" if self.incomplete else count
+        """Such as "3 of 4 seeds", or "0 of 1 seed, and 1 of 1 seed on part of the rule"."""
+        counts = [
+            f"{sum(passes)} of {len(passes)} seed{'s' * (len(passes) > 1)}{extent}"
+            for passes, extent in ((self.whole, ""), (self.partial, " on part of the rule"))
+            if passes
+        ]
+        return ", and ".join(counts) or "no runs"
 
 
 def outcome(claim: Claim, subject: Subject, seeds: pd.DataFrame, best: pd.Series) -> Outcome:
@@ -65,16 +67,25 @@ def outcome(claim: Claim, subject: Subject, seeds: pd.DataFrame, best: pd.Series
         verdict = REPLICATED
     else:
         verdict = PARTLY if (passes & is_complete).any() else NOT_REPRODUCED
-    failed = tuple(taken.index[~taken])
-    return Outcome(verdict, int(passes.sum()), len(by_seed), int((~is_complete).sum()), failed)
+    whole, partial = tuple(passes[is_complete]), tuple(passes[~is_complete])
+    return Outcome(verdict, whole, partial, failed=tuple(taken.index[~taken]))
+
+
+def _agreed(outcomes: dict[str, Outcome]) -> str:
+    """What the recipes agree on, of those that have the runs."""
+    verdicts = {outcome.verdict for outcome in outcomes.values()} - {TOO_FEW}
+    if len(verdicts) > 1:
+        return DEPENDS
+    return verdicts.pop() if verdicts else TOO_FEW
 
 
 @dataclass(frozen=True, eq=False)
 class Replication(Verdict):
     """`deciding` has the outcomes under the source's own training, and `others` the rest.
 
-    `comparison` is the source's values beside ours, as text. `first` is the outcome of the rule as
-    it was first written, and `notes` say what was known or changed after that.
+    `comparison` is the source's values beside ours, as text. Of the rule as it was first written,
+    `uncorrected` has the deciding outcomes, and `first` the count over every seed of every recipe.
+    `notes` say what was known before it, or changed after.
     """
 
     subject: Subject
@@ -83,14 +94,17 @@ class Replication(Verdict):
     comparison: pd.DataFrame
     first: Verdict
     notes: list[str] = field(default_factory=list)
+    uncorrected: dict[str, Outcome] = field(default_factory=dict)
 
     @property
     def verdict(self) -> str:
         """What the deciding recipes agree on, of those that have the runs."""
-        verdicts = {outcome.verdict for outcome in self.deciding.values()} - {TOO_FEW}
-        if len(verdicts) > 1:
-            return DEPENDS
-        return verdicts.pop() if verdicts else TOO_FEW
+        return _agreed(self.deciding)
+
+    @property
+    def uncorrected_verdict(self) -> str:
+        """What the verdict would be, had the rule been left as it was first written."""
+        return _agreed(self.uncorrected or self.deciding)
 
     @property
     def basis(self) -> str:
@@ -111,7 +125,8 @@ class Replication(Verdict):
         return line | {
             "rule": " and ".join(self.claim.tests),
             "first_rule": " and ".join(self.first.claim.tests),
-            "first_rule_verdict": self.first.verdict,
-            "first_rule_basis": self.first.basis,
+            "first_rule_verdict": self.uncorrected_verdict,
+            "first_rule_pooled": self.first.verdict,
+            "first_rule_pooled_basis": self.first.basis,
             "notes": " ".join(self.notes),
         }

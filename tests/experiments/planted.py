@@ -5,6 +5,8 @@ from types import SimpleNamespace
 import pandas as pd
 
 from experiments.paper.study import MissingRun, Study
+from training import preset
+from training.recipes import named_recipe
 
 SCORES = ["item_accuracy", "label_accuracy", "items_95", "eos_accuracy", "eos_accuracy_paper"]
 KEYS = ["name", "recipe", "seed", "task", "lengths", "mode", "by", "at", "step"]
@@ -23,12 +25,14 @@ def planted_runs(metrics=(), scores=(), curves=(), models=()):
     }
     every = pd.DataFrame([*metrics, *scores, *curves, *map(line, models)])
     table = every[["name", "recipe", "seed"]].drop_duplicates().assign(has_weights=True)
-    record = {
-        "step": 0,
-        "weights_sha256": "planted",
-        "training": {"recipe": {"length_scaling": False}},
+    records = {
+        (name, recipe, seed): {
+            "step": 0,
+            "weights_sha256": "planted",
+            "training": {"recipe": named_recipe(recipe, preset(name).suite).model_dump()},
+        }
+        for name, recipe, seed in table[["name", "recipe", "seed"]].itertuples(index=False)
     }
-    records = dict.fromkeys(table.set_index(["name", "recipe", "seed"]).index, record)
     return SimpleNamespace(table=table, records=records, **tables)
 
 

@@ -16,7 +16,7 @@ from tests.experiments.planted import line, planted_runs
 
 
 def verdict_on(claim, runs):
-    return judge(claim, {study.recipe: gather(claim, study) for study in studies(runs)})
+    return judge(claim, {study.title: gather(claim, study) for study in studies(runs)})
 
 
 def encoding_runs(recipe, learned_by_seed):
@@ -33,7 +33,7 @@ def test_our_own_recipe_is_shown_and_decides_nothing():
     assert (result.verdict, result.basis) == ("replicated", "paper: replicated, 1 of 2 seeds")
     assert result.others["fast"].verdict == "partly replicated"
     assert result.comparison.iloc[-1, 1:].tolist() == ["73.15%", "84.25%", "99.00%"]
-    assert result.summary["first_rule_basis"] == "fast: 0 of 4 seeds; paper: 1 of 2 seeds"
+    assert result.summary["first_rule_pooled_basis"] == "fast: 0 of 4 seeds; paper: 1 of 2 seeds"
 
     alone = verdict_on(encodings.labels_generalise, planted_runs(encoding_runs("fast", [0.7])))
     assert alone.verdict == "too few runs"
@@ -48,32 +48,53 @@ def test_the_papers_two_recipes_are_given_apart_where_they_disagree():
     )
 
 
-def test_the_page_gives_both_recipes_findings_and_the_test_that_fails(tmp_path):
-    metrics = encoding_runs("paper", [0.99]) + encoding_runs("authors", [0.7])
-
+def page_on(claim, runs, folder):
     @interp.experiment
     def planted():
         """Planted"""
-        recipes = studies(planted_runs(metrics))
-        return write_section([encodings.labels_generalise], lambda _: iter(()), recipes, "")
+        return write_section([claim], lambda _: iter(()), studies(runs), "")
 
-    page = interp.write_report(planted, None, tmp_path).read_text()
-    first, second = page.split("The authors recipe changes the verdict on claim 1: ")
+    return " ".join(interp.write_report(planted, None, folder).read_text().split())
+
+
+def test_the_page_gives_both_recipes_findings_and_the_test_that_fails(tmp_path):
+    runs = planted_runs(encoding_runs("paper", [0.99]) + encoding_runs("authors", [0.7]))
+    page = page_on(encodings.labels_generalise, runs, tmp_path)
+    first, second = page.split("Under the authors recipe, claim 1 is replicated (1 of 1 seed): ")
     assert "99.00% with learned ones" in first
     assert "70.00% with learned ones" in second
     assert "paper recipe, the mean fails the tests <code>labels_item - learnable_item" in page
     assert "authors recipe, the mean fails" not in page
+    assert "By the first rules" not in page
 
 
-def test_a_corrected_rule_keeps_the_first_ones_outcome():
+def test_an_altered_recipe_is_shown_as_such_and_decides_nothing(tmp_path):
+    runs = planted_runs(encoding_runs("paper", [0.7]))
+    runs.records["sort", "paper", 0]["training"]["recipe"]["precision"] = "float32"
+    assert verdict_on(encodings.labels_generalise, runs).verdict == "replicated"
+
+    runs.records["sort-learnable", "paper", 0]["training"]["recipe"]["steps"] = 5
+    page = page_on(encodings.labels_generalise, runs, tmp_path)
+    assert pd.read_csv(tmp_path / "verdicts/all.csv")["verdict"].tolist() == ["too few runs"]
+    assert "The paper recipe was altered: steps = 5 in sort-learnable." in page
+    assert "altered paper recipe: replicated, 1 of 1 seed" in page
+    assert "steps = 5" in accuracy_tables.tables(runs)["altered paper"]
+
+
+def test_a_corrected_rule_keeps_the_first_ones_outcome(tmp_path):
     scores = [
         line("six-task", score, mode=mode, by="length", at=50)
         for mode, score in {"teacher": 1.0, "rollout": 0.8}.items()
     ]
     metrics = [line("six-task", 1.0, mode=m, lengths="training") for m in ("teacher", "rollout")]
-    result = verdict_on(architectures.eos_is_predicted, planted_runs(metrics, scores))
-    assert (result.verdict, result.summary["first_rule_verdict"]) == ("replicated", "does not hold")
+    runs = planted_runs(metrics, scores)
+    result = verdict_on(architectures.eos_is_predicted, runs)
+    assert result.verdict == "replicated"
+    assert result.summary["first_rule_verdict"] == "partly replicated"  # only rollout fails
+    assert result.summary["first_rule_pooled"] == "does not hold"
     assert "corrected after its result was seen" in result.summary["notes"]
+    page = page_on(architectures.eos_is_predicted, runs, tmp_path)
+    assert "the verdicts would be: claim 20, partly replicated." in page
 
 
 def test_the_best_model_is_picked_on_validation_and_for_each_name():
@@ -101,6 +122,7 @@ def test_a_recipe_that_changes_the_model_is_left_out():
     runs = interp.Runs()
     recipes = [study.recipe for study in studies(runs)]
     assert recipes[0] == "paper"
+    assert [study.title for study in studies(runs)] == recipes  # none is altered
     assert set(runs.table["recipe"]) - set(recipes) >= {"quick", "exact"}
 
 
