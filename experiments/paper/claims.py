@@ -144,7 +144,7 @@ def judge(claim: PaperClaim, evidence: Mapping[str, Evidence]) -> Replication:
     uncorrected = {
         recipe: outcome(first, claim.subject, measured.seeds, measured.best)
         for recipe, measured in evidence.items()
-        if recipe in PAPERS_RECIPES
+        if claim.correction and recipe in PAPERS_RECIPES
     }
     return Replication(
         claim.claim,

@@ -175,7 +175,7 @@ def two_item_accuracy(model: interp.Transformer, seed: int) -> pd.Series:
     of="the best model",
     rule=["next > current"],
     finding="After the last layer, the next item explains {next} of the variance, and "
-    "the current item {current}. In the task where that lead is least, it is {least_lead}.",
+    "the current item {current}. The next item's lead is {least_lead} in its worst task.",
     shown={
         "next": Shown("Variance explained by the next item", percent, "more"),
         "current": Shown("by the current item", percent, "less"),

@@ -84,8 +84,8 @@ class Replication(Verdict):
     """`deciding` has the outcomes under the source's own training, and `others` the rest.
 
     `comparison` is the source's values beside ours, as text. Of the rule as it was first written,
-    `uncorrected` has the deciding outcomes, and `first` the count over every seed of every recipe.
-    `notes` say what was known before it, or changed after.
+    `uncorrected` has the deciding outcomes if it was changed since, and `first` the count over
+    every seed of every recipe. `notes` say what was known before it, or changed after.
     """
 
     subject: Subject
