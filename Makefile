@@ -21,7 +21,6 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/python .ci/released_api.py
 
 # TransformerLens 3.9 goes in a folder of its own, ahead of the environment's 4.x.
 test-tl39: .venv/installed-dev

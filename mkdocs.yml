@@ -70,3 +70,4 @@ nav:
   - The project:
       - formats.md
       - code.md
+      - CHANGELOG.md

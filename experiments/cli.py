@@ -18,7 +18,7 @@ app = typer.Typer(
 )
 
 _MODEL_HELP = "A shipped model's name, or a run folder."
-_RECIPE_HELP = "quick, fast, paper, authors or exact. [default: the preset's]"
+_RECIPE_HELP = "quick, fast, paper, authors, exact or tune. [default: the preset's, or tune]"
 Model = Annotated[str, Option(help=_MODEL_HELP)]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Seed = Annotated[int, Option(help="The seed of every sample.")]
@@ -226,7 +226,7 @@ def run(
     file: Annotated[Path, Argument(help="A file with @interp.experiment functions.")],
     model: Model = "six-task",
     out: Annotated[
-        Path | None, Option(help="Replaces a report there. [default: reports/FILE-MODEL]")
+        Path | None, Option(help="Updates a report there. [default: reports/FILE-MODEL]")
     ] = None,
     runs: Runs = None,
     only: Only = None,
@@ -246,7 +246,7 @@ def run(
 def report(
     out: Annotated[
         Path | None,
-        Option(help="Replaces a report there. [default: reports/main, /MODEL or /other]"),
+        Option(help="Updates a report there. [default: reports/main, /MODEL or /other]"),
     ] = None,
     model: Annotated[str | None, Option(help="Report on this one model instead.")] = None,
     runs: Runs = None,

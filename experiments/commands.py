@@ -15,9 +15,10 @@ from interp.errors import InputError, check_choice, check_choices
 from interp.evaluation.decoding import MODES
 from interp.model.storage import find_run, read_record
 from interp.tasks import PAD
-from interp.tasks.text import parse_prompt, token_names
+from interp.tasks.text import token_names
 from training.config import stored_config
 from training.measures import HELD_OUT_SCORES, row_scores
+from training.start import check_unseen
 
 
 def evaluate(
@@ -34,7 +35,9 @@ def evaluate(
     """Means by `by`. By task, the task "all" comes first."""
     check_choice("grouping", by, ["task", "length", "step"])
     model = interp.load(name, device)
-    lengths = parse_range("--length", length) if length else _scored_lengths(name, split)
+    if split == "held_out":
+        check_unseen(model.suite, model.history)
+    lengths = parse_range("--length", length) if length else _scored_lengths(name, model, split)
     low, high = model.suite.length_range(lengths)
     batch = model.suite.sample(
         sequences, (low, high), seed=seed, task=tasks, even_lengths=True, split=split
@@ -56,10 +59,7 @@ def predict(name: str, sequence: str, tasks: Sequence[str] | None) -> pd.DataFra
     """A line per answer token under free decoding: the `model`'s, the `true` one, and `right`."""
     model = interp.load(name)
     suite = model.suite
-    if tasks and sequence.partition(":")[0].strip() in suite.task_names:
-        raise InputError("Name the task once: before a colon, or with --task.")
-    has_task = ":" in sequence and not tasks
-    batch = parse_prompt(suite, sequence) if has_task else suite.parse(sequence, task=tasks)
+    batch = suite.parse(sequence, task=tasks)
     prompt_size = suite.prompt_size(batch.lengths[0])
 
     def answer(row: Tensor) -> list[str]:
@@ -93,9 +93,9 @@ def presets() -> pd.DataFrame:
     )
 
 
-def _scored_lengths(name: str, split: str) -> tuple[int, int]:
+def _scored_lengths(name: str, model: interp.Transformer, split: str) -> tuple[int, int]:
     record = read_record(find_run(name))
     if "training" not in record:
         raise InputError(f"{name} does not say what lengths it was trained on. Pass --length.")
-    splits = stored_config(record).splits
+    splits = stored_config(record).splits_after(model.history)
     return splits["training"] if split == "held_out" else splits.get("longer", splits["training"])

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from interp.errors import InputError
-from interp.limits import check_size
+from interp.limits import RUNS, check_size
 from training.snapshots import Spacing, check_spacing
 
-_MOST_SEEDS = 100_000
 _GRID_TOKEN = re.compile(r"""\s*(?:([][,])|"([^"]*)"|'([^']*)'|([^][,]*[^][,\s]))""")
 
 
@@ -16,7 +15,7 @@ def parse_seeds(text: str) -> list[int]:
     seeds: list[int] = []
     for part in text.split(","):
         low, high = parse_range("--seeds", part)
-        check_size("The seeds", high - low + 1, _MOST_SEEDS, "Sweep them in parts.")
+        check_size("The seeds", len(seeds) + high - low + 1, RUNS, "Sweep them in parts.")
         seeds += range(low, high + 1)
     return seeds
 

@@ -92,7 +92,7 @@ def _checked_runs(folder: Path) -> interp.Runs:
                 )
             stored = stored_config(record)
             named = preset(key[0])
-            same_model = stored.built == named.replace(recipe=stored.recipe).built
+            same_model = stored.built == named.retyped(recipe=stored.recipe).built
             if not same_model or _lengths(stored) != _lengths(named):
                 raise InputError(
                     f"{runs.folders[key]} is named {key[0]!r}, but its model or lengths "

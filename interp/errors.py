@@ -37,6 +37,8 @@ def check_choices(kind: str, values: str | Iterable[str], choices: Iterable[str]
     """One name or several, as a list without repeats. An empty selection is a mistake."""
     known = list(choices)
     names = list(dict.fromkeys(values)) if is_collection(values) else [values]
+    if isinstance(values, set | frozenset):  # whose own order differs from process to process
+        names.sort(key=lambda name: known.index(name) if name in known else -1)
     if not names:
         raise InputError(f"No {kind} was selected. Name at least one.")
     for name in names:
@@ -47,6 +49,11 @@ def check_choices(kind: str, values: str | Iterable[str], choices: Iterable[str]
 def check_type(value: object, kind: type, wanted: str) -> None:
     if not isinstance(value, kind):
         raise InputError(f"Pass {wanted}, not a {type(value).__name__}.")
+
+
+def check_ordered(what: str, values: object) -> None:
+    if isinstance(values, set | frozenset):
+        raise InputError(f"{what}: a set has no order, and here order matters. Pass a list.")
 
 
 def is_collection(value: object) -> bool:

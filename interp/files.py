@@ -1,9 +1,12 @@
-"""Files and folders. An interrupted write leaves either the old file or the whole new one."""
+"""The one way to write files. An interrupted write leaves the old file or the whole new one."""
 
 import contextlib
+import errno
 import os
 import re
-from collections.abc import Iterator
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import filelock
@@ -12,9 +15,12 @@ import pandas as pd
 from interp.errors import InputError
 
 PathLike = str | os.PathLike[str]
-PARTIAL_SUFFIX = ".partial"
 LOCK = ".lock"
-_FORMULA = re.compile(r"[=+\-@\t\r]")
+_PARTIAL = ".partial"
+# File browsers leave these in any folder that they show.
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".directory")
+# Apostrophes count too, so that `from_csv` can tell the one that was added.
+_FORMULA = re.compile(r"'*([=+\-@]|[\t\r]\s*\S)")
 
 
 def as_path(path: PathLike) -> Path:
@@ -29,26 +35,50 @@ def read_bytes(path: Path) -> bytes:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def write_atomically(path: PathLike, content: bytes | str) -> Path:
+def write_file(path: PathLike, content: bytes | str) -> Path:
     path = as_path(path)
-    partial = path.with_name(path.name + PARTIAL_SUFFIX)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            partial.unlink()
-        raise cannot_write(path, error) from error
+    write_files({path: content})
     return path
+
+
+def write_files(contents: Mapping[Path, bytes | str]) -> None:
+    """Write them all beside their places, and only then rename them, in order.
+
+    As with `open`, a link is followed and a file keeps its mode.
+    """
+    drafts: dict[Path, Path] = {}
+    try:
+        for path, content in contents.items():
+            target = Path(os.path.realpath(path))
+            draft = target.with_name(f".{secrets.token_hex(8)}{_PARTIAL}")
+            drafts[draft] = target
+            _write_draft(draft, target, content.encode() if isinstance(content, str) else content)
+        for draft, path in drafts.items():
+            draft.replace(path)
+    except OSError as error:
+        raise cannot_write(path, error) from error
+    finally:
+        for draft in drafts:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+def _write_draft(draft: Path, target: Path, content: bytes) -> None:
+    # A rename would go through where `open` would not, or put a file in a device's place.
+    if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
+        raise OSError(errno.EACCES, "It is read-only, or not a file")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with draft.open("xb") as file:
+        if target.exists():
+            shutil.copymode(target, draft)
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def make_folder(folder: Path) -> None:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        Path(os.path.realpath(folder)).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise cannot_write(folder, error) from error
 
@@ -73,8 +103,8 @@ def claim(folder: Path) -> Iterator[None]:
 
 
 def is_leftover(path: Path) -> bool:
-    """What a lock or an interrupted write leaves."""
-    return path.name == LOCK or path.suffix == PARTIAL_SUFFIX
+    """What a lock, an interrupted write or a file browser leaves."""
+    return path.name in (LOCK, *_LITTER) or path.name.startswith("._") or path.suffix == _PARTIAL
 
 
 def holds_files(folder: Path) -> bool:
@@ -91,7 +121,7 @@ def cannot_write(path: Path, error: OSError) -> InputError:
 
 
 def write_csv(path: PathLike, table: pd.DataFrame) -> Path:
-    return write_atomically(path, csv_bytes(table))
+    return write_file(path, csv_bytes(table))
 
 
 def csv_bytes(table: pd.DataFrame) -> bytes:
@@ -99,8 +129,8 @@ def csv_bytes(table: pd.DataFrame) -> bytes:
     table = with_index_as_columns(table)
     for name in table.select_dtypes(exclude=["number", "bool"]):
         table[name] = table[name].astype(object).map(_as_text)
-    text = table.rename(columns=_as_text).to_csv(index=False, float_format="%.6g")
-    return text.encode()
+    # Text is quoted if it holds a character of the line end, so RFC 4180's covers both.
+    return table.rename(columns=_as_text).to_csv(index=False, lineterminator="\r\n").encode()
 
 
 def with_index_as_columns(table: pd.DataFrame | pd.Series) -> pd.DataFrame:
@@ -113,7 +143,7 @@ def with_index_as_columns(table: pd.DataFrame | pd.Series) -> pd.DataFrame:
 
 def from_csv(text: str) -> str:
     """A name as it was before `write_csv`."""
-    return text[1:] if text.startswith("'") and _FORMULA.match(text, 1) else text
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 
 def _as_text(value: object) -> object:

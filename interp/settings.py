@@ -1,19 +1,11 @@
 """The base of everything that is stored as JSON or read from a configuration file."""
 
 import re
-from typing import Annotated, Any, ClassVar, Never, Self
+from typing import Annotated, Any, Never, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    SerializerFunctionWrapHandler,
-    ValidationError,
-    model_serializer,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from interp.errors import InputError, unknown
+from interp.errors import InputError, check_ordered, unknown
 
 # Such as 8.000, which is eight in English and eight thousand in German.
 AMBIGUOUS_NUMBER = re.compile(r"\s*\+?[1-9][0-9]{0,2}\.[0-9]{3}\s*")
@@ -44,9 +36,6 @@ class Settings(BaseModel):
     """Frozen, checked fields. A mistake raises `InputError`, in one line."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
-    # Runs are matched by their records and checksums, which a new field must not change. So these
-    # fields are left out of a dump while they have their defaults.
-    _STORED_ONLY_IF_USED: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, /, *unnamed: Never, **fields: Any) -> None:
         known = type(self).model_fields
@@ -55,6 +44,8 @@ class Settings(BaseModel):
             raise InputError(f"Name the arguments, as in {type(self).__name__}({named}).")
         for key in fields.keys() - known.keys():
             raise unknown("configuration key", key, known)
+        for key, value in fields.items():
+            check_ordered(key, value)
         try:
             super().__init__(**fields)
         except ValidationError as error:
@@ -72,16 +63,12 @@ class Settings(BaseModel):
         Raises:
             InputError: For an unknown field, or a value that does not fit.
         """
-        fields = {name: getattr(self, name) for name in type(self).model_fields}
-        return type(self)(**fields | changes)
+        return type(self)(**self.given | changes)
 
-    @model_serializer(mode="wrap")
-    def _without_unused_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        fields = serialize(self)
-        for key in self._STORED_ONLY_IF_USED:
-            if getattr(self, key) == type(self).model_fields[key].default:
-                fields.pop(key, None)
-        return fields
+    @property
+    def given(self) -> dict[str, Any]:
+        """For the library: the fields that were not left to their defaults."""
+        return {name: value for name, value in self if name in self.model_fields_set}
 
 
 def _first_problem(error: ValidationError) -> str:

@@ -12,21 +12,29 @@ from rich.console import Console
 import interp
 from interp.errors import InputError
 from interp.files import PathLike, as_path, claim
+from interp.interventions.twin import twins
 from interp.model.storage import (
     RECORD,
     Record,
     check_device,
     check_storable,
+    history,
     hooks_so_far,
     read_record,
 )
-from training.conditions import check_same_interventions, current_conditions, resumed_conditions
+from interp.tasks.exposure import Exposure
+from training.conditions import (
+    check_same_interventions,
+    check_same_start,
+    current_conditions,
+    resumed_conditions,
+)
 from training.config import Config, ConfigFile, Source, is_file_name, preset, stored_config
 from training.folder import awaits_scoring, existing_run, holds_weights, is_finished
 from training.loop import Run
-from training.recipes import RECIPES, Recipe, named_recipe
+from training.recipes import RECIPES, Recipe
 from training.snapshots import Spacing
-from training.start import StartSource, carry_over, warn_of_surprises
+from training.start import StartSource, carry_over
 
 
 def train(
@@ -51,12 +59,12 @@ def train(
     Args:
         config: A preset's name, a `Config` or a TOML file. By default "six-task", or else the
             resumed run's own. With `start_from` it is that model's suite and architecture, under
-            the default recipe.
+            the recipe "tune".
         recipe: In place of the configuration's.
         seed: In place of the configuration's.
         steps: In place of the recipe's.
         start_from: A shipped model's name, a run folder or a model, whose weights the run begins
-            with. It is left unchanged. Tasks are matched by name, and the weights of new ones are
+            with. It is left unchanged. Tasks are matched by name, and new ones' embeddings are
             drawn from the seed. Weights that are frozen in it stay so.
         out: The run folder. Without one, nothing is written or scored.
         resume: Continue the run in `out`, with the threads and frozen weights that it began with.
@@ -88,6 +96,8 @@ def train(
         model = _new_model(config, is_under_way)
     else:
         _check_given_model(config, model)
+        for twin in twins(model):
+            twin.hold()
     _check_can_learn(model)
     if folder:
         check_storable(model)
@@ -103,15 +113,25 @@ def train(
             stack.enter_context(claim(folder))
             record = existing_run(folder, config, resume)
         if folder and record and is_finished(record):
-            if model_was_given:
-                check_same_interventions(record["conditions"], conditions)
-            return interp.load(folder, device or "cpu")
+            if not model_was_given:
+                return interp.load(folder, device or "cpu")
+            check_same_interventions(record["conditions"], conditions)
+            trained = interp.load(folder, device or "cpu", bare_weights=True)
+            if not conditions["hooked"]:
+                return trained
+            if conditions["initial_weights_sha256"] != record["weights_sha256"]:
+                check_same_start(folder, record, conditions)
+            model.load_state_dict(trained.state_dict())  # only this one has the hooks
+            model.made_under = trained.made_under
+            return model.eval()
         stored = config.model_dump(mode="json", exclude={"suite", "architecture"})
         if folder and record:
             conditions = resumed_conditions(folder, record, conditions, model, device is not None)
-            names = [key for key in ("name", "start_from") if key in stored]
-            stored |= {key: record["training"][key] for key in names}
-            command = record["command"]
+            stored |= {key: record["training"][key] for key in ("name", "start_from")}
+            command, model.history = record["command"], history(record)
+        else:
+            config.check_tests_are_unseen(model.history)
+            model.history += (Exposure.of(model.suite, stored),)
         details: Record = {"training": stored, "conditions": conditions, "command": command}
 
         stack.enter_context(_threads(conditions["threads"]))
@@ -147,11 +167,11 @@ def resolve_config(
     if recipe not in (None, config.recipe.name):
         if isinstance(recipe, str) and not is_preset:
             _check_nothing_is_lost(config, recipe)
-        config = config.replace(recipe=recipe)
+        config = config.retyped(recipe=recipe)
     if seed is not None:
         config = config.replace(seed=seed)
     if steps is not None:
-        config = config.replace(recipe=config.recipe.replace(steps=steps))
+        config = config.replace(recipe={"steps": steps})
     return config
 
 
@@ -178,7 +198,7 @@ def _base_config(
 
 def _check_nothing_is_lost(config: Config, replacement: str) -> None:
     recipe = config.recipe
-    base = dict(named_recipe(recipe.name, config.suite)) if recipe.name in RECIPES else {}
+    base = dict(config.replace(recipe=recipe.name).recipe) if recipe.name in RECIPES else {}
     if changed := [key for key, value in recipe if (key, value) not in base.items()]:
         raise InputError(
             f"Recipe {replacement!r} would discard this configuration's own {', '.join(changed)}. "
@@ -194,8 +214,6 @@ def _new_model(config: Config, is_under_way: bool) -> interp.Transformer:
         start = config.replace(start_from=start.reread()).start_from  # which checks that it fits
     if start and start.model:
         carry_over(start.model, model)
-        if not is_under_way:
-            warn_of_surprises(start.model, model)
     return model
 
 
@@ -209,8 +227,8 @@ def _check_given_model(config: Config, given: interp.Transformer) -> None:
         )
     if (given.suite, given.architecture) != config.built:
         raise InputError(
-            "The model's suite or architecture differs from the configuration's, to which a recipe "
-            "may add length_scaling. Build it with interp.Transformer(*config.built, config.seed)."
+            "The model's suite or architecture differs from the configuration's. Build it with "
+            "interp.Transformer(*config.built, config.seed)."
         )
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from interp.errors import InputError
-from interp.files import claim, is_leftover, read_bytes, write_atomically
+from interp.files import claim, is_leftover, read_bytes, write_file
 from interp.model.storage import RECORD, record_text
 from training.api import train
 from training.config import Config
@@ -115,6 +115,6 @@ def _unpack(files: Files, folder: Path) -> None:
         record = json.loads(files[RECORD])
         for key in ("step", "seconds", "tables_sha256", "metrics"):
             record.pop(key, None)
-        write_atomically(folder / RECORD, record_text(record | {"weights_sha256": None}))
+        write_file(folder / RECORD, record_text(record | {"weights_sha256": None}))
     for name in sorted(files, key=lambda name: name == RECORD):
-        write_atomically(folder / name, files[name])
+        write_file(folder / name, files[name])

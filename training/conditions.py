@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from interp import Transformer
+from interp.digests import checksum
 from interp.errors import InputError
 from interp.limits import THREADS, check_size, check_whole
 from interp.model.fingerprints import (
-    checksum,
     has_other_kernels,
     processor,
     sketch,
@@ -40,13 +40,15 @@ def current_conditions(
     check_whole("threads", 1 if threads is None else threads)
     check_size("The threads", threads or 1, THREADS, "Use no more than there are cores.")
     modules = [("every module", None), *model.named_modules()]
+    initial_weights = checksum(weight_bytes(model))
     return {
+        "run_id": checksum((config.model_dump_json() + initial_weights).encode()),
         "device": str(check_device(device)),
         "precision": choose_precision(config.recipe.precision, check_device(device)),
         "dtype": str(model.cfg.dtype),
         "threads": threads or torch.get_num_threads(),
         "processor": processor(),
-        "initial_weights_sha256": checksum(weight_bytes(model)),
+        "initial_weights_sha256": initial_weights,
         "initial_weights_sketch": sketch(model),
         "own_weights": model_was_given and not _has_seeded_weights(model, config),
         "frozen": [name for name, weight in model.named_parameters() if not weight.requires_grad],
@@ -63,7 +65,7 @@ def resumed_conditions(
     """The conditions that a run began with. Only its snapshots and its hardware may change."""
     before = record["conditions"]
     check_same_interventions(before, now)
-    _check_same_start(folder, record, now)
+    check_same_start(folder, record, now)
     conditions = now | before  # format 1 lacks some keys
     if "frozen" not in before:
         conditions["frozen"] = frozen_in_checkpoint(folder, model, unknown=now["frozen"])
@@ -105,7 +107,7 @@ def _interventions(conditions: Conditions) -> str:
     return f"{words} at {', '.join(sites)}" if sites else words
 
 
-def _check_same_start(folder: Path, record: Record, now: Conditions) -> None:
+def check_same_start(folder: Path, record: Record, now: Conditions) -> None:
     before = record["conditions"]
     if before.get("dtype", now["dtype"]) != now["dtype"]:
         raise InputError(
@@ -114,7 +116,7 @@ def _check_same_start(folder: Path, record: Record, now: Conditions) -> None:
         )
     if before["initial_weights_sha256"] == now["initial_weights_sha256"]:
         return
-    if "start_from" in record["training"] and holds_weights(folder):
+    if record["training"]["start_from"] and holds_weights(folder):
         return  # the configurations agree on the start, whose weights are no longer needed
     if "initial_weights_sketch" in before:
         if sketches_agree(before["initial_weights_sketch"], now["initial_weights_sketch"]):

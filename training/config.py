@@ -1,22 +1,23 @@
 """Everything that decides a run's weights: from a preset, a TOML file or a run folder."""
 
 import json
+import os
 import re
 import tomllib
-import warnings
 from pathlib import Path
-from typing import Any, ClassVar, Never, Self, TypeGuard
+from typing import Any, Never, Self, TypeGuard
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from interp import Architecture, Suite, limits
 from interp.errors import InputError, check_choice
 from interp.files import PathLike, as_path, read_bytes
 from interp.model.storage import RECORD, Record
 from interp.settings import AMBIGUOUS_NUMBER, Count, Settings, Whole
+from interp.tasks.exposure import History
 from training.presets import PRESETS
-from training.recipes import Recipe, named_recipe
-from training.start import Start, StartSource, check_fits, with_inherited
+from training.recipes import MADE_FOR_LENGTH_SCALING, Recipe, named_recipe
+from training.start import Start, StartSource, check_fits, check_unseen, with_inherited
 
 
 class Config(Settings):
@@ -25,8 +26,10 @@ class Config(Settings):
     Attributes:
         name: Names the run. `interp.Runs` takes runs of one name and recipe for seeds of one thing.
         suite: A `Suite`, or a dict of its fields.
-        architecture: An `Architecture`, or a dict of its fields.
-        recipe: A name, a `Recipe`, or a dict of changes to the recipe that its "name" gives.
+        architecture: An `Architecture`, or a dict of its fields. Where it is silent on
+            `length_scaling`, a new model gets that under the recipes "quick" and "exact".
+        recipe: A name, a `Recipe`, or a dict of changes to the recipe that its "name" gives. That
+            is "fast" by default, or "tune" with a `start_from`.
         seed: Draws the weights and the batches.
         longer_lengths: The lengths that test generalisation.
         test_rows: The rows of the teacher-forced test sample, for each split.
@@ -45,6 +48,7 @@ class Config(Settings):
     name: str = "custom"
     suite: Suite = Suite()
     architecture: Architecture = Architecture()
+    start_from: Start | None = None
     recipe: Recipe = Field(default="fast", validate_default=True)
     seed: Whole = 0
     # By default, from just above the training lengths to twice the longest of them.
@@ -52,38 +56,56 @@ class Config(Settings):
     # For each of the training and the longer lengths. Rollout and free decoding cost more.
     test_rows: Count = Field(default=6_000, le=1_000_000)
     decoded_rows: Count = Field(default=1_200, le=1_000_000)
-    start_from: Start | None = None
 
-    _STORED_ONLY_IF_USED: ClassVar[tuple[str, ...]] = ("start_from",)
+    # The fields as they were typed, so that a later start or recipe can fill in the rest anew.
+    _typed: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     def __init__(self, /, *unnamed: Never, **fields: Any) -> None:
+        fields = _with_scaling_in_architecture(fields)
         _check_places(fields)
-        if not isinstance(fields.get("start_from"), Start | dict | None):
-            start = Start.of(fields["start_from"])
-            assert start.model is not None
-            fields = with_inherited(fields, start.model) | {"start_from": start}
-        super().__init__(*unnamed, **fields)
+        start = fields.get("start_from")
+        if not isinstance(start, Start | dict | None):
+            fields["start_from"] = Start.of(start)
+        super().__init__(*unnamed, **_with_defaults(fields))
+        self._typed = fields
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and dict(self) == dict(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
 
     def replace(self, /, **changes: Any) -> Self:
-        """Make a checked copy with some fields changed.
+        """Make a checked copy in which nothing else has changed.
 
         Args:
-            **changes: The new values, by field. A recipe may be a name or a dict of changes.
+            **changes: The new values, by field. A dict changes only those keys of the suite, the
+                architecture or the recipe. A new `start_from` fills in what was never given.
 
         Returns:
             The copy.
         """
-        # A part that was never given stays so, for a later start_from to fill in.
-        unset = {"suite", "architecture"} - self.model_fields_set
-        return type(self)(**{key: value for key, value in self if key not in unset} | changes)
+        if "start_from" in changes:
+            return self.retyped(**changes)
+        changes = _with_scaling_in_architecture(changes)
+        copy = type(self)(**_merged(dict(self), changes))
+        copy._typed = _merged(self._typed, changes)
+        return copy
+
+    def retyped(self, /, **changes: Any) -> Self:
+        """For the library: as if these changes had been made when it was first typed."""
+        return type(self)(**_merged(self._typed, changes))
 
     @field_validator("recipe", mode="before")
     @classmethod
     def _look_up_recipe(cls, recipe: Any, info: ValidationInfo) -> Any:
-        changes = {"name": recipe} if isinstance(recipe, str) else recipe
-        if not isinstance(changes, dict) or "suite" not in info.data:
+        if not isinstance(recipe, dict) or "suite" not in info.data:
             return recipe
-        return named_recipe(changes.get("name", "fast"), info.data["suite"]).replace(**changes)
+        if recipe.keys() == Recipe.model_fields.keys():  # a dump, whose name may be any
+            return Recipe(**recipe)
+        start = info.data.get("start_from")
+        history = start.model.history if start and start.model else ()
+        return named_recipe(recipe["name"], info.data["suite"], history).replace(**recipe)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -92,13 +114,8 @@ class Config(Settings):
                 self.suite.length_range(lengths)
             except InputError as error:
                 place = {"training": "recipe.lengths", "longer": "longer_lengths"}[key]
-                remedy = " A start_from does not pass on its recipe." if self.start_from else ""
-                raise InputError(f"{place}: {error}{remedy}") from None
+                raise InputError(f"{place}: {error}") from None
         self._check_sizes()
-        if self.longer_lengths and self.longer_lengths[0] <= self.recipe.lengths[1]:
-            raise InputError(
-                f"longer_lengths must start above the training lengths, {self.recipe.lengths}."
-            )
         self.architecture.fit(self.suite)
         if self.suite.labels == "none" and self.architecture.has_labels:
             raise InputError("A suite without labels needs the encoding 'none', 'rope' or 'alibi'.")
@@ -109,9 +126,21 @@ class Config(Settings):
                 "The authors' objective draws its own embeddings, so it cannot start from a "
                 "trained model. Drop start_from, or use the recipe 'paper'."
             )
-        if self.start_from and self.start_from.model:
-            check_fits(self.start_from.model, *self.built)
+        start = self.start_from.model if self.start_from else None
+        if start:
+            check_fits(start, *self.built)
+        self.check_tests_are_unseen(start.history if start else ())
         return self
+
+    def check_tests_are_unseen(self, history: History) -> None:
+        """For the library: refuse "longer" or "held out" tests that training has been shown."""
+        check_unseen(self.suite, history)
+        longest = self._longest_seen(history)
+        if self.longer_lengths and self.longer_lengths[0] <= longest:
+            raise InputError(
+                f"longer_lengths must start above the training lengths, which reach {longest} in "
+                "this run or one that it starts from."
+            )
 
     def _check_sizes(self) -> None:
         """Refuse now what would run out of memory after the run has begun."""
@@ -135,9 +164,8 @@ class Config(Settings):
 
     @property
     def built(self) -> tuple[Suite, Architecture]:
-        """The model's own: the encoding decides its labels, and the recipe may add scaling."""
-        scaling = self.architecture.length_scaling or self.recipe.length_scaling
-        return self.architecture.fit(self.suite), self.architecture.replace(length_scaling=scaling)
+        """The model's own suite, whose labels the encoding decides, and its architecture."""
+        return self.architecture.fit(self.suite), self.architecture
 
     @property
     def run_name(self) -> str:
@@ -153,10 +181,20 @@ class Config(Settings):
     @property
     def splits(self) -> dict[str, tuple[int, int]]:
         """The "training" lengths, and the "longer" ones if the suite has room for any."""
-        longest = self.recipe.lengths[1]
-        longer = self.longer_lengths or (longest + 1, min(2 * longest, self.suite.max_length))
-        has_longer = self.longer_lengths or longer[0] <= longer[1]
-        return {"training": self.recipe.lengths} | ({"longer": longer} if has_longer else {})
+        return self.splits_after(())
+
+    def splits_after(self, history: History) -> dict[str, tuple[int, int]]:
+        """For the library: `splits`, where "longer" is longer than in these runs too."""
+        longest, splits = self._longest_seen(history), {"training": self.recipe.lengths}
+        tested_to = [run.longer_lengths[1] for run in history if run.longer_lengths]
+        furthest = min(max([2 * longest, *tested_to]), self.suite.max_length)
+        low, high = self.longer_lengths or (longest + 1, furthest)
+        if high > longest:
+            splits["longer"] = (max(low, longest + 1), high)
+        return splits
+
+    def _longest_seen(self, history: History) -> int:
+        return max([self.recipe.lengths[1], *(run.longest for run in history)])
 
 
 # What holds the keys of each table of a file. The top has no name.
@@ -171,7 +209,51 @@ Source = str | Path | Config
 
 
 def is_file_name(source: object) -> TypeGuard[str | Path]:
-    return isinstance(source, Path) or (isinstance(source, str) and source.endswith(".toml"))
+    if not isinstance(source, str):
+        return isinstance(source, os.PathLike)
+    return source.lower().endswith(".toml") or (source not in PRESETS and as_path(source).is_file())
+
+
+def _with_defaults(fields: dict[str, Any]) -> dict[str, Any]:
+    """With what the start, or else the recipe, says where the fields are silent."""
+    start, recipe = fields.get("start_from"), fields.get("recipe", {})
+    recipe = {"name": recipe} if isinstance(recipe, str) else recipe
+    if isinstance(recipe, dict):
+        recipe = {"name": "tune" if start else "fast"} | recipe
+    fields = fields | {"recipe": recipe}
+    if isinstance(start, Start) and start.model:
+        return with_inherited(fields, start.model)
+    name = recipe["name"] if isinstance(recipe, dict) else getattr(recipe, "name", None)
+    architecture = fields.get("architecture", {})
+    architecture = architecture.given if isinstance(architecture, Architecture) else architecture
+    if name in MADE_FOR_LENGTH_SCALING and not start and isinstance(architecture, dict):
+        fields["architecture"] = {"length_scaling": True} | architecture
+    return fields
+
+
+def _merged(fields: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A dict changes a table's keys. One that names another recipe starts from that recipe."""
+    merged = fields | changes
+    for key in changes.keys() & fields.keys() & TABLES.keys():
+        old, new = fields[key], changes[key]
+        old = {"name": old} if isinstance(old, str) else old
+        if not isinstance(new, dict) or ("name" in new and new["name"] != dict(old).get("name")):
+            continue
+        merged[key] = old.replace(**new) if isinstance(old, Settings) else old | new
+    return merged
+
+
+def _with_scaling_in_architecture(fields: dict[str, Any]) -> dict[str, Any]:
+    """Configuration files of release 0.1 may have length_scaling under their recipe."""
+    recipe, architecture = fields.get("recipe"), fields.get("architecture", {})
+    if not isinstance(recipe, dict) or "length_scaling" not in recipe:
+        return dict(fields)
+    recipe = dict(recipe)
+    scaling = {"length_scaling": recipe.pop("length_scaling")}
+    architecture = scaling | getattr(architecture, "given", architecture)
+    if scaling["length_scaling"] and not architecture["length_scaling"]:
+        raise InputError("length_scaling is on in the recipe, and off in the architecture.")
+    return fields | {"recipe": recipe, "architecture": architecture}
 
 
 def _slug(text: str) -> str:
@@ -201,13 +283,22 @@ def preset(name: str) -> Config:
     Raises:
         InputError: If there is no such preset.
     """
-    return Config(name=name, **_whole_preset(name))
+    return Config(name=name, **_preset_fields(name, {}))
 
 
-def _whole_preset(name: str) -> dict[str, Any]:
-    """With its suite and architecture given even where they are the defaults."""
+def _preset_fields(name: str, changes: dict[str, Any]) -> dict[str, Any]:
+    """A preset settles the whole model, so its suite and architecture are objects."""
     check_choice("preset", name, PRESETS)
-    return {"suite": {}, "architecture": {}} | PRESETS[name]
+    changes = _with_scaling_in_architecture(changes)
+    _check_places(changes)
+    fields: dict[str, Any] = {"suite": {}, "architecture": {}} | PRESETS[name]
+    for key, value in changes.items():
+        is_table = isinstance(value, dict) and key in fields
+        fields[key] = fields[key] | value if is_table else value
+    for key in ("suite", "architecture"):
+        if isinstance(fields[key], dict):
+            fields[key] = TABLES[key](**fields[key])
+    return fields
 
 
 def read_config(path: PathLike) -> Config:
@@ -257,28 +348,11 @@ class ConfigFile:
         if start_from is not None:
             fields["start_from"] = start_from
         try:
-            config = _changed_preset(fields) if "preset" in fields else Config(**fields)
+            if "preset" in fields:
+                fields = _preset_fields(fields.pop("preset"), fields)
+            return Config(**fields)
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from None
-        is_switched_off = fields.get("architecture", {}).get("length_scaling") is False
-        if is_switched_off and config.recipe.length_scaling:
-            warnings.warn(
-                f"{self.path}: the recipe {config.recipe.name!r} turns length_scaling on. To train "
-                "without it, set length_scaling = false under [recipe].",
-                stacklevel=2,
-            )
-        return config
-
-
-def _changed_preset(changes: dict[str, Any]) -> Config:
-    fields = dict(changes)
-    for key, base in _whole_preset(fields.pop("preset")).items():
-        given = fields.setdefault(key, base)
-        if isinstance(base, dict) and isinstance(given, dict):
-            fields[key] = base | given
-    # A preset settles the whole model, so the start comes last and fills in nothing.
-    start = fields.pop("start_from", None)
-    return Config(**fields) if start is None else Config(**fields).replace(start_from=start)
 
 
 def _float_unless_ambiguous(text: str) -> float | str:
@@ -289,9 +363,8 @@ def _float_unless_ambiguous(text: str) -> float | str:
 def stored_config(record: Record) -> Config:
     """What a run was started with, whatever its recipe's name means today."""
     try:
-        training = record["training"]
         parts = {key: record[key] for key in ("suite", "architecture")}
-        return Config(**training | parts | {"recipe": Recipe(**training["recipe"])})
+        return Config(**record["training"] | parts)
     except (KeyError, TypeError):
         raise InputError(
             f"This {RECORD} holds no training configuration. Choose another folder."

@@ -13,9 +13,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from interp import Transformer
+from interp.digests import checksum
 from interp.errors import InputError
-from interp.files import holds_files, write_atomically
-from interp.model.storage import RECORD, Record, checksum, read_record
+from interp.files import holds_files, write_file
+from interp.model.storage import RECORD, Record, read_record
 from interp.tasks.checksums import check_rules
 from training.config import Config, stored_config
 
@@ -30,8 +31,6 @@ class Progress:
     seconds: float = 0.0
     curves: list[dict[str, Any]] = field(default_factory=list)
     best_step: int = 0
-    # The curves hold this too. It stays so that every release can read the checkpoint.
-    best_score: float = -1.0
     # At `step`, before its update. Format 1 lacks it.
     loss: float | None = None
 
@@ -75,7 +74,7 @@ def existing_run(folder: Path, config: Config, resume: bool) -> Record | None:
             f"{folder} holds another run: its {key} is {stored!r}, not {given!r}. "
             "Choose another folder, or resume that run with the folder alone."
         )
-    check_rules(config.suite, record.get("rules", {}))
+    check_rules(config.suite, record["rules"])
     return record
 
 
@@ -86,7 +85,7 @@ def write_checkpoint(
     tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
     notes = {"run": run_id, "progress": json.dumps(vars(progress))}
     notes["contents_sha256"] = _contents_checksum(tensors, notes)
-    write_atomically(folder / CHECKPOINT, safetensors.torch.save(tensors, notes))
+    write_file(folder / CHECKPOINT, safetensors.torch.save(tensors, notes))
 
 
 def read_checkpoint(
@@ -112,7 +111,9 @@ def read_checkpoint(
         is_whole = notes.get("sha256") == checksum(values)
     if not is_whole:
         raise InputError(f"{path} is damaged (its checksum differs). {remedy}")
-    return state, Progress(**json.loads(notes["progress"]))
+    progress = json.loads(notes["progress"])
+    progress.pop("best_score", None)  # of formats 1 and 2
+    return state, Progress(**progress)
 
 
 def frozen_in_checkpoint(folder: Path, model: Transformer, unknown: list[str]) -> list[str]:
@@ -137,8 +138,7 @@ def _raw(tensor: Tensor) -> bytes:
 
 
 def _comparable(config: Config) -> dict[str, Any]:
-    suite, architecture = config.built
-    built = config.replace(suite=suite, architecture=architecture)
+    built = config.replace(suite=config.built[0])
     # A start is known by its weights, so its folder may move.
     start = config.start_from and f"the weights {config.start_from.weights_sha256[:12]}"
     return built.model_dump(mode="json", exclude={"name"}) | {"start_from": start}
@@ -146,9 +146,7 @@ def _comparable(config: Config) -> dict[str, Any]:
 
 def _differences(stored: Any, given: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
     if isinstance(stored, dict) and isinstance(given, dict):
-        # A field that is at its default may be left out of either.
-        for name in stored | given:
-            values = stored.get(name, "the default"), given.get(name, "the default")
-            yield from _differences(*values, f"{key}.{name}".lstrip("."))
+        for name in stored:
+            yield from _differences(stored[name], given[name], f"{key}.{name}".lstrip("."))
     elif stored != given:
         yield key, stored, given

@@ -5,10 +5,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
+from interp import limits
+from interp.digests import checksum
 from interp.errors import InputError, is_collection, unknown
-from interp.model.fingerprints import checksum
 from interp.model.run_settings import as_cell
 from training.config import TABLES, Config
 
@@ -38,7 +37,8 @@ def checked_grid(grid: object) -> dict[str, list[Any]]:
             raise InputError(f"The grid has {key} twice. Put its values in one list.")
         if not is_collection(values):
             raise InputError(f"In a grid, {key} takes a list of values: [{values!r}].")
-        checked[key] = values.tolist() if isinstance(values, np.ndarray) else list(values)
+        values = limits.listed(f"The values of {key}", values, limits.RUNS)
+        checked[key] = [value.tolist() if hasattr(value, "tolist") else value for value in values]
         if not checked[key]:
             raise InputError(f"The grid has no value for {key}. List some, or drop the key.")
     return checked
@@ -53,12 +53,11 @@ def changed(config: Config, point: Point) -> Config:
     """All at once, as two settings may fit each other and not the configuration's own."""
     changes: dict[str, Any] = {}
     for table, kind in TABLES.items():
-        # length_scaling is in two tables, and is off only if it is off in both.
         fields = {key: value for key, value in point.items() if key in kind.model_fields}
         if not table:
             changes |= fields
         elif fields:
-            changes[table] = getattr(config, table).replace(**fields)
+            changes[table] = fields
     return config.replace(**changes)
 
 
@@ -67,7 +66,7 @@ def cells(config: Config, keys: Iterable[str]) -> dict[str, str | float]:
     suite, architecture = config.built
     settings: dict[str, Any] = {}
     for part in (config, config.recipe, suite, architecture):
-        settings |= dict(part) | part.model_dump(mode="json")  # a dump leaves out what is unused
+        settings |= part.model_dump(mode="json")
     return {key: as_cell(settings[key]) for key in keys}
 
 
@@ -101,6 +100,8 @@ def _flattened(grid: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
 def _short_key(path: str) -> str:
     if path == "recipe.name":
         return "recipe"
+    if path == "recipe.length_scaling":  # as files of release 0.1 may have it
+        return "length_scaling"
     table, _, key = path.rpartition(".")
     if key in _NOT_IN_A_GRID or key == "seeds":
         remedy = _NOT_IN_A_GRID[key.removesuffix("s")]

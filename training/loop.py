@@ -19,7 +19,6 @@ from interp.model.storage import (
     SCORES,
     SNAPSHOTS,
     Record,
-    checksum,
     read_weights,
     table_checksum,
     write_run,
@@ -56,15 +55,12 @@ class Run:
         self.conditions = self.details["conditions"]
         recipe, precision = self.config.recipe, self.conditions["precision"]
         self.learner = make_learner(self.model, recipe, precision, self.config.seed)
-        self.validation = measures.validation_batches(self.config, self.model.suite)
+        self.validation = measures.validation_batches(self.config, self.model)
         self.progress = files.Progress()
         self.best: dict[str, Tensor] = {}
         # What the record gains when the last step is done.
         self.outcome: Record = {}
-        left_out = {"name", "suite", "architecture", "start_from"}
-        described = self.config.model_dump_json(exclude=left_out)
-        described += self.model.suite.model_dump_json() + self.conditions["initial_weights_sha256"]
-        self.id = checksum(described.encode())
+        self.id = self.conditions["run_id"]
 
     def train(self, report: Callable[[int, float], None], pause_after: float = math.inf) -> None:
         """Continue from any checkpoint to the last step, and write the weights."""
@@ -189,7 +185,7 @@ class Run:
         score = measures.selection_score(points, has_labels)
         best_points = [point for point in progress.curves if point["step"] == progress.best_step]
         if not self.best or score > measures.selection_score(best_points, has_labels):
-            progress.best_step, progress.best_score = progress.step, score[0]
+            progress.best_step = progress.step
             self.best = {name: weight.clone() for name, weight in self.model.state_dict().items()}
 
     def _snapshot(self, step: int) -> Path:

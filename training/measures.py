@@ -19,11 +19,11 @@ _SCORES = [*_CURVES, "exact", "items_exact", "items_95", "eos_accuracy", "eos_ac
 HELD_OUT_SCORES = [f"held_out_{name}" for name in _CURVES]
 
 
-def validation_batches(config: Config, suite: Suite) -> dict[str, Batch]:
+def validation_batches(config: Config, model: Transformer) -> dict[str, Batch]:
     rows = config.recipe.validation_rows
     return {
-        split: _sample(suite, split, rows, lengths, "validation")
-        for split, lengths in _scored_splits(config).items()
+        split: _sample(model.suite, split, rows, lengths, "validation")
+        for split, lengths in _scored_splits(config, model).items()
     }
 
 
@@ -68,31 +68,35 @@ def final_scores(model: Transformer, config: Config) -> tuple[dict[str, Any], pd
     """Means by split, mode and task (or "all"), and a table of them by length and by step."""
     metrics: dict[str, Any] = {}
     tables = []
-    for split, lengths in _scored_splits(config).items():
+    for split, lengths in _scored_splits(config, model).items():
         metrics[split] = {"lengths": lengths}
         for mode in MODES:
             rows = config.test_rows if mode == "teacher" else config.decoded_rows
             batch = _sample(model.suite, split, rows, lengths, "test")
             by_length, by_step = _totals(model, batch, mode, split)
             by_task = by_length.groupby("task", sort=False).sum(min_count=1)
-            means = _means(by_task).round(6)
+            means = _means(by_task)
             metrics[split][mode] = _for_the_record(means)
             if mode != "free":
                 for by, totals in {"length": by_length, "step": by_step}.items():
-                    table = _means(totals).round(4).reset_index()
+                    table = _means(totals).reset_index()
                     tables.append(table.assign(by=by, lengths=split, mode=mode))
     return metrics, pd.concat(tables)[["lengths", "mode", "task", "by", "at", *means.columns]]
 
 
 def _for_the_record(means: pd.DataFrame) -> dict[str, dict[str, float | None]]:
     """By task, with "all" first. JSON has no NaN, so a score that does not apply is None."""
-    table = pd.concat([means.mean().round(6).to_frame("all").T, means])
+    table = pd.concat([means.mean().to_frame("all").T, means])
     return table.astype(object).where(table.notna(), None).to_dict("index")
 
 
-def _scored_splits(config: Config) -> dict[str, tuple[int, int]]:
+def _scored_splits(config: Config, model: Transformer) -> dict[str, tuple[int, int]]:
     """Held-out items are scored at the training lengths, so that they alone are new."""
-    return config.splits | ({"held_out": config.recipe.lengths} if config.suite.held_out else {})
+    splits = config.splits_after(model.history)
+    were_seen = any(run.showed_what_is_held_out(model.suite) for run in model.history)
+    if model.suite.held_out and not were_seen:
+        splits["held_out"] = config.recipe.lengths
+    return splits
 
 
 def _totals(

@@ -7,14 +7,13 @@ from typing import Any
 
 from interp import Transformer
 from interp.errors import InputError, check_choice
-from interp.limits import check_size
+from interp.limits import RUNS, check_size
 from training import grids
 from training.api import resolve_config
 from training.config import Config, ConfigFile, Source, is_file_name
 from training.presets import PRESETS, TABLE_S2, TABLE_S3
 
 _GROUPS = {"table-s2": list(TABLE_S2), "table-s3": list(TABLE_S3)}
-_MOST_POINTS = 100_000
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,10 @@ def plan(
     if not sources or not seeds:
         raise InputError("A sweep needs at least one preset or configuration, and one seed.")
     checked = grids.checked_grid({} if grid is None else grid)
-    variants = [variant for source in sources for variant in _variants(source, checked, overrides)]
+    n_copies = len(sources) * len(seeds)
+    variants = [
+        variant for source in sources for variant in _variants(source, checked, overrides, n_copies)
+    ]
     runs: dict[str, PlannedRun] = {}
     for seed in seeds:
         for variant in variants:
@@ -64,7 +66,7 @@ def _sources(configs: Source | Iterable[Source]) -> list[Source | None]:
 
 
 def _variants(
-    source: Source | None, grid: dict[str, list[Any]], overrides: dict[str, Any]
+    source: Source | None, grid: dict[str, list[Any]], overrides: dict[str, Any], n_copies: int
 ) -> Iterator[PlannedRun]:
     """A configuration at each point of its file's grid and the sweep's, which has the last word."""
     file = ConfigFile(source) if is_file_name(source) else None
@@ -78,7 +80,7 @@ def _variants(
             f"The grid has values for {key}, so the sweep cannot set it too. Drop one."
         )
     n_points = math.prod(map(len, grid.values()))
-    check_size("The grid's points", n_points, _MOST_POINTS, "Sweep it in parts.")
+    check_size("The sweep's runs", n_points * n_copies, RUNS, "Sweep it in parts.")
 
     for point in grids.points(grid):
         try:

@@ -1,12 +1,13 @@
 """How a model is trained."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from interp import Suite
 from interp.errors import InputError, check_choice
 from interp.settings import Amount, Count, Fraction, Settings, Whole
+from interp.tasks.exposure import History
 
 Positive = Annotated[Amount, Field(gt=0)]
 Beta = Annotated[Amount, Field(lt=1)]
@@ -35,7 +36,6 @@ class Recipe(Settings):
             share that get their close labels.
         clustered_fraction: The share of sequences whose labels come in tight clusters, with wide
             gaps between them. This takes the place of their crowded labels.
-        length_scaling: Turn on the architecture's `length_scaling`.
         special_token_weight: The weight in the loss of the task token and of EOS. A row's items
             share a weight of one.
         objective: "standard", or the "authors" loss with their embeddings.
@@ -52,14 +52,6 @@ class Recipe(Settings):
         keep: The "last" weights, or the "best" on validation.
     """
 
-    _STORED_ONLY_IF_USED: ClassVar[tuple[str, ...]] = (
-        "length_power",
-        "clustered_fraction",
-        "optimizer",
-        "restart_epochs",
-        "objective",
-    )
-
     name: str = "custom"
     steps: Count = Field(le=1_000_000_000)
     batch_size: Count = Field(default=128, le=65_536)
@@ -71,7 +63,6 @@ class Recipe(Settings):
     length_power: Amount = Field(default=0.0, le=100)
     crowded_fraction: Fraction = 0.0
     clustered_fraction: Fraction = 0.0
-    length_scaling: bool = False
     special_token_weight: Amount = 1.0
     objective: Literal["standard", "authors"] = "standard"
 
@@ -161,7 +152,6 @@ def quick(suite: Suite) -> Recipe:
         lengths_per_batch=2,
         length_power=1.0,
         crowded_fraction=0.7,
-        length_scaling=True,
         optimizer="soap",
         learning_rate=5e-3,
         betas=(0.9, 0.95),
@@ -179,14 +169,26 @@ def exact(suite: Suite) -> Recipe:
         lengths=(1, 25),
         lengths_per_batch=2,
         crowded_fraction=0.5,
-        length_scaling=True,
         learning_rate=2e-3,
     )
 
 
-RECIPES = {"fast": fast, "quick": quick, "paper": paper, "authors": authors, "exact": exact}
+def tune(suite: Suite) -> Recipe:
+    """For going on from a trained model: gentle enough to keep what it knows."""
+    return fast(suite).replace(name="tune", learning_rate=1e-4, weight_decay=0.0)
 
 
-def named_recipe(name: str, suite: Suite) -> Recipe:
+RECIPES = {recipe.__name__: recipe for recipe in (fast, quick, paper, authors, exact, tune)}
+# A new model gets length scaling under these, unless its architecture says otherwise.
+MADE_FOR_LENGTH_SCALING = ("quick", "exact")
+
+
+def named_recipe(name: str, suite: Suite, history: History = ()) -> Recipe:
+    """Under "tune", sequences are drawn as in the last run of the start's `history`."""
     check_choice("recipe", name, RECIPES)
-    return RECIPES[name](suite)
+    recipe = RECIPES[name](suite)
+    if name != "tune" or not history:
+        return recipe
+    earlier = history[-1].recipe
+    draws = [key for key in ("lengths", *_NEED_FRESH_SEQUENCES) if key in earlier]
+    return recipe.replace(**{key: earlier[key] for key in draws})

@@ -1,7 +1,6 @@
 """Fine-tuning: the trained model that a run starts from, and how its weights carry over."""
 
 import os
-import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,12 +9,15 @@ import torch
 from pydantic import PrivateAttr
 
 from interp import Architecture, Suite, Transformer, load
-from interp.errors import InputError
+from interp.digests import checksum
+from interp.errors import InputError, check_ordered
 from interp.files import PathLike
-from interp.model.fingerprints import checksum, weight_bytes
+from interp.model.fingerprints import weight_bytes
 from interp.model.storage import check_storable, is_shipped
 from interp.settings import Settings
 from interp.tasks.checksums import check_rules
+from interp.tasks.exposure import Exposure, History
+from interp.tasks.words import split_off_task
 
 # A shipped model's name, a run folder, or the model itself.
 StartSource = PathLike | Transformer
@@ -30,6 +32,7 @@ class StartingModel:
     rules: dict[str, str]
     weights: bytes
     frozen: tuple[str, ...]
+    history: tuple[Exposure, ...]
 
 
 class Start(Settings):
@@ -47,9 +50,20 @@ class Start(Settings):
         frozen = (name for name, weight in model.named_parameters() if not weight.requires_grad)
         start = cls(source=_source_name(source, weights), weights_sha256=checksum(weights))
         start._model = StartingModel(
-            model.suite, model.architecture, dict(model.rules), weights, tuple(frozen)
+            model.suite,
+            model.architecture,
+            dict(model.rules),
+            weights,
+            tuple(frozen),
+            model.history,
         )
         return start
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Start) and dict(self) == dict(other)
+
+    def __hash__(self) -> int:
+        return hash(self.weights_sha256)
 
     @property
     def model(self) -> StartingModel | None:
@@ -69,23 +83,49 @@ class Start(Settings):
 
 
 def with_inherited(fields: dict[str, Any], start: StartingModel) -> dict[str, Any]:
-    """A configuration's fields, with the start's suite and architecture where they are silent."""
+    """A configuration's fields, with the start's suite and architecture where they are silent.
+
+    An object is silent only on what would be lost unnoticed: `held_out` and `length_scaling`.
+    """
     suite, architecture = fields.get("suite", {}), fields.get("architecture", {})
     if isinstance(suite, dict):
-        inherited = {key: getattr(start.suite, key) for key in Suite.model_fields}
-        suite = inherited | suite
-        known = {task.name: task for task in start.suite.tasks}
-        tasks = suite["tasks"] if isinstance(suite["tasks"], list | tuple) else [suite["tasks"]]
-        suite["tasks"] = [
-            known.get(task, task) if isinstance(task, str) else task for task in tasks
-        ]
-        if len(tasks) > 1 and "task_tokens" not in fields.get("suite", {}):
-            suite["task_tokens"] = True
+        suite = _with_inherited_suite(suite, start.suite)
+    if isinstance(suite, Suite) and "held_out" not in suite.given:
+        suite = suite.replace(held_out=_held_out_under(suite, start.suite))
     if isinstance(architecture, dict):
         architecture = dict(start.architecture) | architecture
-    elif isinstance(architecture, Architecture) and start.architecture.length_scaling:
-        architecture = architecture.replace(length_scaling=True)
+    elif isinstance(architecture, Architecture):
+        architecture = {"length_scaling": start.architecture.length_scaling} | architecture.given
     return fields | {"suite": suite, "architecture": architecture}
+
+
+def _with_inherited_suite(given: dict[str, Any], start: Suite) -> Suite:
+    fields = {key: getattr(start, key) for key in Suite.model_fields if key != "held_out"} | given
+    check_ordered("tasks", fields["tasks"])
+    known = {task.name: task for task in start.tasks}
+    tasks = fields["tasks"] if isinstance(fields["tasks"], list | tuple) else [fields["tasks"]]
+    fields["tasks"] = [known.get(task, task) if isinstance(task, str) else task for task in tasks]
+    if len(tasks) > 1 and "task_tokens" not in given:
+        fields["task_tokens"] = True
+    return Suite(**fields)
+
+
+def _held_out_under(suite: Suite, start: Suite) -> list[str]:
+    """What `start` holds out, less what it holds out only of tasks that `suite` lacks."""
+    kept = []
+    for description in start.held_out if suite.features == start.features else ():
+        task, _ = split_off_task(description, start.features, start.task_names)
+        if task is None or start.task_names[task] in suite.task_names:
+            kept.append(description)
+    return kept
+
+
+def check_unseen(suite: Suite, history: History) -> None:
+    if any(run.showed_what_is_held_out(suite) for run in history):
+        raise InputError(
+            f"These weights have been trained on items of {list(suite.held_out)}, so those are not "
+            "held out. Start from a model that held them out too, or from nothing."
+        )
 
 
 def check_fits(start: StartingModel, suite: Suite, architecture: Architecture) -> None:
@@ -93,7 +133,7 @@ def check_fits(start: StartingModel, suite: Suite, architecture: Architecture) -
     remedy = "Give it the same, or leave that out of a TOML file or Config."
     for key, value in architecture:
         had = getattr(start.architecture, key)
-        if value != had and not (key == "length_scaling" and value):
+        if value != had:
             raise InputError(
                 f"start_from has {key} = {had!r}, and this configuration {value!r}. {remedy}"
             )
@@ -113,7 +153,10 @@ def check_fits(start: StartingModel, suite: Suite, architecture: Architecture) -
 
 @torch.no_grad()
 def carry_over(start: StartingModel, model: Transformer) -> None:
-    """Copy the start's weights into a new model, which keeps its own for new tasks alone."""
+    """Copy the start's weights into a new model, which keeps its own embeddings of new tasks.
+
+    A new task's logit is the mean of the old kinds', so it changes none of the start's answers.
+    """
     old_kinds, new_kinds = _kinds(start.suite), _kinds(model.suite)
     shared = [kind for kind in new_kinds if kind in old_kinds]
     weights = model.state_dict()
@@ -124,6 +167,7 @@ def carry_over(start: StartingModel, model: Transformer) -> None:
                 new[new_kinds.index(kind)] = old[old_kinds.index(kind)]
         elif name.startswith(("unembed.W_", "unembed.b_")):  # the kinds are the last columns
             new[..., : -len(new_kinds)] = old[..., : -len(old_kinds)]
+            new[..., -len(new_kinds) :] = old[..., -len(old_kinds) :].mean(-1, keepdim=True)
             for kind in shared:
                 place = new_kinds.index(kind) - len(new_kinds)
                 new[..., place] = old[..., old_kinds.index(kind) - len(old_kinds)]
@@ -131,35 +175,7 @@ def carry_over(start: StartingModel, model: Transformer) -> None:
             new.copy_(old)
     for name in start.frozen:
         model.get_parameter(name).requires_grad_(False)
-
-
-def warn_of_surprises(start: StartingModel, model: Transformer) -> None:
-    if model.architecture.length_scaling and not start.architecture.length_scaling:
-        warnings.warn(
-            "This run turns on length_scaling, which start_from lacks, so at step 0 it is already "
-            "another model. To keep it off, set length_scaling = false in the recipe.",
-            stacklevel=2,
-        )
-    if _trains_on_what_is_held_out(model.suite, start.suite):
-        warnings.warn(
-            f"This run trains on items that start_from held out: {list(start.suite.held_out)}. "
-            "To keep them out, give its suite the same held_out.",
-            stacklevel=2,
-        )
-    if _trains_on_what_is_held_out(start.suite, model.suite):
-        warnings.warn(
-            "start_from was trained on items that this run holds out, so their scores show what "
-            "it keeps, and not what it generalises to.",
-            stacklevel=2,
-        )
-
-
-def _trains_on_what_is_held_out(trained: Suite, holding: Suite) -> bool:
-    """A task that `holding` lacks counts for the items that all of its tasks hold out."""
-    seen = dict(zip(trained.task_names, ~trained.held_out_items.items, strict=True))
-    held_out = dict(zip(holding.task_names, holding.held_out_items.items, strict=True))
-    under_every_task = holding.held_out_items.items.all(axis=0)
-    return any((items & held_out.get(task, under_every_task)).any() for task, items in seen.items())
+    model.history = start.history
 
 
 def _kinds(suite: Suite) -> list[str]:
@@ -174,8 +190,9 @@ def _checked_model(source: object) -> Transformer:
             f"start_from is a shipped model's name, a run folder or a model, not {source!r}."
         )
     if source.padding_heads or source.intervention != "none":
+        extra = "padded heads" if source.padding_heads else source.intervention
         raise InputError(
-            "start_from takes a model's weights alone, and this one has hooks or padded heads. "
+            f"start_from takes a model's weights alone, and this one has {extra}. "
             "Pass the plain model, or train this one as it is with model=."
         )
     try:

@@ -16,7 +16,7 @@ from rich.console import Console
 
 from interp.errors import InputError, check_type
 from interp.files import PathLike, as_path, make_folder
-from interp.limits import check_whole
+from interp.limits import RUNS, check_whole, listed
 from interp.model.run_settings import column_name
 from interp.model.storage import (
     CURVES,
@@ -88,7 +88,7 @@ def sweep(
     check_type(seeds, Iterable, "seeds such as range(4) or [0]")
     given = {"recipe": recipe, "steps": steps, "start_from": start_from}
     overrides = {key: value for key, value in given.items() if value is not None}
-    runs = plan(configs, list(seeds), grid, overrides)
+    runs = plan(configs, listed("The seeds", seeds, RUNS), grid, overrides)
     options = {"device": device, "threads": 1, "progress": False, "command": command}
     lines, console = {}, Console(stderr=True, quiet=not progress, markup=False, soft_wrap=True)
 

@@ -11,6 +11,7 @@ import training
 from experiments.beyond.lengths import a_sequence_per_row
 from experiments.paper.sections import NOT_RUN
 from experiments.tables import accuracy, pick, plain_means, tenths
+from interp.files import write_csv
 from interp.model.storage import ARTIFACTS, read_record
 
 NAME = "six-task-250"
@@ -58,7 +59,7 @@ def write_record(folder: Path) -> None:
         grouping = model.suite.sample(ROWS_A_TASK, LENGTHS[-1], task=_GROUP_TASKS, seed=0)
         mistakes.append(mistakes_by_gap(model, grouping).assign(**source))
     for tables, file in ((scores, RECORD), (mistakes, GAPS_RECORD)):
-        pd.concat(tables).to_csv(file, index=False, float_format="%.6f", lineterminator="\n")
+        write_csv(file, pd.concat(tables, ignore_index=True))
 
 
 def _read(file: Path, runs: interp.Runs) -> pd.DataFrame:

@@ -1,10 +1,8 @@
 """Which heads serve which sort key, and whether ablating them breaks that key's steps alone."""
 
-import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
-import numpy as np
 import pandas as pd
 
 import interp
@@ -12,8 +10,6 @@ from experiments.mechanism.steps import Steps, last_heads, tasks_with_keys
 
 LENGTHS = (15, 25)
 _LEAST_ATTENTION = 1 / 3
-# Below this share of steps right, the intact model cannot meet the rule for a clean division.
-_LEAST_INTACT = 0.9
 # The most that may be left of a key's own steps without its heads, and the least of any other's.
 RULES = {"divided": (0.5, 0.5), "clean": (0.1, 0.9)}
 
@@ -83,22 +79,7 @@ def division_of_labor(
             tables.append(scores.reset_index().assign(**names))
     columns = ["task", "ablated", "heads", "decided_by", "steps", "right"]
     used = "{} to {}".format(*(min(length, model.suite.max_length) for length in lengths))
-    division = pd.concat(tables, ignore_index=True)[columns].assign(lengths=used)
-    _warn_if_poor(division)
-    return division
-
-
-def _warn_if_poor(division: pd.DataFrame) -> None:
-    intact = division[division["ablated"] == "nothing"]
-    for task, lines in intact.groupby("task", sort=False):
-        share = np.average(lines["right"], weights=lines["steps"])
-        if share < _LEAST_INTACT:
-            warnings.warn(
-                f"With nothing ablated, the model gets only {share:.0%} of the steps of {task} "
-                f"right at lengths {lines['lengths'].iloc[0]}, so a failed test says little. "
-                "Pass lengths= that it can do.",
-                stacklevel=3,
-            )
+    return pd.concat(tables, ignore_index=True)[columns].assign(lengths=used)
 
 
 def _at_mean(

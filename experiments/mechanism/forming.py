@@ -10,6 +10,7 @@ import training
 from experiments.mechanism.division import LENGTHS, Serving, choosing_steps, serving_heads
 from experiments.mechanism.steps import Steps, last_heads, tasks_with_keys
 from experiments.mechanism.successors import read_tables, successor_lines
+from interp.files import write_csv
 from interp.model.storage import ARTIFACTS
 
 RECORD = ARTIFACTS / "measurements" / "forming.csv"
@@ -84,4 +85,4 @@ def write_record(folder: Path) -> None:
         training.train("six-task", seed=seed, out=run, resume=True, threads=1, snapshot_every="log")
         tables[seed] = follow(run)
     table = pd.concat(tables, names=["seed"]).reset_index("seed")
-    table.to_csv(RECORD, index=False, float_format="%.3f", lineterminator="\n")
+    write_csv(RECORD, table.reset_index(drop=True))

@@ -11,8 +11,9 @@ import pandas as pd
 from experiments.paper.claims import Evidence, PaperClaim, gather
 from experiments.paper.study import PAPERS_RECIPES, Study
 from experiments.tables import pick
+from interp.digests import checksum
 from interp.files import write_csv
-from interp.model.storage import ARTIFACTS, checksum
+from interp.model.storage import ARTIFACTS
 
 RECORD = ARTIFACTS / "measurements" / "claims.csv"
 _BEST = "best"

@@ -176,7 +176,7 @@ def studies(runs: interp.Runs, seed: int = 0, full: bool = False) -> list[Study]
     recipes = {
         recipe
         for (_, recipe, _), record in runs.records.items()
-        if not record["training"]["recipe"]["length_scaling"]
+        if not record["architecture"]["length_scaling"]
     }
     ordered = [*PAPERS_RECIPES, *sorted(recipes - set(PAPERS_RECIPES))]
     return [Study(runs, recipe, seed, full) for recipe in ordered if recipe in recipes]

@@ -6,6 +6,7 @@ import pandas as pd
 
 import training
 from experiments.mechanism import division_of_labor, verdicts
+from interp.files import write_csv
 from interp.model.storage import ARTIFACTS
 
 RECORD = ARTIFACTS / "measurements" / "carry_in_variants.csv"
@@ -31,7 +32,7 @@ def write_record(folder: Path) -> None:
             run = folder / f"{name}-quick-{seed}"
             model = training.train(name, recipe="quick", seed=seed, out=run, resume=True, threads=1)
             divisions[name, seed] = division_of_labor(model, TASKS)
-    _stacked(divisions).to_csv(RECORD, index=False, float_format="%.4f", lineterminator="\n")
+    write_csv(RECORD, _stacked(divisions))
 
 
 def _stacked(by_run: dict[tuple[str, int], pd.DataFrame]) -> pd.DataFrame:

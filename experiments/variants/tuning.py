@@ -8,6 +8,7 @@ import pandas as pd
 
 import interp
 import training
+from interp.files import write_csv
 from interp.model.storage import ARTIFACTS
 from training.presets import VARIANTS
 
@@ -44,8 +45,8 @@ def validation_accuracy(name: str, folder: Path, rate: float) -> float:
 
 def write_record(folder: Path) -> None:
     table = pd.DataFrame(
-        {"name": name, "learning_rate": rate, "item_accuracy": round(accuracy, 6)}
+        {"name": name, "learning_rate": rate, "item_accuracy": accuracy}
         for name in VARIANTS
         for rate, accuracy in search(functools.partial(validation_accuracy, name, folder)).items()
     )
-    table.to_csv(RECORD, index=False, lineterminator="\n")
+    write_csv(RECORD, table)

@@ -13,10 +13,10 @@ from safetensors import SafetensorError
 
 from interp.analyses.matrices import as_matrix
 from interp.errors import InputError
-from interp.files import PathLike, as_path, read_bytes, write_atomically
+from interp.files import PathLike, as_path, read_bytes, write_file
 from interp.tasks import Suite
 
-FORMAT = 1
+FORMAT = 2
 NAMES = ("site", "intervention", "group", "item")
 
 Arrays = dict[str, np.ndarray]
@@ -32,11 +32,14 @@ class Contents:
     baselines: dict[str, Any]
     suite: Suite | None
     names: dict[str, Any]
+    measured_on: dict[str, str]
+    ties: pd.DataFrame
 
 
 def write(path: PathLike, contents: Contents) -> Path:
     meta, groups, suite = contents.meta, contents.groups, contents.suite
     arrays = {"values": contents.values}
+    arrays |= {name: column.to_numpy() for name, column in contents.ties.items()}
     for name, baseline in contents.baselines.items():
         if not isinstance(baseline, str):
             arrays[f"baseline {name}"] = baseline
@@ -44,6 +47,7 @@ def write(path: PathLike, contents: Contents) -> Path:
     record = {
         "format": FORMAT,
         **contents.names,
+        "measured_on": contents.measured_on,
         "suite": None if suite is None else suite.model_dump(mode="json"),
         "groups": None if groups is None else _encode(groups.to_series(name="groups")),
         "index": [_encode(pd.Series(level)) for level in levels],
@@ -57,7 +61,7 @@ def write(path: PathLike, contents: Contents) -> Path:
     }
     arrays["record"] = np.frombuffer(json.dumps(record).encode(), np.uint8)
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    return write_atomically(path, safetensors.numpy.save(arrays | {"sha256": _checksum(arrays)}))
+    return write_file(path, safetensors.numpy.save(arrays | {"sha256": _checksum(arrays)}))
 
 
 def read(path: PathLike) -> Contents:
@@ -70,7 +74,7 @@ def read(path: PathLike) -> Contents:
         if not np.array_equal(arrays.pop("sha256"), _checksum(arrays)):
             raise ValueError("it has changed since it was saved")
         record = json.loads(arrays["record"].tobytes())
-        if record["format"] == FORMAT:
+        if record["format"] in (1, FORMAT):
             return _contents(record, arrays)
     except (SafetensorError, ValueError, TypeError, LookupError, AttributeError) as error:
         cause = " ".join(str(error).split())[:200]
@@ -78,7 +82,7 @@ def read(path: PathLike) -> Contents:
             f"{path} is damaged, or holds no activations ({cause}). Copy or save it again."
         ) from None
     raise InputError(
-        f"{path} has format {record['format']!r}, and this release reads {FORMAT}. "
+        f"{path} has format {record['format']!r}, and this release reads 1 and {FORMAT}. "
         "Upgrade sortlens."
     )
 
@@ -107,6 +111,8 @@ def _contents(record: dict[str, Any], arrays: Arrays) -> Contents:
         baselines=baselines,
         suite=None if record["suite"] is None else Suite(**record["suite"]),
         names={name: record[name] for name in NAMES},
+        measured_on=record.get("measured_on", {}),
+        ties=pd.DataFrame({name: arrays[name] for name in ("seen", "folds") if name in arrays}),
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -12,16 +13,17 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from interp.analyses import activation_files
+from interp.analyses import activation_files, splits
 from interp.analyses.alignment import (
     aligned,
     differing_columns,
     is_only_numbered,
-    with_earlier_labels,
+    kept_lines,
 )
 from interp.analyses.baselines import (
     Baselines,
     Source,
+    Transform,
     changed_sources,
     checked_sources,
     transformed,
@@ -36,6 +38,7 @@ from interp.tasks import Batch, Suite
 _SCORE_COLUMNS = frozenset(
     {"task", "target", "accuracy", "r2", "low", "high", "chance", "control", "probe", "left_out"}
     | {"train_task", "train_target", "train_tokens", "test_tokens", "site", "role", "intervention"}
+    | {"model", "sample"}
 )
 
 
@@ -53,6 +56,7 @@ class Activations:
         group: The column whose rows a split keeps together.
         item: The column that says what a row is, for a control task, or None.
         suite: The suite whose features `meta` holds, or None.
+        measured_on: The names of the "model" and the "sample", where they are known.
     """
 
     values: Float[np.ndarray, "token width"]
@@ -64,6 +68,10 @@ class Activations:
     group: str = field(default="sequence", kw_only=True)
     item: str | None = field(default="item", kw_only=True)
     suite: Suite | None = field(default=None, kw_only=True)
+    measured_on: dict[str, str] = field(default_factory=dict, kw_only=True)
+    # A line for each row. See `splits`: "seen" is equal where the model saw the same tokens, and
+    # "folds" says which groups `map` made a row from.
+    _ties: pd.DataFrame = field(default_factory=pd.DataFrame, kw_only=True)
     # The groups before any selection, so that every selection gets the same split.
     _groups: pd.Index | None = field(default=None, kw_only=True)
     _baselines: Baselines | None = field(default=None, kw_only=True)
@@ -73,6 +81,8 @@ class Activations:
             raise InputError(
                 f"There are {len(self.values)} activations and {len(self.meta)} lines of meta."
             )
+        if len(self._ties) != len(self.meta):
+            object.__setattr__(self, "_ties", _ties_from_text(self.meta))
         if self.model is not None:
             object.__setattr__(self, "suite", self.model.suite)
         if self._groups is None and self.batch is not None and self.group == "sequence":
@@ -96,7 +106,8 @@ class Activations:
                 DataFrame with its index.
             meta: A line for each row. A `task` column, if any, is what `task=` chooses from.
             group: The column whose rows must not be on both sides of a split, such as the prompt.
-                By default "sequence". Probes need one.
+                By default "sequence". Probes need one. Equal values of a column "text" stay on
+                one side too.
             site: What results call these activations.
             item: The column that says what a row is, such as its word. By default "item". The
                 control task needs one.
@@ -143,7 +154,8 @@ class Activations:
         if is_only_numbered(self.meta):
             meta = meta.reset_index(drop=True)
         baselines = Baselines.of(values, self.checked_baselines().select(chosen))
-        return replace(self, values=values, meta=meta, _baselines=baselines)
+        ties = self._ties[chosen]
+        return replace(self, values=values, meta=meta, _baselines=baselines, _ties=ties)
 
     def where(self, **columns: Any) -> Activations:
         """Select rows by their values in `meta`, as in `acts.where(task="copy", shape=[0, 1])`.
@@ -177,11 +189,12 @@ class Activations:
         """New activations made from these, such as pairs' differences or an autoencoder's latents.
 
         The baselines go through the function too. One is left out if the function fails on it, or
-        gives it other lines, as an unseeded random draw would.
+        gives it other lines. It is also called on changed values, to see which groups each new row
+        is made from. A probe leaves out rows that are made from both sides of its split.
 
         Args:
             function: Takes copies of `values` and of `meta`, numbered from 0, and returns new
-                ones. A new row must be made from one group's rows only, or a split would leak.
+                ones.
             group: The new table's grouping column, if it has another name.
             item: The column that says what a new row is. By default the control task is kept only
                 if the rows are the same items as before.
@@ -199,6 +212,7 @@ class Activations:
             raise InputError(f"Pass map a function of (values, meta), not {function!r}.")
         transform = partial(_apply, function)
         values, meta = transform(self.values, self.meta)
+        lines = kept_lines(meta, self.meta)
         if group is None and self.group in self.meta and self.group not in meta:
             raise InputError(
                 f"The new table has no {self.group!r}, by which probes split. Keep that column, or "
@@ -218,6 +232,9 @@ class Activations:
             for name in baselines.sources
         }
         function_name = getattr(function, "__name__", type(function).__name__).strip("<>")
+        ties = self._ties_after(transform, values, meta, lines, group or self.group)
+        has_own_labels = lines is not None and not is_only_numbered(self.meta)
+        meta = meta.set_axis(self.meta.index[lines] if has_own_labels else range(len(meta)))
         mapped = replace(
             self,
             values=values,
@@ -225,6 +242,7 @@ class Activations:
             site=f"{self.site}, mapped by {function_name}",
             item=item,
             _baselines=Baselines.of(values, sources),
+            _ties=ties,
         )
         if group not in (None, self.group):
             mapped = replace(mapped, group=group, _groups=None)
@@ -249,6 +267,8 @@ class Activations:
             groups=self.groups,
             baselines={name: baselines.get(name) for name in baselines.sources},
             suite=self.suite,
+            measured_on=self.measured_on,
+            ties=self._ties,
             names={name: getattr(self, name) for name in activation_files.NAMES},
         )
         return activation_files.write(path, contents)
@@ -269,6 +289,7 @@ class Activations:
         saved = activation_files.read(path)
         baselines = Baselines.of(saved.values, saved.baselines)
         kept: dict[str, Any] = {"suite": saved.suite, "_groups": saved.groups, **saved.names}
+        kept |= {"measured_on": saved.measured_on, "_ties": saved.ties}
         return cls(saved.values, saved.meta, _baselines=baselines, **kept)
 
     @property
@@ -303,6 +324,79 @@ class Activations:
             keys.append("label")  # equal items are drawn independently, and their labels differ
         return self.meta.groupby(keys, dropna=False, observed=True).ngroup().to_numpy()
 
+    def named(self, table: pd.DataFrame) -> pd.DataFrame:
+        """For the library: a table of results, saying where these activations came from."""
+        names = {"site": self.site, "intervention": self.intervention} | self.measured_on
+        return table.assign(**{name: names[name] for name in names if name not in table})
+
+    def split(self, fraction: float, seed: int) -> splits.Split:
+        """For the library: rows to train a probe on, and a `fraction` to test it on."""
+        if self.groups is None:
+            raise InputError(
+                f"Probes split by {self.group!r}, and this table has no such column. Use "
+                "interp.collect, or give Activations.from_arrays the group= that keeps related "
+                "rows together. If the rows are independent, that is a column that numbers them."
+            )
+        if "folds" in self._ties:
+            return splits.split_folds(self._ties["folds"].to_numpy(), fraction, seed)
+        units, n_units = self._units_of(self.meta), self._units_by_group.max() + 1
+        return splits.split_units(units.to_numpy(), n_units, self._seen, fraction, seed)
+
+    @property
+    def _seen(self) -> splits.Seen | None:
+        return self._ties["seen"].to_numpy() if "seen" in self._ties else None
+
+    @property
+    def _units_by_group(self) -> pd.Series:
+        groups = self.groups
+        assert groups is not None
+        group = groups.get_indexer(self.meta[self.group])
+        return pd.Series(splits.units_of_groups(group, len(groups), self._seen), groups)
+
+    def _units_of(self, meta: pd.DataFrame) -> pd.Series:
+        return self._units_by_group.reindex(meta[self.group].to_numpy())
+
+    def _ties_after(
+        self,
+        transform: Transform,
+        values: np.ndarray,
+        meta: pd.DataFrame,
+        lines: np.ndarray | None,
+        group: str,
+    ) -> pd.DataFrame:
+        """For what `map` has made. `lines` are those that it has kept, if it made no new ones."""
+        ties = pd.DataFrame(index=range(len(meta))) if lines is None else self._ties.iloc[lines]
+        if self.groups is None:
+            return ties
+        if lines is None and self.group in meta:
+            is_within = meta.groupby(group)[self.group].nunique().eq(1).all()
+            if is_within and (units := self._units_of(meta)).notna().all():
+                ties["seen"] = units.to_numpy(np.uint64)
+
+        def mapping(changed: np.ndarray) -> np.ndarray | None:
+            with suppress(Exception):  # a user's function, on values that it was not made for
+                result, table = transform(changed, self.meta)
+                is_same = result.shape == values.shape and not differing_columns(table, meta)
+                return result if is_same else None
+            return None
+
+        if lines is None and splits.has_outside_values(mapping, self.values, values):
+            return ties.assign(folds=splits.ALL_FOLDS)
+        was_mixed = "folds" in self._ties
+        folds = splits.folds_of(self._units_of(self.meta).to_numpy())
+        folds = self._ties["folds"].to_numpy() if was_mixed else folds
+        if not (was_mixed or splits.may_mix(mapping, self.values, values, folds)):
+            return ties
+        traced = splits.traced(mapping, self.values, values, folds)
+        if traced is None:
+            return ties if lines is not None else ties.assign(folds=splits.ALL_FOLDS)
+        counts = np.bitwise_count(traced)
+        # Means over many groups, under a grouping of their own, are new things.
+        is_regrouped = group != self.group and np.median(counts) > 2
+        if is_regrouped or not (was_mixed or (counts > 1).any()):
+            return ties
+        return ties.assign(folds=traced)
+
     def checked_baselines(self) -> Baselines:
         """For the library: the baselines, less any that a change to `values` has made wrong."""
         if self._baselines is not None and self._baselines.belong_to(self.values):
@@ -331,6 +425,15 @@ def feature_names(acts: Activations, argument: str) -> list[str]:
     return acts.suite.feature_names
 
 
+def _ties_from_text(meta: pd.DataFrame) -> pd.DataFrame:
+    """Where nothing else says what the model saw."""
+    ties = pd.DataFrame(index=range(len(meta)))
+    if "text" not in meta or not pd.api.types.is_string_dtype(meta["text"]):
+        return ties
+    seen = pd.util.hash_pandas_object(meta.filter(["text", "pos"]), index=False)
+    return ties.assign(seen=seen.to_numpy())
+
+
 def _matrix_for(values: Any, meta: pd.DataFrame, what: str) -> np.ndarray:
     check_type(meta, pd.DataFrame, "meta as a DataFrame, with a line for each activation")
     if meta.columns.has_duplicates or not all(isinstance(name, str) for name in meta.columns):
@@ -353,4 +456,4 @@ def _apply(
     is_reordered = not new_meta.index.is_monotonic_increasing
     if is_reordered and np.array_equal(matrix, values):
         raise InputError("map's function reorders meta and not the values. Use values[meta.index].")
-    return matrix, with_earlier_labels(new_meta, meta)
+    return matrix, new_meta

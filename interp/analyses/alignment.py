@@ -48,13 +48,11 @@ def is_only_numbered(table: pd.DataFrame) -> bool:
     return table.index.equals(pd.RangeIndex(len(table)))
 
 
-def with_earlier_labels(derived: pd.DataFrame, meta: pd.DataFrame) -> pd.DataFrame:
-    """A table made from the numbered lines of `meta`, with their labels if it holds those lines."""
+def kept_lines(derived: pd.DataFrame, meta: pd.DataFrame) -> np.ndarray | None:
+    """Of a table made from the numbered lines of `meta`: which it holds, or None if others."""
     lines = derived.index
     is_subset = lines.dtype.kind in "iu" and lines.is_unique and lines.isin(range(len(meta))).all()
-    if not is_only_numbered(meta) and is_subset and _is_confirmed(derived, meta.iloc[lines]):
-        return derived.set_axis(meta.index[lines])
-    return derived.reset_index(drop=True)
+    return lines.to_numpy() if is_subset and _is_confirmed(derived, meta.iloc[lines]) else None
 
 
 def _is_confirmed(table: pd.Series | pd.DataFrame, meta: pd.DataFrame) -> bool:

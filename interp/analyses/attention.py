@@ -11,7 +11,7 @@ from torch import Tensor
 from interp import limits
 from interp.errors import InputError, check_choice
 from interp.evaluation import summarize
-from interp.evaluation.scores import with_conditions
+from interp.evaluation.conditions import with_conditions
 from interp.execution.recording import Recorded, record, record_chunks
 from interp.execution.routes import choose_route
 from interp.model import Transformer
@@ -75,7 +75,7 @@ def score_heads(
         raise InputError(f"No query with role {role!r} has a key in these relations. Change one.")
 
     keys = ["task", "head", "relation"]
-    summary = summarize(with_conditions(table, model), keys, "attention", seed=seed)
+    summary = summarize(with_conditions(table, model, batch), keys, "attention", seed=seed)
     summary = summary[summary["sequences"] > 0].join(table.groupby(keys)["uniform"].mean(), on=keys)
     uses_answer = {
         relation.name: relation.uses_answer(model.suite) for relation in chosen_relations
@@ -123,7 +123,7 @@ def attention_to(
     table = batch.meta[has_role[batch.mask()].numpy()].reset_index(drop=True)
     table[[site.name for site in heads]] = sums[has_role].numpy()
     table["uses_answer"] = chosen_relation.uses_answer(model.suite)
-    return with_conditions(table, model)
+    return with_conditions(table, model, batch)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.evaluation import summarize
+from interp.evaluation.conditions import with_conditions
 from interp.evaluation.intervals import UNBOUNDED
-from interp.evaluation.scores import with_conditions
 from interp.execution.decoding import check_logits
 from interp.execution.recording import Recorded, record_chunks, widened
 from interp.model import ActivationCache, Transformer
@@ -66,7 +66,7 @@ def logit_attribution(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.
         table = table[table["component"] != "edits"]
     keys = ["task", "component", "field"]
     bounds = {"logit": UNBOUNDED}
-    return summarize(with_conditions(table, model), keys, "logit", bounds=bounds, seed=seed)
+    return summarize(with_conditions(table, model, batch), keys, "logit", bounds=bounds, seed=seed)
 
 
 def logit_lens(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.DataFrame:
@@ -104,7 +104,7 @@ def logit_lens(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.DataFra
                 means = _row_means(rows, part, accuracy=is_right, log_prob=log_prob)
                 tables.append(means.assign(site=site, field=field))
     table = pd.concat(tables).sort_index(kind="stable")
-    return summarize(with_conditions(table, model), ["task", "site", "field"], seed=seed)
+    return summarize(with_conditions(table, model, batch), ["task", "site", "field"], seed=seed)
 
 
 def direct_hooks(model: Transformer) -> list[str]:

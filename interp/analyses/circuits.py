@@ -1,7 +1,6 @@
 """Search for a small set of (head, relation) edges and MLPs that keeps a model's behaviour."""
 
 import heapq
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -94,12 +93,9 @@ def find_circuit(
         The circuit, with its scores.
 
     Raises:
-        InputError: If all the relations together lose too much, or if `answer_free` is set and one
-            that you named uses the answer.
-
-    Warns:
-        UserWarning: If random circuits do as well: in neither accuracy does the circuit's 95%
-            interval lie above theirs. That happens on an untrained model.
+        InputError: If all the relations together lose too much, if `answer_free` is set and one
+            that you named uses the answer, or if random circuits do as well: in neither accuracy
+            is the circuit's mean above their 95% interval. That happens on an untrained model.
 
     Examples:
         >>> import interp
@@ -135,7 +131,7 @@ def find_circuit(
     edges = _prune(candidates, masks, loss)
 
     scores = _scores(model, held_out, edges, candidates, controls, seed)
-    _warn_if_random_does_as_well(scores)
+    _check_beats_random(scores)
     if answer_free:
         scores = pd.concat([scores, _rollouts(model, held_out, edges, seed)], ignore_index=True)
     return Circuit(tuple(edges), _edge_table(model.suite, candidates, edges), scores)
@@ -293,20 +289,21 @@ def _rollouts(model: Transformer, batch: Batch, edges: list[Edge], seed: int) ->
 def _summary(tables: dict[str, pd.DataFrame], seed: int) -> pd.DataFrame:
     table = pd.concat(tables, names=["condition"]).reset_index("condition")
     metrics = _accuracies(table)
-    summary = summarize(table.drop(columns="intervention"), "condition", metrics, seed=seed)
+    # The controls are pooled, and all are made from the one model.
+    table = table.drop(columns="intervention").assign(model=tables["model"]["model"].iloc[0])
+    summary = summarize(table, "condition", metrics, seed=seed)
     whole = tables["model"][metrics].mean()
     return summary.assign(faithfulness=summary["mean"] / summary["metric"].map(whole))
 
 
-def _warn_if_random_does_as_well(scores: pd.DataFrame) -> None:
+def _check_beats_random(scores: pd.DataFrame) -> None:
     by_condition = scores.set_index(["condition", "metric"])
     circuit, random = (by_condition.xs(name) for name in ("circuit", "random"))
-    if not (circuit["low"] > random["high"]).any():
-        warnings.warn(
+    if not (circuit["mean"] > random["high"]).any():
+        raise InputError(
             "Random circuits of this size do as well as the one that was found (item accuracy "
             f"{random['mean'].iloc[0]:.2f} against {circuit['mean'].iloc[0]:.2f}), so it explains "
-            "nothing. Check that the model can do the task, or use more sequences and relations.",
-            stacklevel=3,
+            "nothing. Check that the model can do the task, or use more sequences and relations."
         )
 
 

@@ -12,7 +12,9 @@ from interp.analyses.activations import Activations
 from interp.analyses.baselines import FROM_A_MODEL, Baselines, Source, model_sources
 from interp.analyses.matrices import as_matrix
 from interp.analyses.reading import check_size, flat, read_sites, stock_model
+from interp.analyses.splits import prefixes
 from interp.errors import InputError
+from interp.evaluation.conditions import measured_on
 from interp.execution.recording import record
 from interp.model import Transformer
 from interp.model.sites import Site, SiteNames, find_sites
@@ -84,7 +86,8 @@ def collect_many(
     matrices = read_sites(model, batch, chosen_sites, mask)
     meta = batch.meta[mask[batch.mask().numpy()]].reset_index(drop=True)
     origin: dict[str, Any] = {"model": clean, "batch": batch, "suite": model.suite}
-    origin["intervention"] = model.intervention
+    origin |= {"intervention": model.intervention, "measured_on": measured_on(model, batch)}
+    origin["_ties"] = pd.DataFrame({"seen": prefixes(batch.tokens.numpy())[mask]})
 
     collected = {}
     for site, values in matrices.items():
@@ -122,7 +125,8 @@ def input_embeddings(model: Transformer) -> Activations:
     values = as_matrix(embeddings, "The embeddings")
     clean = _copy_if_possible(model)
     clean = None if clean is None else clean.cpu()
-    return Activations(values, meta, "input embeddings", model=clean, suite=model.suite)
+    origin: dict[str, Any] = {"suite": model.suite, "measured_on": measured_on(model)}
+    return Activations(values, meta, "input embeddings", model=clean, **origin)
 
 
 def _count_tokens(batch: Batch, role: Roles) -> int:

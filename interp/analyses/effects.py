@@ -10,12 +10,18 @@ import torch
 from interp.analyses.estimates import estimate_rises
 from interp.errors import InputError, check_choice, check_choices
 from interp.evaluation import evaluate, summarize
+from interp.evaluation.conditions import with_conditions
 from interp.evaluation.decoding import MODES, decode_answers
 from interp.evaluation.intervals import UNBOUNDED
 from interp.evaluation.pairs import LOG_PROBS, PAIR_METRICS, differing_steps, pair_scores
-from interp.evaluation.scores import with_conditions
 from interp.interventions import ablate, patch, patch_path
-from interp.interventions.patching import check_pairs, find_receivers, find_senders, patch_note
+from interp.interventions.patching import (
+    check_is_patched_from,
+    check_pairs,
+    find_receivers,
+    find_senders,
+    patch_note,
+)
 from interp.interventions.replacing import chosen_roles
 from interp.limits import check_whole
 from interp.model import Transformer
@@ -64,46 +70,58 @@ def ablation_effects(
     return _labelled(summaries, "drop")
 
 
-def evaluate_pairs(model: Transformer, pairs: Pairs, *, by_step: bool = False) -> pd.DataFrame:
-    """Teacher-force `pairs.base`, and score it against both answers where they differ.
+def evaluate_pairs(
+    model: Transformer, pairs: Pairs, *, at: str = "first", by_step: bool = False
+) -> pd.DataFrame:
+    """Teacher-force `pairs.base`, and score it against both answers at the step where they part.
 
     Args:
         model: The model, usually under a patch.
         pairs: From `model.suite.pairs`.
-        by_step: Give a line for each `row` and `step` at which the answers differ, in place of
-            means. It merges with `pairs.source.deciding_keys()`.
+        at: "first" is the first item at which the answers differ. Up to there, the model has been
+            fed items of both. "every" adds the later ones, at which it has been fed the base's.
+        by_step: Give a line for each `row` and `step` that is scored. It merges with
+            `pairs.source.deciding_keys()`.
 
     Returns:
-        A line per row, with means over the answer items that differ, or NaN if none does.
+        A line per row, with its means over those steps, or NaN if the answers do not differ.
         `base_accuracy` and `source_accuracy` need the whole item and its label. `log_prob_diff` is
-        `source_log_prob` less `base_log_prob`.
+        `source_log_prob` less `base_log_prob`. `paired_by` says what the pairs differ in.
 
     Raises:
-        InputError: If the pairs are of another suite, or the logits hold NaN.
+        InputError: If the pairs are of another suite or not those of the patch that is on, or if
+            the logits hold NaN.
     """
     check_pairs(model, pairs)
+    check_is_patched_from(model, pairs)
+    return _pair_table(model, pairs, at, by_step)
+
+
+def _pair_table(model: Transformer, pairs: Pairs, at: str, by_step: bool = False) -> pd.DataFrame:
+    check_choice("at", at, ["first", "every"])
     rows = pairs.base.rows.assign(source_task=pairs.source.rows["task"])
     if by_step:
-        table = rows.join(_scores_by_step(model, pairs), how="inner").reset_index()
+        table = rows.join(_scores_by_step(model, pairs, at), how="inner").reset_index()
     else:
-        table = rows.join(_scores_by_row(model, pairs))
-    return with_conditions(table, model, "teacher")
+        table = rows.join(_scores_by_row(model, pairs, at))
+    mode = "teacher" if at == "first" else "teacher, at every differing step"
+    return with_conditions(table.assign(paired_by=pairs.change), model, pairs.base, mode)
 
 
-def _scores_by_row(model: Transformer, pairs: Pairs) -> pd.DataFrame:
+def _scores_by_row(model: Transformer, pairs: Pairs, at: str) -> pd.DataFrame:
     columns = np.empty((len(pairs.base), len(PAIR_METRICS)))
     for answers in decode_answers(model, pairs.base, "teacher"):
         base, source = pairs.base[answers.rows].tokens, pairs.source[answers.rows].tokens
-        scores = pair_scores(model, answers.logits, base, source)
+        scores = pair_scores(model, answers.logits, base, source, at)
         columns[answers.rows] = torch.stack(list(scores.values()), dim=1).numpy()
     return pd.DataFrame(columns, columns=PAIR_METRICS)
 
 
-def _scores_by_step(model: Transformer, pairs: Pairs) -> pd.DataFrame:
+def _scores_by_step(model: Transformer, pairs: Pairs, at: str) -> pd.DataFrame:
     parts = []
     for answers in decode_answers(model, pairs.base, "teacher"):
         base, source = pairs.base[answers.rows].tokens, pairs.source[answers.rows].tokens
-        steps = differing_steps(model, answers.logits, base, source)
+        steps = differing_steps(model, answers.logits, base, source, at)
         scores = dict(zip(PAIR_METRICS, steps.scores.numpy(), strict=True))
         columns = {"row": answers.rows[steps.row.numpy()], "step": steps.step.numpy()} | scores
         parts.append(pd.DataFrame(columns))
@@ -117,6 +135,7 @@ def patching_effects(
     *,
     to: SiteNames | None = None,
     role: Roles = None,
+    at: str = "first",
     method: str = "exact",
     steps: int | None = None,
     along: str | None = None,
@@ -133,6 +152,7 @@ def patching_effects(
             every head and MLP, or every sender that comes before a receiver.
         to: Patch only each site's direct path to these receivers.
         role: Patch only the positions with this role, or with any of several.
+        at: The steps to score, as in `evaluate_pairs`.
         method: "exact" runs each patch. "gradient" estimates them all from the slope at the base.
             "integrated" averages that slope over several points between base and source.
         steps: For "integrated", the number of points. By default 8.
@@ -164,16 +184,17 @@ def patching_effects(
         patched = find_sites(model, components(model) if sites is None else sites)
     else:
         patched = find_senders(model, sites, to)
-    intact = evaluate_pairs(model, pairs)
+    check_pairs(model, pairs)
+    intact = _pair_table(model, pairs, at)
     if intact["log_prob_diff"].isna().all():
         raise InputError("The two answers are the same in every pair. Sample longer sequences.")
 
     if method == "exact":
         metrics, effect = PAIR_METRICS, "rise"
-        rises = _exact_rises(model, pairs, patched, to, role, intact)
+        rises = _exact_rises(model, pairs, patched, to, role, at, intact)
     else:
         metrics, effect = LOG_PROBS, "estimated rise"
-        rises = _estimated_rises(model, pairs, patched, to, role, intact, along, steps)
+        rises = _estimated_rises(model, pairs, patched, to, role, at, intact, along, steps)
     summaries = [_summarize_changes(table, intact, metrics, seed) for table in rises]
     return _labelled(summaries, effect).assign(method=method)
 
@@ -196,6 +217,7 @@ def _exact_rises(
     sites: Sequence[Site],
     to: SiteNames | None,
     role: Roles,
+    at: str,
     intact: pd.DataFrame,
 ) -> Iterator[pd.DataFrame]:
     for site in sites:
@@ -204,7 +226,7 @@ def _exact_rises(
             if to is None
             else patch_path(model, pairs, site.name, to, role=role)
         ):
-            rises = evaluate_pairs(model, pairs).assign(component=site.name)
+            rises = evaluate_pairs(model, pairs, at=at).assign(component=site.name)
         rises[PAIR_METRICS] -= intact[PAIR_METRICS]
         yield rises
 
@@ -215,11 +237,12 @@ def _estimated_rises(
     sites: Sequence[Site],
     to: SiteNames | None,
     role: Roles,
+    at: str,
     intact: pd.DataFrame,
     along: str | None,
     steps: int,
 ) -> Iterator[pd.DataFrame]:
-    estimates = estimate_rises(model, pairs, sites, to, role, along, steps)
+    estimates = estimate_rises(model, pairs, sites, to, role, along, steps, at)
     estimates[:, intact["log_prob_diff"].isna()] = np.nan
     estimator = f"{steps} gradients along the {along}" if along else "the gradient"
     roles = chosen_roles(model.suite, role)

@@ -16,10 +16,11 @@ from torch import Tensor
 from interp.errors import InputError
 from interp.evaluation.pairs import LOG_PROBS, pair_scores
 from interp.execution.chunks import split_batch
-from interp.execution.recording import Recorded, record
+from interp.execution.recording import Recorded
 from interp.execution.routes import answer_logits, choose_route
 from interp.interventions.patching import EMBED, find_receivers, from_source, path_edits
-from interp.interventions.replacing import chosen_roles, replacing, unhooked
+from interp.interventions.replacing import chosen_roles, replacing
+from interp.interventions.twin import Twin
 from interp.model import Transformer
 from interp.model.sites import Site, SiteNames
 from interp.network.editing import editing
@@ -41,9 +42,10 @@ def estimate_rises(
     role: Roles,
     along: str | None,
     steps: int,
+    at: str,
 ) -> Float[np.ndarray, "site batch metric"]:
     """The rise in each of `LOG_PROBS`, from the slope at the base or its mean `along` a line."""
-    patches = _PartialPatches(model, pairs, sites, to, role)
+    patches = _PartialPatches(model, pairs, sites, to, role, at)
     midpoints = [(step + 0.5) / steps for step in range(steps)]
     rises = np.empty((len(sites), len(pairs.base), len(LOG_PROBS)))
     for rows, _ in split_batch(choose_route(model, "score"), pairs.base):
@@ -67,12 +69,13 @@ class _PartialPatches:
         sites: Sequence[Site],
         to: SiteNames | None,
         role: Roles,
+        at: str,
     ) -> None:
-        self.model, self.pairs, self.sites = model, pairs, sites
+        self.model, self.pairs, self.sites, self.at = model, pairs, sites, at
         self.roles = chosen_roles(model.suite, role)
         self.receivers = None if to is None else find_receivers(model, to)
-        self.source = from_source(unhooked(model), pairs, [EMBED, *sites])
-        self.clean = model.copy().requires_grad_(False)  # for the frozen pass behind a path
+        self.twin = Twin(model, [site.hook for site in (EMBED, *sites)])
+        self.source = from_source(self.twin, pairs, raw=to is not None)
 
     def at_base(self, rows: Rows) -> Slopes:
         return self._slopes(rows, self.sites, 0.0)
@@ -83,11 +86,14 @@ class _PartialPatches:
 
     def along_input(self, rows: Rows, amounts: Sequence[float]) -> Slopes:
         """The mean slope towards each site's whole change, as the embeddings go to the source's."""
-        hooks = [site.hook for site in (EMBED, *self.sites)]
-        base = record(self.model, self.pairs.base[rows].tokens, hooks, rows)
+        with torch.no_grad():
+            tokens, hooks = self.pairs.base[rows].tokens, self.twin.hooks
+            raw_hooks = [] if self.receivers is None else hooks
+            base = self.twin.trace(tokens, rows, hooks, raw_hooks, of_rows=True)
         slopes = []
         for amount in amounts:
-            with editing(self.model, self._moved(EMBED, None, torch.tensor([amount]), base)):
+            moved = self._moved(EMBED, None, torch.tensor([amount]), base)
+            with editing(self.model, moved, of_rows=True):
                 slopes.append(self._slopes(rows, self.sites, 0.0, base))
         return torch.stack(slopes).mean(0)
 
@@ -100,14 +106,14 @@ class _PartialPatches:
         amounts = {site: torch.full([len(rows)], amount, requires_grad=True) for site in sites}
         moves = [self._moved(site, self.roles, amounts[site], base) for site in sites]
         if self.receivers is not None:
-            moves = [path_edits(model, self.clean, moves, self.receivers)]
+            moves = [path_edits(self.twin, moves, self.receivers)]
         with ExitStack() as stack:
             for edits in moves:
-                stack.enter_context(editing(model, edits))
+                stack.enter_context(editing(model, edits, twin=self.twin, of_rows=True))
             route = choose_route(model, "score")
             logits = answer_logits(model, route, tokens.to(model.cfg.device), rows).float().cpu()
 
-        scores = pair_scores(model, logits, tokens, self.pairs.source[rows].tokens)
+        scores = pair_scores(model, logits, tokens, self.pairs.source[rows].tokens, self.at)
         of_base, of_source = (_gradient(scores[name], amounts) for name in LOG_PROBS[:2])
         return torch.stack([of_base, of_source, of_source - of_base], dim=-1)
 

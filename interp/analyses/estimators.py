@@ -80,6 +80,11 @@ def linear_parts(
         error = np.abs(examples @ weights.T + bias - expected).max(axis=0)
         if (error > 1e-4 * np.ptp(expected, axis=0) + 1e-9 * np.abs(expected).max()).any():
             raise _not_linear(part)
+        if is_classifier(part) and not _predicts_the_best(part, expected, examples):
+            raise InputError(
+                f"This {type(part).__name__} does not predict the class that it scores highest, as "
+                "when it scores pairs of classes. For weights, fit the default estimator."
+            )
         parts.append((weights, bias))
     return parts
 
@@ -93,6 +98,13 @@ def _scores(estimator: Any, values: np.ndarray) -> Float[np.ndarray, "example ou
     if scores.ndim == 1:  # two classes, of which scikit-learn scores only the second
         return np.stack([-scores / 2, scores / 2], axis=1)
     return scores
+
+
+def _predicts_the_best(classifier: Any, scores: np.ndarray, examples: np.ndarray) -> bool:
+    if scores.shape[1] != len(classifier.classes_):
+        return False
+    is_predicted = classifier.predict(examples)[:, None] == classifier.classes_
+    return np.allclose(scores[is_predicted], scores.max(axis=1))
 
 
 def _not_linear(estimator: Any) -> InputError:

@@ -23,7 +23,7 @@ class Probe:
     Attributes:
         scores: The table that `interp.probe` gives.
         estimator: The scikit-learn estimator, fitted on the training rows.
-        is_test: Which of the activations' rows belong to the groups that were held out.
+        is_test: Which of the activations' rows were held out, and so may be tested on.
     """
 
     scores: pd.DataFrame

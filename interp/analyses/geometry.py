@@ -16,8 +16,8 @@ from interp.analyses.activations import Activations, check_collected, columns_of
 from interp.analyses.matrices import check_values
 from interp.errors import InputError
 from interp.evaluation import summarize
+from interp.evaluation.conditions import with_conditions
 from interp.evaluation.intervals import UNBOUNDED
-from interp.evaluation.scores import with_conditions
 from interp.execution.recording import record_chunks
 from interp.limits import check_whole
 from interp.model import Transformer
@@ -44,7 +44,8 @@ def label_modes(model: Transformer, n: int = 10) -> pd.DataFrame:
     scores, shares = _principal_scores(_finite(model.W_pos), n)
     table = pd.DataFrame(scores).rename_axis(index="label", columns="mode")
     table = table.melt(value_name="value", ignore_index=False).reset_index()
-    return table.assign(variance_share=shares[table["mode"].to_numpy(dtype=int)])
+    table["variance_share"] = shares[table["mode"].to_numpy(dtype=int)]
+    return with_conditions(table, model)
 
 
 def label_order(model: Transformer, *, permutations: int = 200, seed: int = 0) -> pd.DataFrame:
@@ -77,7 +78,8 @@ def label_order(model: Transformer, *, permutations: int = 200, seed: int = 0) -
     count = check_whole("permutations", permutations)
     by_chance = [correlation(rng.permutation(labels)) for _ in range(count)]
     low, high = np.quantile(by_chance, [0.025, 0.975])
-    return pd.DataFrame([{"order": correlation(labels), "chance_low": low, "chance_high": high}])
+    line = {"order": correlation(labels), "chance_low": low, "chance_high": high}
+    return with_conditions(pd.DataFrame([line]), model)
 
 
 def task_similarity(model: Transformer) -> pd.DataFrame:
@@ -98,7 +100,8 @@ def task_similarity(model: Transformer) -> pd.DataFrame:
     task_tokens = torch.arange(1, model.suite.vocab.eos, device=model.cfg.device)
     embeddings = _finite(model.embed.forward(task_tokens))
     pairs = pd.MultiIndex.from_product([names, names], names=["task", "other"])
-    return pd.DataFrame({"cosine": cosine_similarity(embeddings).ravel()}, pairs).reset_index()
+    table = pd.DataFrame({"cosine": cosine_similarity(embeddings).ravel()}, pairs).reset_index()
+    return with_conditions(table, model)
 
 
 def group_similarity(
@@ -144,7 +147,7 @@ def group_similarity(
     table = pd.concat(tables).sort_index(kind="stable")
     if table["cosine"].isna().all():
         raise InputError(f"No sequence has two items with role {role!r}. Choose another role.")
-    table = with_conditions(table, model)
+    table = with_conditions(table, model, batch)
     keys = ["task", "site", "shared"]
     return summarize(table, keys, bounds={"cosine": UNBOUNDED}, seed=seed)
 
@@ -192,7 +195,7 @@ def project(
     for index, share in enumerate(shares):
         table[f"pc{index + 1}"] = scores[:, index]
         table[f"pc{index + 1}_share"] = share
-    return table
+    return acts.named(table)
 
 
 def _pairs_that_share(part: Batch, role: Roles) -> dict[str, Bool[torch.Tensor, "batch pos pos"]]:

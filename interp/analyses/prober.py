@@ -49,7 +49,7 @@ class Prober:
         check_values(acts.values)
         self.acts, self.seed = acts, seed
         self.estimator = None if estimator is None else seeded(estimator, seed)
-        self.is_test = _held_out(acts, test_fraction, seed)
+        self.split = acts.split(test_fraction, seed)
 
         # What each baseline reads, or the reason why it is left out.
         self.inputs: dict[str, Any] = {}
@@ -77,6 +77,8 @@ class Prober:
         metric = "accuracy" if classes else "r2"
         scores[[metric, "low", "high"]] = self._scores(fitted, self.acts.values, truths)
         baselines, left_out = self._baseline_scores(estimator, rows, target, truths)
+        if self.split.units is None:
+            left_out["interval"] = "rows that are made from several groups are not independent"
         for baseline in self.columns:
             scores[baseline] = baselines.get(baseline, np.nan)
         scores = scores.assign(
@@ -84,14 +86,13 @@ class Prober:
             train_target=train_name,
             train_tokens=len(target),
             test_tokens=[len(truth) for _, truth in truths],
-            site=self.acts.site,
-            intervention=self.acts.intervention,
-            left_out=". ".join(f"{name}: {reason}" for name, reason in left_out.items()),
         )
+        reasons = ". ".join(f"{name}: {reason}" for name, reason in left_out.items())
+        scores = self.acts.named(scores).assign(left_out=reasons)
 
         stride = max(1, len(target) // _EXAMPLES_KEPT)
         examples = self.acts.values[np.flatnonzero(rows)[::stride]]
-        return Probe(scores, fitted, self.is_test, _classes=classes, _examples=examples)
+        return Probe(scores, fitted, self.split.is_test, _classes=classes, _examples=examples)
 
     def _estimator_for(self, table: pd.DataFrame, name: str) -> tuple[Any, Classes | None]:
         """An unfitted estimator for this target, and the target's classes if it classifies."""
@@ -156,8 +157,9 @@ class Prober:
         task, target = question
         meta = self.acts.meta
         check_choice("task", task, ["all", *task_names(self.acts)])
-        table = target_table(target, meta)
-        rows = (self.is_test == is_test) & table.notna().all(axis=1).to_numpy()
+        table = target_table(target, meta, is_kind_given=self.estimator is not None)
+        side = self.split.is_test if is_test else self.split.is_train
+        rows = side & table.notna().all(axis=1).to_numpy()
         if task != "all":
             rows &= meta["task"].isin([task]).to_numpy()
         levels = table[rows].nunique().min()
@@ -203,7 +205,8 @@ class Prober:
         self, numerators: np.ndarray, denominators: np.ndarray, rows: Rows, bounds: Bounds
     ) -> np.ndarray:
         """The ratio of two totals over `rows`, and its interval when groups are resampled."""
-        group = pd.factorize(self.acts.meta[self.acts.group][rows], sort=True)[0]
+        units = np.zeros(len(rows), int) if self.split.units is None else self.split.units
+        group = pd.factorize(units[rows], sort=True)[0]
         sums, counts = (np.bincount(group, part)[:, None] for part in (numerators, denominators))
         return means_with_intervals(sums, counts, [bounds], self.seed)[0]
 
@@ -213,25 +216,6 @@ def task_names(acts: Activations) -> list[Any]:
     if "all" in names:
         raise InputError("Rename the task 'all': probes use that name for every task at once.")
     return names
-
-
-def _held_out(acts: Activations, fraction: float, seed: int) -> Rows:
-    """The rows of a random `fraction` of the groups, which for a batch are `Batch.split`'s."""
-    groups = acts.groups
-    if groups is None:
-        raise InputError(
-            f"Probes split by {acts.group!r}, and this table has no such column. Use "
-            "interp.collect, or give Activations.from_arrays the group= that keeps related rows "
-            "together. If the rows are independent, that is a column that numbers them."
-        )
-    count = round(fraction * len(groups)) if 0 < fraction < 1 else 0
-    if not 0 < count < len(groups):
-        raise InputError(
-            f"A fraction of {fraction} of {len(groups)} values of {acts.group!r} leaves none on "
-            "one side. Sample more."
-        )
-    tested = groups[stream(seed, "split").permutation(len(groups))[:count]]
-    return acts.meta[acts.group].isin(tested).to_numpy()
 
 
 def _holds_suite_items(acts: Activations) -> bool:

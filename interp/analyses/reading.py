@@ -11,6 +11,7 @@ from interp.analyses.matrices import Matrix
 from interp.execution.recording import record_chunks
 from interp.model import Transformer
 from interp.model.sites import Site
+from interp.network.config import SWITCHES
 from interp.tasks import Batch
 
 
@@ -48,8 +49,6 @@ def stock_model(model: Transformer, seed: int) -> Transformer:
     """An untrained model of this one's architecture, with the same hooks switched on."""
     stock = Transformer(model.suite, model.architecture, seed)
     stock = stock.with_uniform_heads() if model.padding_heads else stock
-    stock.set_use_attn_result(model.cfg.use_attn_result)
-    stock.set_use_split_qkv_input(model.cfg.use_split_qkv_input)
-    stock.set_use_attn_in(model.cfg.use_attn_in)
-    stock.set_use_hook_mlp_in(model.cfg.use_hook_mlp_in)
+    for switch in SWITCHES:
+        setattr(stock.cfg, switch, getattr(model.cfg, switch))
     return stock

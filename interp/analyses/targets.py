@@ -1,6 +1,7 @@
 """What a probe decodes: classes or numbers, in one column or several."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,16 +20,41 @@ def target_name(target: Target) -> str:
     return getattr(target, "__name__", str(target))
 
 
-def target_table(target: Target, meta: pd.DataFrame) -> pd.DataFrame:
-    """A column for each of the target's outputs, with the lines of `meta`."""
+def target_table(target: Target, meta: pd.DataFrame, is_kind_given: bool) -> pd.DataFrame:
+    """A column for each of the target's outputs, with the lines of `meta`.
+
+    pandas turns whole numbers into floats beside a NaN. Unless an estimator has given their kind,
+    that must not make quantities of classes.
+    """
     names = target if isinstance(target, list | tuple) else [target]
     if all(isinstance(name, str) for name in names):
-        return columns_of(meta, list(map(str, names)))
+        table = columns_of(meta, list(map(str, names)))
+        if _may_have_been_whole(table) and not is_kind_given:
+            raise InputError(
+                f"Target {target_name(target)!r} holds whole numbers as floats, beside NaN. Make "
+                'it classes with astype("Int64"), or pass a regressor as estimator=.'
+            )
+        return table
     if not callable(target):
         raise InputError(
             "A target is the name of a column of meta, a list of names, or a function of meta."
         )
+    table = _computed(target, meta)
+    if _may_have_been_whole(table):
+        with suppress(Exception):  # a user's function, which may need every line
+            without_nan = _computed(target, meta[table.notna().all(axis=1).to_numpy()])
+            if all(map(pd.api.types.is_integer_dtype, without_nan.dtypes)):
+                return table.astype("Int64")
+    return table
 
+
+def _may_have_been_whole(table: pd.DataFrame) -> bool:
+    floats = table.select_dtypes("floating").to_numpy(float, na_value=np.nan)
+    is_nan = np.isnan(floats)
+    return bool(is_nan.any() and not is_nan.all() and (floats[~is_nan] % 1 == 0).all())
+
+
+def _computed(target: Callable[[pd.DataFrame], Any], meta: pd.DataFrame) -> pd.DataFrame:
     values = target(meta.copy())
     name = target_name(target)
     shape = np.shape(values)

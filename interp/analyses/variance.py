@@ -1,6 +1,5 @@
 """How much of a representation's variance each factor explains, in total and per SVD dimension."""
 
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -52,7 +51,7 @@ def partition_variance(
         >>> partition_variance(values, factors).total.round(2).to_dict()
         {'a': 0.9, 'b': 0.1, 'residual': 0.0}
     """
-    clusters = units
+    clusters, acts = units, None
     if isinstance(values, Activations):
         acts, values = values, values.values
         factors = _factor_table(acts, factors, _task_if_it_varies(acts))
@@ -60,17 +59,19 @@ def partition_variance(
     elif isinstance(values, pd.DataFrame) and isinstance(factors, pd.DataFrame):
         factors = aligned(factors, values, "The table of factors")
     elif isinstance(factors, pd.DataFrame) and _is_reordered(factors):
-        warnings.warn(
-            "The factors' index is out of order, and a bare matrix has no index to match it by, so "
-            "lines are paired as they stand. Pass the Activations, or reset the index.",
-            stacklevel=2,
+        raise InputError(
+            "The factors' index is out of order, and a bare matrix has no index to match it by. "
+            "Pass the Activations, or if the rows are in that order too, reset the index."
         )
     if isinstance(clusters, pd.Series) and isinstance(factors, pd.DataFrame):
         clusters = aligned(clusters.rename(None), factors, "The column of clusters")
     centred = matrices.centred(values)
     variances, basis = _svd(centred)
     fit = FactorFit(centred, encode_factors(factors, len(centred)))
-    return fit.partition(basis, variances, clusters, permutations, seed)
+    partition = fit.partition(basis, variances, clusters, permutations, seed)
+    if acts is None:
+        return partition
+    return Partition(acts.named(partition.shares), acts.named(partition.dimensions))
 
 
 def partition_by_task(
@@ -120,10 +121,9 @@ def partition_by_task(
         by_task[task] = fit.partition(
             basis, variances, task_clusters, permutations, seed, offset, weighting
         )
-    return Partition(
-        shares=_with_task_column({task: part.shares for task, part in by_task.items()}),
-        dimensions=_with_task_column({task: part.dimensions for task, part in by_task.items()}),
-    )
+    shares = _with_task_column({task: part.shares for task, part in by_task.items()})
+    dimensions = _with_task_column({task: part.dimensions for task, part in by_task.items()})
+    return Partition(acts.named(shares), acts.named(dimensions))
 
 
 def partition_current_and_next(acts: Activations, **options: Any) -> dict[str, Partition]:

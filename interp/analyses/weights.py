@@ -10,7 +10,7 @@ from interp import limits
 from interp.analyses.tables import HeadTables, fit_tables, logits_explained, scores_explained
 from interp.analyses.terms import Terms
 from interp.errors import InputError, check_choice, check_choices, is_collection
-from interp.evaluation.scores import with_conditions
+from interp.evaluation.conditions import with_conditions
 from interp.execution.recording import widened
 from interp.model import Transformer
 from interp.model.sites import heads
@@ -89,7 +89,7 @@ def attention_tables(
                 "Only layer 0's scores follow from the weights alone, and not under pre-norm. "
                 "Pass a batch to fit on: attention_tables(model, model.suite.sample(200, 10))."
             )
-        return _from_weights(model)
+        return with_conditions(_from_weights(model), model)
     check_batch(model, batch)
     require_stock(model, "attention_tables", _PARTS_READ[of])
     _check_size(model, batch, layer, groups)
@@ -108,7 +108,7 @@ def attention_tables(
         lines = _score_lines(tables) if of == "scores" else _logit_lines(tables)
         lines.insert(0, "task", name)
         parts.append(lines.join(pd.Series(shares, tables.heads, name="explained"), on="head"))
-    return with_conditions(pd.concat(parts, ignore_index=True), model)
+    return with_conditions(pd.concat(parts, ignore_index=True), model, batch)
 
 
 def _checked_interactions(

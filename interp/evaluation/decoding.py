@@ -16,6 +16,7 @@ from interp.execution.routes import answer_logits, choose_route
 from interp.model import Transformer
 from interp.network.loss import is_scored
 from interp.network.network import check_batch
+from interp.network.watching import refusing_edits_of_padding
 from interp.tasks import Batch
 
 MODES = ("teacher", "rollout", "free")
@@ -40,7 +41,7 @@ def decode_answers(model: Transformer, batch: Batch, mode: str) -> Iterator[Answ
     for rows, part in chunks.split_batch(route, batch, size):
         tokens = part.tokens.to(model.cfg.device)
         if mode == "teacher":
-            with torch.no_grad():
+            with torch.no_grad(), refusing_edits_of_padding(model, tokens):
                 logits = check_logits(model, answer_logits(model, route, tokens, rows))
         else:
             logits = decoder.logits(tokens, rows)

@@ -1,4 +1,4 @@
-"""Score one pass against the two answers of a pair, at the items where they differ."""
+"""Score one pass against the two answers of a pair, where they part."""
 
 from typing import NamedTuple
 
@@ -28,7 +28,9 @@ def differing_steps(
     logits: Float[Tensor, "scored d_out"],
     base: Int[Tensor, "batch pos"],
     source: Int[Tensor, "batch pos"],
+    at: str,
 ) -> DifferingSteps:
+    """`at` is "first", for only the first such item of each row, or "every"."""
     vocab = model.suite.vocab
     fields = slice(len(item_fields(model)))
     scored = is_scored(vocab, base)
@@ -36,6 +38,9 @@ def differing_steps(
     targets = torch.stack([base[:, 1:][scored], source[:, 1:][scored]])
     values = vocab.decode(targets)[..., fields]
     differs = (values[0] != values[1]).any(1)
+    if at == "first":
+        by_position = torch.zeros_like(scored).masked_scatter(scored, differs)
+        differs &= by_position.cumsum(1)[scored] == 1
     targets, values, logits = targets[:, differs], values[:, differs], logits[differs]
 
     right = (vocab.best_values(logits)[:, fields] == values).all(-1)
@@ -53,9 +58,10 @@ def pair_scores(
     logits: Float[Tensor, "scored d_out"],
     base: Int[Tensor, "batch pos"],
     source: Int[Tensor, "batch pos"],
+    at: str,
 ) -> dict[str, Float[Tensor, " batch"]]:
     """Each row's means, or NaN if its answers do not differ. The log-probabilities keep a graph."""
-    steps = differing_steps(model, logits, base, source)
+    steps = differing_steps(model, logits, base, source, at)
     sums = steps.scores.new_zeros(len(PAIR_METRICS), len(base))
     sums = sums.index_add(1, steps.row, steps.scores)
     means = sums / torch.bincount(steps.row, minlength=len(base))

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from interp.evaluation.conditions import with_conditions
 from interp.evaluation.decoding import Answers, decode_answers
 from interp.model import Transformer
 from interp.tasks import NA, Batch
@@ -28,9 +29,9 @@ def evaluate(model: Transformer, batch: Batch, mode: str = "teacher") -> pd.Data
             the length. Under "free" the model must also emit the task token and EOS.
 
     Returns:
-        A line per row: its `sequence`, `task` and `length`, its scores, and the `mode` and
-        `intervention` that it was measured under. For a model without labels, `label_accuracy` is
-        NaN, and no other score counts the label.
+        A line per row: its `sequence`, `task` and `length`, its scores, and the `mode`,
+        `intervention`, `model` and `sample` that it measured. For a model without labels,
+        `label_accuracy` is NaN, and no other score counts the label.
 
     Raises:
         InputError: For an unknown mode, a batch of another suite, or logits that hold NaN.
@@ -82,7 +83,7 @@ def row_table(
             if name not in columns:
                 columns[name] = np.empty(len(batch), scores.numpy().dtype)
             columns[name][answers.rows] = scores.numpy()
-    return with_conditions(batch.rows.assign(**columns), model, mode)
+    return with_conditions(batch.rows.assign(**columns), model, batch, mode)
 
 
 def token_table(
@@ -97,21 +98,10 @@ def token_table(
         parts.append(pd.DataFrame({name: columns[name][is_item].numpy() for name in columns}))
     table = pd.concat(parts).sort_values("row", kind="stable").set_index("row")
     table.insert(0, "step", table.groupby("row").cumcount())
-    table = with_conditions(batch.rows.join(table).reset_index(), model, mode)
+    table = with_conditions(batch.rows.join(table).reset_index(), model, batch, mode)
     for name in values:  # they go last
         column = table.pop(name).to_numpy()
         table[name] = pd.arrays.IntegerArray(column, column == NA)
-    return table
-
-
-def with_conditions(
-    table: pd.DataFrame, model: Transformer, mode: str | None = None
-) -> pd.DataFrame:
-    """`table`, saying how it was measured."""
-    conditions = {"mode": mode, "intervention": model.intervention}
-    for name, value in conditions.items():
-        if value is not None:
-            table[name] = pd.Categorical.from_codes(np.zeros(len(table), np.int8), [value])
     return table
 
 

@@ -5,11 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import pandas as pd
 
+from interp.digests import digest
 from interp.errors import InputError, check_choice, check_choices
 from interp.evaluation.intervals import RESAMPLES, SHARE, UNBOUNDED, Bounds, means_with_intervals
+from interp.model.fingerprints import CHANGED
+from interp.network.network import USER_HOOKS
 
-# Tables measured in different ways are never pooled.
-_CONDITIONS = ("mode", "intervention")
+# Lines that differ in one of these are never pooled.
+CONDITIONS = ("mode", "intervention", "model", "paired_by")
 
 
 def summarize(
@@ -26,8 +29,9 @@ def summarize(
     docs/concepts.md says how the intervals are made, and how often they cover the true mean.
 
     Args:
-        table: Scores, with a `sequence` column. NaN is left out of a mean.
-        by: The columns to group by. `mode` and `intervention` are always added.
+        table: Scores, with a `sequence` column. Each `sample` has sequences of its own. NaN is
+            left out of a mean.
+        by: The columns to group by. `mode`, `intervention`, `model` and `paired_by` are added.
         metrics: The columns to average. By default, every float or boolean one.
         bounds: The least and the most that a metric can be, by its name. By default a column that
             stays within 0 and 1 is taken for a share, and any other has no bounds.
@@ -38,7 +42,8 @@ def summarize(
         The table of means. One sequence gives no interval.
 
     Raises:
-        InputError: For an unknown column, an empty table, or a score outside its bounds.
+        InputError: For an unknown column, an empty table, a score outside its bounds, or two
+            scores of one row under hooks or code of your own, which `by` must tell apart.
 
     Examples:
         >>> table = pd.DataFrame({"sequence": range(20), "exact": True})
@@ -58,15 +63,17 @@ def summarize(
         check_choice("metric", name, names)
     ranges = {name: _bounds(table[name], (bounds or {}).get(name)) for name in names}
 
-    conditions = [name for name in _CONDITIONS if name in table and name not in keys]
+    conditions = [name for name in CONDITIONS if name in table and name not in keys]
     grouping = keys + conditions
     lines = [
-        dict(zip(grouping, key, strict=True)) | line
+        line | dict(zip(grouping, key, strict=True))
         for key, group in _groups(table, grouping)
         for line in _means(group, ranges, seed, resamples)
     ]
     columns = [*keys, "metric", "mean", "low", "high", "sequences", *conditions]
-    return _numbers_ascending(pd.DataFrame(lines)[columns], keys)
+    if "sample" in table and "sample" not in keys:
+        columns.append("sample")
+    return _in_order(pd.DataFrame(lines)[columns], table[keys])
 
 
 def _metric_names(
@@ -101,7 +108,15 @@ def _bounds(scores: pd.Series, given: Bounds | None) -> Bounds:
 def _means(
     group: pd.DataFrame, bounds: dict[str, Bounds], seed: int, resamples: int
 ) -> Iterator[dict]:
-    sequence = pd.factorize(group["sequence"], sort=True)[0]
+    _check_is_one_measurement(group, list(bounds))
+    sequence, named = pd.factorize(group["sequence"], sort=True)[0], {}
+    if "sample" in group:
+        sample, samples = pd.factorize(
+            group["sample"].astype(str), sort=True, use_na_sentinel=False
+        )
+        sequence = pd.factorize(sample * len(group) + sequence, sort=True)[0]
+        pooled = f"{len(samples)} samples ({digest(*map(str, samples))})"
+        named["sample"] = samples[0] if len(samples) == 1 else pooled
     columns = group[list(bounds)].to_numpy(dtype=float, na_value=np.nan).T
     is_known = ~np.isnan(columns)
     sums = np.stack([np.bincount(sequence, column) for column in np.where(is_known, columns, 0)])
@@ -109,16 +124,32 @@ def _means(
     results = means_with_intervals(sums.T, counts.T, list(bounds.values()), seed, resamples)
     for name, (mean, low, high), count in zip(bounds, results, counts, strict=True):
         sequences = np.count_nonzero(count)
-        yield {"metric": name, "mean": mean, "low": low, "high": high, "sequences": sequences}
+        line = {"metric": name, "mean": mean, "low": low, "high": high, "sequences": sequences}
+        yield line | named
 
 
-def _numbers_ascending(summary: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
-    """Numbers ascend, and names keep the order in which they first appear."""
+def _check_is_one_measurement(group: pd.DataFrame, metrics: list[str]) -> None:
+    """No name says what a user's function computes, but two of them score one row differently."""
+    names = " ".join(str(group[name].iloc[0]) for name in CONDITIONS if name in group)
+    if "sample" not in group or (USER_HOOKS not in names and CHANGED not in names):
+        return
+    places = list(group.filter(["sample", "sequence", "task", "source_task", "step", "pos"]))
+    if group.drop_duplicates([*places, *metrics]).duplicated(places).any():
+        raise InputError(
+            "These lines score the same rows under different hooks or code of your own. Give each "
+            "table a column that says which, and name it in by=."
+        )
+
+
+def _in_order(summary: pd.DataFrame, keys: pd.DataFrame) -> pd.DataFrame:
+    """Numbers and ordered categories ascend. Names keep the order in which they first appear."""
+    ordered = {name: kind for name, kind in keys.dtypes.items() if getattr(kind, "ordered", False)}
+    summary = summary.astype(ordered)
 
     def rank(column: pd.Series) -> pd.Series:
-        is_number = pd.api.types.is_numeric_dtype(column)
-        return column if is_number else pd.Series(pd.factorize(column)[0])
+        has_order = column.name in ordered or pd.api.types.is_numeric_dtype(column)
+        return column if has_order else pd.Series(pd.factorize(column)[0])
 
-    if not keys:
+    if keys.columns.empty:
         return summary
-    return summary.sort_values(keys, key=rank, kind="stable", ignore_index=True)
+    return summary.sort_values(list(keys), key=rank, kind="stable", ignore_index=True)

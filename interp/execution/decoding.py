@@ -1,7 +1,6 @@
 """Decoding, a position at a time, with a key-value cache where the route allows one."""
 
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +9,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.errors import InputError
-from interp.execution.padding_watch import watching_padding
 from interp.execution.routes import Route
 from interp.execution.steppers import CachedStepper, ForwardStepper
 from interp.network.network import Network
+from interp.network.watching import refusing_edits_of_padding
 from interp.tasks import PAD
 
 # (logits, the position that each row's logits are from) -> each row's next token
@@ -54,7 +53,7 @@ class Decoder:
         else:
             stepper = ForwardStepper(self.model, tokens, rows, shows_padding)
 
-        with watching_padding(self.model, tokens) if shows_padding else nullcontext():
+        with refusing_edits_of_padding(self.model, tokens, ends):
             while active.any():
                 logits = stepper.logits_at(at, active).float()
                 history[active, at[active]] = check_logits(self.model, logits[active])

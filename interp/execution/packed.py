@@ -92,7 +92,7 @@ def _embedding_factors(
     units = model.suite.vocab.multi_hot(ids).to(model.cfg.dtype)
     pos_embed = getattr(model, "pos_embed", None)
     if not isinstance(pos_embed, FourierPosEmbed):
-        return units, model.unit_embeddings
+        return units, model.embeddings_by_unit()
     labels, rows = model.suite.vocab.fields["label"], model.embed.by_unit()
     features, kinds = slice(labels.start), slice(labels.stop, None)
     waves_and_bias = units[:, labels] @ F.pad(pos_embed.basis, (0, 1), value=1.0)

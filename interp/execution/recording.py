@@ -16,6 +16,7 @@ from interp.network.hook_names import layer_of, positions_first
 from interp.network.network import Network, check_batch
 from interp.network.passes import Pass
 from interp.network.points import never_reached
+from interp.network.watching import refusing_edits_of_padding
 from interp.tasks import PAD, Batch
 
 Recorded = dict[str, Tensor]
@@ -40,6 +41,8 @@ def trace(
 
     model.refresh_hook_points()
     with ExitStack() as stack:
+        if route.calls_forward:
+            stack.enter_context(refusing_edits_of_padding(model, tokens))
         for name in model.hook_dict.keys() & names:
             stack.enter_context(model.hook_dict[name].register_forward_hook(partial(keep, name)))
         if route.calls_forward:
@@ -61,8 +64,12 @@ def record(
     hooks: Iterable[str],
     rows: Int[np.ndarray, " batch"] | None = None,
 ) -> Recorded:
-    """`trace` for an analysis: without a graph, in float32 or better, and free of NaN."""
-    recorded = trace(model, tokens, hooks, rows)
+    """`trace` for an analysis: without a graph, and `checked`."""
+    return checked(trace(model, tokens, hooks, rows), tokens)
+
+
+def checked(recorded: Recorded, tokens: Int[Tensor, "batch pos"]) -> Recorded:
+    """In float32 or better, and free of NaN."""
     for name, activation in recorded.items():
         _check_finite(name, activation, tokens)
     return {name: widened(activation) for name, activation in recorded.items()}

@@ -1,7 +1,7 @@
 """Replace the output of heads and MLPs with zero, a mean, or another sequence's."""
 
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -9,17 +9,19 @@ from jaxtyping import Int, UInt64
 from torch import Tensor
 
 from interp import limits
+from interp.digests import digest
 from interp.errors import InputError, check_choice
 from interp.execution.chunks import split_batch
-from interp.execution.recording import Recorded, record_chunks
+from interp.execution.recording import Recorded
 from interp.execution.routes import Route
-from interp.interventions.replacing import Values, chosen_roles, describe, replacing, take, unhooked
+from interp.interventions.replacing import Values, chosen_roles, describe, replacing, take
+from interp.interventions.twin import Twin
 from interp.model import Transformer
-from interp.model.fingerprints import checksum
 from interp.model.sites import SiteNames, find_components
 from interp.network.editing import editing
 from interp.network.network import check_batch
 from interp.network.passes import Pass
+from interp.network.watching import writing_hooks
 from interp.seeds import stream
 from interp.tasks import Batch, Layout, Roles
 
@@ -44,8 +46,8 @@ def ablate(
         components: Heads such as "L1H0", or MLPs such as "L0MLP".
         method: "zero", "mean" or "resample". "mean" puts in the mean over the tokens of `reference`
             that have `role`. "resample" puts in the activations of another sequence of the same
-            length from `reference`, position by position. Both read a copy of the model that has no
-            hooks.
+            length from `reference`, position by position. The reference runs under the
+            other interventions and hooks that are on.
         role: Ablate only at tokens with this role, or with any of a list. By default, at all.
         reference: For "mean" and "resample". By default, a sample under every task.
         seed: For that sample, and for the choice of the other sequence.
@@ -76,18 +78,19 @@ def ablate(
         if reference is not None:
             raise InputError("Zero ablation takes no reference. Pass method='mean' or 'resample'.")
         return editing(model, replacing(sites, roles, lambda *_: torch.zeros(())), note)
+    twin = Twin(model, hooks)
     if method == "mean":
         if reference is None:
             lengths = np.minimum(_MEAN_LENGTHS, model.suite.max_length).tolist()
             reference = model.suite.sample(
                 _MEAN_SEQUENCES, tuple(lengths), seed=seed, purpose="reference"
             )
-        values = _means(unhooked(model), reference, hooks, roles)
-        return editing(model, replacing(sites, roles, values), f"{note}, over {_name(reference)}")
-    drawn = f"{_DONORS_PER_LENGTH} sequences a length under every task"
-    source = drawn if reference is None else _name(reference)
-    values = _donated(unhooked(model), reference, hooks, seed)
-    return editing(model, replacing(sites, roles, values), f"{note}, from {source}, seed {seed}")
+        values, origin = _means(twin, reference, roles), f"over {_name(reference)}"
+    else:
+        drawn = f"{_DONORS_PER_LENGTH} sequences a length under every task"
+        origin = f"from {drawn if reference is None else _name(reference)}, seed {seed}"
+        values = _donated(twin, reference, seed)
+    return editing(model, replacing(sites, roles, values), f"{note}, {origin}", twin)
 
 
 def _name(reference: Batch) -> str:
@@ -96,42 +99,42 @@ def _name(reference: Batch) -> str:
     codes = sequences.items.astype(np.int32) * reference.suite.n_labels + sequences.labels
     is_real = sequences.is_real[reference.sequence]
     parts = (reference.task, reference.lengths, codes[reference.sequence][is_real])
-    content = b"".join(part.astype(np.int32).tobytes() for part in parts)
-    return f"{reference} ({checksum(content)[:6]})"
+    return f"{reference} ({digest(*(part.astype(np.int32) for part in parts), size=6)})"
 
 
-def _means(clean: Transformer, reference: Batch, hooks: list[str], roles: Roles) -> Values:
-    sums, count = dict.fromkeys(hooks, torch.zeros(())), 0
-    for _, part, recorded in record_chunks(clean, reference, hooks):
-        mask = part.mask(roles)
-        sums = {hook: sums[hook] + recorded[hook][mask].double().sum(0) for hook in hooks}
-        count += int(mask.sum())
-    if count == 0:
-        raise InputError(f"The reference has no token with role {roles}. Choose another role.")
-    return lambda hook, *_: sums[hook] / count
+def _means(twin: Twin, reference: Batch, roles: Roles) -> Values:
+    def measure(hooks: list[str]) -> Recorded:
+        sums, count = dict.fromkeys(hooks, torch.zeros(())), 0
+        for _, part, recorded in twin.record_chunks(reference, hooks):
+            mask = part.mask(roles)
+            sums = {hook: sums[hook] + recorded[hook][mask].double().sum(0) for hook in hooks}
+            count += int(mask.sum())
+        return {hook: sums[hook] / count for hook in hooks}
+
+    return lambda hook, _, forward_pass: twin.borrow(hook, forward_pass, measure)[hook]
 
 
-def _donated(clean: Transformer, reference: Batch | None, hooks: list[str], seed: int) -> Values:
+def _donated(twin: Twin, reference: Batch | None, seed: int) -> Values:
     """A row's donor follows from its prompt and the seed, whatever the chunk or row order."""
 
-    @cache
-    def donors(length: int) -> "_Donors":
+    def donors(hooks: list[str], length: int) -> "_Donors":
         if reference is None:
-            batch = clean.suite.sample(
+            batch = twin.model.suite.sample(
                 _DONORS_PER_LENGTH, length, seed=seed, purpose=f"donors {length}"
             )
         elif (reference.lengths == length).any():
             batch = reference[reference.lengths == length]
         else:
             raise InputError(f"The reference has no sequence of length {length}. Add one.")
-        return _Donors(clean, batch, hooks, seed)
+        return _Donors(twin, batch, hooks, seed)
 
     def values(hook: str, activation: Tensor, forward_pass: Pass) -> Tensor:
         donated, layout = torch.empty_like(activation), forward_pass.layout
         fingerprints = _fingerprints(layout, seed)
+        pools = twin.borrow(hook, forward_pass, lambda hooks: cache(partial(donors, hooks)))
         for length in np.unique(layout.lengths):
             (rows,) = np.nonzero(layout.lengths == length)
-            pool = donors(int(length))
+            pool = pools(int(length))
             chosen = pool.choose(fingerprints[rows], layout.tasks[rows])
             pool.record(chosen)
             positions = forward_pass.positions[rows]
@@ -144,8 +147,8 @@ def _donated(clean: Transformer, reference: Batch | None, hooks: list[str], seed
 class _Donors:
     """Rows of one length. Each is run only once it is chosen, so a large reference costs little."""
 
-    def __init__(self, clean: Transformer, batch: Batch, hooks: list[str], seed: int) -> None:
-        self.clean, self.batch, self.hooks = clean, batch, hooks
+    def __init__(self, twin: Twin, batch: Batch, hooks: list[str], seed: int) -> None:
+        self.twin, self.batch, self.hooks = twin, batch, hooks
         self.recorded: Recorded = {}
         self.is_recorded = np.zeros(len(batch), dtype=bool)
         self.fingerprints = np.empty(len(batch), dtype=np.uint64)
@@ -174,7 +177,9 @@ class _Donors:
         missing = np.unique(chosen[~self.is_recorded[chosen]])
         if len(missing) == 0:
             return
-        for rows, _, recorded in record_chunks(self.clean, self.batch[missing], self.hooks):
+        if writing_hooks(self.twin.model):  # which may count on the rows' order
+            missing = np.arange(len(self.batch))
+        for rows, _, recorded in self.twin.record_chunks(self.batch[missing], self.hooks):
             self.recorded = self.recorded or self._room_for(recorded)
             for hook, activation in recorded.items():
                 self.recorded[hook][missing[rows]] = activation

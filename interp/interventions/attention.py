@@ -12,10 +12,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from interp.digests import digest
 from interp.interventions.replacing import chosen_roles, describe
 from interp.model import Transformer
 from interp.model.sites import Site, SiteNames, find_heads
-from interp.model.storage import checksum
 from interp.network.editing import editing
 from interp.network.passes import Pass
 from interp.network.points import Edit, Undraftable
@@ -79,7 +79,7 @@ def keep_edges(
     marked = f" ({USES_ANSWER})" if uses_answer else ""
     # Circuits of one size must not share a name, or their scores would be pooled.
     edges = sorted((head, sorted(edge.name for edge in relations[head])) for head in relations)
-    name = checksum(repr(edges).encode())[:6]
+    name = digest(repr(edges), size=6)
     note = f"keep only a circuit of {len(used)} edges ({name}){marked}"
     return editing(model, _edits(by_site, None, keep=True), note)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from interp.errors import InputError
 from interp.execution.recording import trace
 from interp.execution.routes import example_row
-from interp.interventions.replacing import by_hook, chosen_roles, describe, digest
+from interp.interventions.replacing import by_hook, chosen_roles, describe, name_of
 from interp.model import Transformer
 from interp.model.sites import Site, SiteNames, find_sites
 from interp.network.editing import editing
@@ -159,4 +159,4 @@ def _name(function: Function, examples: Sequence[Tokens]) -> str:
             tokens = torch.randn(*example.shape[1:], _NAMING_TOKENS, generator=rng) * sizes
             results.append(function(tokens.movedim(-1, 0).contiguous().to(example)))
     called = getattr(function, "__name__", type(function).__name__).strip("<>")
-    return f"{called} ({digest(*results)})"
+    return f"{called} ({name_of(*results)})"

@@ -1,10 +1,11 @@
 """Run `pairs.base` with activations from `pairs.source`.
 
-The source is always teacher-forced on its own answer, by a copy of the model that has no hooks.
+The source is always teacher-forced on its own answer, under the same edits and hooks as the base.
 """
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -15,7 +16,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from interp.errors import InputError, check_choices, check_type
-from interp.execution.recording import Recorded, record, trace
+from interp.execution.recording import Recorded
 from interp.interventions.replacing import (
     Values,
     chosen_roles,
@@ -23,9 +24,9 @@ from interp.interventions.replacing import (
     replacing,
     spread_over,
     take,
-    unhooked,
 )
 from interp.interventions.subspaces import Subspace
+from interp.interventions.twin import Twin, twins
 from interp.model import Transformer
 from interp.model.sites import (
     Site,
@@ -39,7 +40,8 @@ from interp.network.editing import editing
 from interp.network.hook_names import is_attention_map, positions_first
 from interp.network.network import check_batch
 from interp.network.passes import Pass
-from interp.network.points import Edit, attached_edits
+from interp.network.points import Edit, attached_edits, has_user_hooks
+from interp.network.watching import writing_hooks
 from interp.tasks import PAD, Pairs, Roles
 
 _PATH_EDITS: WeakSet[Edit] = WeakSet()
@@ -51,7 +53,8 @@ def patch(
 ) -> AbstractContextManager[None]:
     """Put the source's activations in place of the base's.
 
-    The source is a constant, from a copy of the model without hooks or interventions.
+    The source runs under the other interventions and hooks that are on, but for other patches.
+    Gradients reach what those hold, but not the model's weights.
 
     Args:
         model: The model to patch. Run it on `pairs.base`.
@@ -68,13 +71,14 @@ def patch(
         InputError: For an unknown site or role, or if the model is then run on other rows.
     """
     patched, roles = find_sites(model, sites), chosen_roles(model.suite, role)
-    values = from_source(unhooked(model), pairs, patched)
-    note = patch_note(pairs, patched, roles)
+    check_pairs(model, pairs)
+    twin = Twin(model, [site.hook for site in patched], pairs.source)
+    values, note = from_source(twin, pairs), patch_note(pairs, patched, roles)
     if subspace is None:
-        return editing(model, replacing(patched, roles, values), note)
+        return editing(model, replacing(patched, roles, values), note, twin, of_rows=True)
     part = Subspace(subspace)
     edits = replacing(patched, roles, part.within(values))
-    return editing(model, edits, lambda: f"{note}, in {part.name()}")
+    return editing(model, edits, lambda: f"{note}, in {part.name()}", twin, of_rows=True)
 
 
 def patch_path(
@@ -87,8 +91,8 @@ def patch_path(
 ) -> AbstractContextManager[None]:
     """Patch only what `senders` pass straight to `receivers`, through no other head or MLP.
 
-    Layer norms on the way are recomputed. The change is measured under the library's other
-    interventions, but without your own hooks.
+    Layer norms on the way are recomputed. The change is measured under the other interventions
+    and hooks that are on.
 
     Args:
         model: The model to patch. Run it on `pairs.base`.
@@ -103,53 +107,48 @@ def patch_path(
     Raises:
         InputError: If a sender comes after every receiver, or another path patch is on.
     """
-    clean, roles = model.copy().requires_grad_(False), chosen_roles(model.suite, role)
+    roles = chosen_roles(model.suite, role)
     sending, receiving = find_senders(model, senders, receivers), find_receivers(model, receivers)
-    sent = replacing(sending, roles, from_source(unhooked(model), pairs, sending))
-    edits = path_edits(model, clean, [sent], receiving)
-    return editing(model, edits, patch_note(pairs, sending, roles, receiving))
+    check_pairs(model, pairs)
+    twin = Twin(model, [site.hook for site in sending], pairs.source)
+    sent = replacing(sending, roles, from_source(twin, pairs, raw=True))
+    note = patch_note(pairs, sending, roles, receiving)
+    return editing(model, path_edits(twin, [sent], receiving), note, twin, of_rows=True)
 
 
 def path_edits(
-    model: Transformer,
-    clean: Transformer,
-    sent: Sequence[Mapping[str, Edit]],
-    receivers: Sequence[Site],
+    twin: Twin, sent: Sequence[Mapping[str, Edit]], receivers: Sequence[Site]
 ) -> dict[str, Edit]:
     """Edits that hand `receivers` what the edits in `sent` would pass straight to them."""
+    model = twin.model
     everything = find_components(model, components(model))
-    read = [site.hook for site in receivers]
+    outputs = list(dict.fromkeys(site.hook for site in everything))
     # All receivers in one pass share one measurement.
     measured_pass: Pass | None = None
     measured: Recorded = {}
 
-    def changes(forward_pass: Pass) -> Recorded:
+    def changes(read: list[str], forward_pass: Pass) -> Recorded:
         """How each receiver's input changes when the senders change and all else is frozen."""
         if forward_pass.attention_mask is not None:
             raise InputError("A path patch cannot follow an attention_mask. Use interp.knock_out.")
-        attached = attached_edits(model)
-        if len({other.turn for _, other in attached if other.edit in _PATH_EDITS}) > 1:
+        if len({other.turn for _, other in attached_edits(model) if other.edit in _PATH_EDITS}) > 1:
             raise InputError("Path patches do not nest. Name all senders and receivers in one.")
-        others = [{hook: other.edit} for hook, other in attached if other.edit not in _PATH_EDITS]
-
-        def run(hooks: list[str], *first: Mapping[str, Edit]) -> Recorded:
-            with ExitStack() as stack:
-                for edits in (*first, *others):
-                    stack.enter_context(editing(clean, edits))
-                return trace(clean, forward_pass.known_tokens, hooks, forward_pass.rows)
-
-        before = run([*read, *(site.hook for site in everything)])
-        frozen = replacing(everything, None, lambda hook, *_: before[hook])
-        after = run(read, frozen, *sent)
+        twin.catch_up()
+        run = partial(twin.trace, forward_pass.known_tokens, forward_pass.rows, read, of_rows=True)
+        # Outputs are frozen as they come, so that the other edits then apply to them once.
+        before = run(outputs)
+        passed = [site for site in everything if site.hook in before]
+        frozen = replacing(passed, None, lambda hook, *_: before[hook])
+        after = run([], first=[frozen, *sent])
         return {hook: after[hook] - before[hook] for hook in read}
 
     def values(hook: str, activation: Tensor, forward_pass: Pass) -> Tensor:
         nonlocal measured_pass, measured
-        if measured_pass is not forward_pass:
-            measured_pass, measured = forward_pass, changes(forward_pass)
-        change = take(measured[hook], np.arange(len(activation)), forward_pass.positions)
-        # Added, not put in place, so that a user's hooks upstream still count.
-        return activation + change
+        if measured_pass is not forward_pass or hook not in measured:
+            # The model's own pass has shown which hooks write only as far as it has come.
+            read = [hook] if has_user_hooks(model) else [site.hook for site in receivers]
+            measured_pass, measured = forward_pass, changes(read, forward_pass)
+        return activation + take(measured[hook], np.arange(len(activation)), forward_pass.positions)
 
     edits = replacing(receivers, None, values)
     _PATH_EDITS.update(edits.values())
@@ -190,31 +189,44 @@ def check_pairs(model: Transformer, pairs: Pairs) -> None:
     check_batch(model, pairs.base)
 
 
+def check_is_patched_from(model: Transformer, pairs: Pairs) -> None:
+    """Pairs that share a base would otherwise pass for each other."""
+    sources = [twin.source for twin in twins(model) if twin.source is not None]
+    if sources and not any(source.has_rows_of(pairs.source) for source in sources):
+        raise InputError(
+            "These pairs have another source than the patch that is on. Pass the patch's pairs."
+        )
+
+
 class _Source:
     """The source's activations for the rows last asked for. Decoding asks for those, or fewer."""
 
     prompts: Int[Tensor, "line pos"]
     recorded: Recorded
 
-    def __init__(self, clean: Transformer, pairs: Pairs, hooks: list[str]) -> None:
-        self._clean, self._pairs, self._hooks = clean, pairs, hooks
+    def __init__(self, record: Callable[[Tensor], Recorded], pairs: Pairs) -> None:
+        self._record, self._pairs = record, pairs
         self._rows = np.empty(0, dtype=int)
 
     def lines_of(self, rows: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " batch"]:
         """Where these rows are in `recorded`, and in the base's `prompts`."""
         if not np.isin(rows, self._rows).all():
             held = np.sort(rows)
-            self.recorded = record(self._clean, self._pairs.source[held].tokens, self._hooks)
+            self.recorded = self._record(self._pairs.source[held].tokens)
             self._rows, self.prompts = held, self._pairs.base[held].prompts
         return self._rows.searchsorted(rows)
 
 
-def from_source(clean: Transformer, pairs: Pairs, sites: Sequence[Site]) -> Values:
-    """The source's activations at `sites`, for whichever rows and positions a pass computes."""
-    check_pairs(clean, pairs)
-    source = _Source(clean, pairs, [site.hook for site in sites])
+def from_source(twin: Twin, pairs: Pairs, raw: bool = False) -> Values:
+    """The source's activations, for whichever rows and positions a pass computes."""
 
     def values(hook: str, activation: Tensor, forward_pass: Pass) -> Tensor:
+        def make(hooks: list[str]) -> _Source:
+            # Hooks see as much of the source as of the base, which may be a growing prefix.
+            width = forward_pass.known_tokens.shape[1] if writing_hooks(twin.model) else None
+            return _Source(lambda tokens: twin.record(tokens[:, :width], hooks, raw), pairs)
+
+        source = twin.borrow(hook, forward_pass, make)
         rows = np.arange(len(activation)) if forward_pass.rows is None else forward_pass.rows
         mistake = InputError("While patching, run the model on pairs.base, with its rows in order.")
         if rows.max() >= len(pairs.base):

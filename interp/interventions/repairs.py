@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interp.interventions.attention import USES_ANSWER
-from interp.interventions.replacing import digest, take
+from interp.interventions.replacing import name_of, take
 from interp.model import Transformer
 from interp.model.sites import Site
 from interp.network.editing import editing
@@ -115,10 +115,10 @@ class Repair:
         return self.name == "redirect"
 
     def on(self, model: Transformer) -> AbstractContextManager[None]:
-        row = f"row {self.step.row} ({digest(self.step.tokens)})"
+        row = f"row {self.step.row} ({name_of(self.step.tokens)})"
         marked = f" ({USES_ANSWER})" if self.uses_answer else ""
         note = f"{self.name}{marked} {self.head} for step {self.step.number} of {row}"
-        return editing(model, {self.hook: self.edit}, note)
+        return editing(model, {self.hook: self.edit}, note, of_rows=True)
 
 
 def attention_repairs(head: Site, step: Step) -> list[Repair]:

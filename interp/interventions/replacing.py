@@ -1,6 +1,5 @@
 """What ablation and patching share: put other values at some sites and roles."""
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -9,13 +8,12 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from interp.digests import digest
 from interp.errors import InputError
-from interp.model import Transformer
 from interp.model.sites import Site
-from interp.model.storage import checksum
 from interp.network.hook_names import positions_first
 from interp.network.passes import Pass
-from interp.network.points import Edit, has_user_hooks
+from interp.network.points import Edit
 from interp.tasks import Roles, Suite
 from interp.tasks.roles import check_roles
 
@@ -69,21 +67,9 @@ def chosen_roles(suite: Suite, role: Roles) -> list[str] | None:
     return roles
 
 
-def unhooked(model: Transformer) -> Transformer:
-    """A copy from which to take other activations. A hook may fit only the batch that it is for."""
-    if has_user_hooks(model):
-        warnings.warn(
-            "The activations that are put in come from the model without your hooks. If those are "
-            "part of the model, write them into its weights or modules.",
-            stacklevel=3,
-        )
-    return model.copy()
-
-
-def digest(*values: Tensor) -> str:
-    """A short name for some numbers, so that results under different ones are never pooled."""
-    arrays = (tensor.detach().cpu().double().numpy() for tensor in values)
-    return checksum(b"".join(array.tobytes() for array in arrays))[:6]
+def name_of(*values: Tensor) -> str:
+    """Paused runs know their interventions by these, so they must not change."""
+    return digest(*(tensor.detach().cpu().double() for tensor in values), size=6)
 
 
 def describe(names: Iterable[str], roles: Sequence[str] | None) -> str:

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.errors import InputError
-from interp.interventions.replacing import Values, chosen_roles, describe, digest, replacing
+from interp.interventions.replacing import Values, chosen_roles, describe, name_of, replacing
 from interp.model import Transformer
 from interp.model.sites import SiteNames, find_sites
 from interp.network.editing import editing
@@ -61,7 +61,7 @@ class Subspace:
         return _orthonormal(self._given) if self._is_learned else self._at_first
 
     def name(self, *others: Tensor) -> str:
-        return f"{self.basis.shape[1]} dimensions ({digest(self.basis, *others)})"
+        return f"{self.basis.shape[1]} dimensions ({name_of(self.basis, *others)})"
 
     def within(self, values: Values) -> Values:
         """`values` inside the subspace, and the activation as it is outside."""

@@ -1,26 +1,30 @@
 """Run experiments, and write their tables, their figures and one page that needs no network."""
 
 import base64
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from html import unescape
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
+from interp.digests import checksum
 from interp.errors import InputError
 from interp.files import PathLike, as_path, claim, csv_bytes
 from interp.lab.claims import Verdict
 from interp.lab.experiment import Experiment, check_unhooked
 from interp.lab.parts import Part
 from interp.lab.replication import VERDICTS
-from interp.lab.report_folder import PAGE, ReportFolder, earlier_files
+from interp.lab.report_folder import PAGE, ReportFolder, read_manifest
 from interp.lab.runs import Runs
 from interp.lab.workers import run_in_order
 from interp.limits import check_whole
 from interp.model import Transformer
-from interp.model.storage import checksum, library_versions, weight_bytes
+from interp.model.storage import library_versions, weight_bytes
 from interp.views import html
 from interp.views.pages import circuitsvis_bundle
 
@@ -46,7 +50,8 @@ def write_report(
     Args:
         experiments: Functions marked with `interp.experiment`, in the page's order.
         model: For those that take one. Each gets its own copy.
-        out: The folder. A report that is already there is replaced.
+        out: The folder. Of a report that is already there, the sections that are not run again
+            stay. A file that you have edited is first copied, as to "heads.kept-1.csv".
         runs: For those that take them. By default, the shipped ones.
         seed: For their samples.
         full: For those that take it: whether to run their slow parts too.
@@ -73,28 +78,34 @@ def write_report(
     runs = (runs or Runs()) if "runs" in needs else None
     folder = as_path(out)
     processes = min(check_whole("processes", processes), len(chosen))
-    earlier_files(folder)  # before the lock adds a file to someone's folder
+    read_manifest(folder)  # before the lock adds a file to someone's folder
 
-    inputs = (model, runs, seed, full)
-    with claim(folder), closing(run_in_order(chosen, inputs, processes)) as sections:
-        report = _Report(folder, *inputs)
+    inputs, sections = (model, runs, seed, full), []
+    with claim(folder), closing(run_in_order(chosen, inputs, processes)) as results:
+        about = _about(*inputs)
         try:
             for experiment in chosen:
                 if on_start:
                     on_start(experiment)
-                report.add(experiment, next(sections))
+                title, *paragraphs = experiment.paragraphs
+                parts = next(results)
+                sections.append(_Section(experiment.name, title.rstrip("."), paragraphs, parts))
         finally:
-            if report.sections:
-                report.finish([experiment.name for experiment in chosen[len(report.sections) :]])
+            if sections:
+                left_out = [experiment.name for experiment in chosen[len(sections) :]]
+                _publish(folder, sections, left_out, about)
     return folder / PAGE
 
 
 @dataclass
 class _Section:
+    """One that is `kept` from an earlier report is only its HTML."""
+
     name: str
     title: str
-    paragraphs: list[str]
-    parts: list[Part]
+    paragraphs: list[str] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+    kept: str = ""
 
     @property
     def every_part(self) -> list[Part]:
@@ -106,52 +117,61 @@ class _Section:
         return [part.content for part in self.every_part if isinstance(part.content, Verdict)]
 
 
-class _Report:
-    def __init__(
-        self, folder: Path, model: Transformer | None, runs: Runs | None, seed: int, full: bool
-    ) -> None:
-        self.sections: list[_Section] = []
-        self.about = {
-            "model": model and _name(model),
-            "weights_sha256": model and checksum(weight_bytes(model)),
-            "runs": runs and len(runs.records),
-            "recipes": _recipes(runs) if runs else [],
-            "unfinished_runs": [path.name for path in runs.unfinished] if runs else [],
-            "seed": seed,
-            "full": full,
-            "versions": library_versions(),
-        }
-        self.folder = ReportFolder(folder, self.about)
+def _publish(path: Path, ran: list[_Section], left_out: list[str], about: dict[str, Any]) -> None:
+    folder = ReportFolder(path, [section.name for section in ran])
+    parts = [(section.name, part) for section in ran for part in section.every_part]
+    for section_name, part in parts:
+        for suffix, content in part.files.items():
+            part.links[suffix] = folder.add(section_name, part.name, suffix, content)
 
-    def add(self, experiment: Experiment, parts: list[Part]) -> None:
-        title, *paragraphs = experiment.paragraphs
-        section = _Section(experiment.name, title.rstrip("."), paragraphs, parts)
-        for part in section.every_part:
-            for suffix, content in part.files.items():
-                part.links[suffix] = self.folder.add(section.name, part.name, suffix, content)
-        self.sections.append(section)
+    verdicts = {verdict.claim.label: verdict for section in ran for verdict in section.verdicts}
+    lines: list[dict[str, Any]] = [*folder.kept_verdicts()]
+    lines += [verdict.summary for section in ran for verdict in section.verdicts]
+    lines.sort(key=lambda line: (len(re.sub(r"\D", "", line["claim"])), line["claim"]))
+    link = folder.add("verdicts", "all", "csv", csv_bytes(pd.DataFrame(lines))) if lines else ""
+    counts = Counter(line["verdict"] for line in lines)
 
-    def finish(self, left_out: list[str]) -> None:
-        verdicts = [verdict for section in self.sections for verdict in section.verdicts]
-        verdicts.sort(key=lambda verdict: (verdict.claim.number, verdict.claim.part))
-        links = {}
-        if verdicts:
-            table = pd.DataFrame(verdict.summary for verdict in verdicts)
-            links["verdicts"] = self.folder.add("verdicts", "all", "csv", csv_bytes(table))
-        counts = Counter(verdict.verdict for verdict in verdicts)
-        kinds = {part.kind for section in self.sections for part in section.every_part}
-        page = html.render(
-            "report.html",
-            about=self.about,
-            sections=self.sections,
-            left_out=left_out,
-            verdicts=verdicts,
-            counts={name: counts[name] for name in (*_VERDICT_ORDER, *counts) if counts[name]},
-            links=links,
-            bundle="heads" in kinds and circuitsvis_bundle(),
-            base64=lambda content: base64.b64encode(content).decode(),
-        )
-        self.folder.publish(page, is_complete=not left_out)
+    has_views = any(part.kind == "heads" for _, part in parts)
+    has_views |= any('class="view"' in kept for kept in folder.kept.values())
+    page = html.render(
+        "report.html",
+        about=about,
+        earlier=folder.earlier,
+        sections=_with_kept(ran, folder),
+        left_out=left_out,
+        verdicts=verdicts,
+        verdict_lines=lines,
+        verdicts_link=link,
+        counts={name: counts[name] for name in (*_VERDICT_ORDER, *counts) if counts[name]},
+        bundle=has_views and circuitsvis_bundle(),
+        base64=lambda content: base64.b64encode(content).decode(),
+    )
+    folder.publish(page, about)
+
+
+def _with_kept(ran: list[_Section], folder: ReportFolder) -> list[_Section]:
+    """A section that is run again takes its old place among the kept ones."""
+    sections = {section.name: section for section in ran}
+    for name, kept in folder.kept.items():
+        # An introduction's title is the page's.
+        titled = folder.earlier_page if name == "introduction" else kept
+        title = re.search(r"<h[12]>(.*?)</h[12]>", titled)
+        sections[name] = _Section(name, unescape(title[1]) if title else name, kept=kept)
+    order = [*folder.earlier_sections, *sections] if folder.kept else sections
+    return [sections[name] for name in dict.fromkeys(order)]
+
+
+def _about(model: Transformer | None, runs: Runs | None, seed: int, full: bool) -> dict[str, Any]:
+    return {
+        "model": model and _name(model),
+        "weights_sha256": model and checksum(weight_bytes(model)),
+        "runs": runs and len(runs.records),
+        "recipes": _recipes(runs) if runs else [],
+        "unfinished_runs": [path.name for path in runs.unfinished] if runs else [],
+        "seed": seed,
+        "full": full,
+        "versions": library_versions(),
+    }
 
 
 def _name(model: Transformer) -> str:

@@ -1,83 +1,121 @@
-"""A report's folder. Only files that a report lists as its own are replaced or deleted."""
+"""A report's folder. A new report replaces the sections that it ran, and loses nothing else."""
 
+import contextlib
+import io
+import itertools
 import json
 import os
 import re
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
+import pandas as pd
+
+from interp.digests import checksum
 from interp.errors import InputError
-from interp.files import cannot_write, holds_files, read_bytes, write_atomically
+from interp.files import from_csv, holds_files, read_bytes, write_files
 
 MANIFEST = "report.json"
 PAGE = "index.html"
+VERDICTS = "verdicts"
 # What every release has written.
 _MANIFEST_KEYS = {"model", "weights_sha256", "runs", "recipes", "seed", "versions", "files"}
+# Text is escaped, so only the template can have written these tags.
+_SECTION = re.compile(r'<section id="([^"]*)">(.*?)</section>', re.DOTALL)
 
 
 class ReportFolder:
-    """An earlier report stays whole until `publish`, and no page outlives its tables."""
+    """The report that is there stays as it is until `publish`.
 
-    def __init__(self, path: Path, about: dict[str, Any]) -> None:
-        self.path, self.about = path, about
-        self.earlier = earlier_files(path)
-        self.files: list[str] = []
-        self._held: dict[str, bytes] = {}
-        if not (path / PAGE).exists():  # a folder that cannot be written fails before the work
-            self._write_manifest()
+    `earlier_sections` has its sections' HTML by name, and `kept` those that have not been `run`.
+    """
+
+    def __init__(self, path: Path, run: list[str]) -> None:
+        self.path, self.earlier = path, read_manifest(path)
+        self.earlier_page = self._text(PAGE)
+        self.earlier_sections: dict[str, str] = dict(_SECTION.findall(self.earlier_page))
+        self.kept = {name: html for name, html in self.earlier_sections.items() if name not in run}
+
+        folders = {_slug(name) for name in [*run, VERDICTS]}
+        self._replaced = {
+            file
+            for file in self.earlier["files"]
+            if file.partition("/")[0] in folders and not self._is_in_kept(f'href="{quote(file)}"')
+        }
+        self._new: dict[str, bytes] = {}
+
+    def kept_verdicts(self) -> list[dict[str, str]]:
+        """The lines of the earlier table of verdicts that belong to kept sections."""
+        link = re.search(rf'href="({VERDICTS}/all_*\.csv)"', self.earlier_page)
+        try:
+            text = io.StringIO(self._text(link[1]) if link else "")
+            table = pd.read_csv(text, dtype=str, keep_default_na=False).map(from_csv)
+            lines = table.dropna(subset=["claim", "statement", "verdict", "basis"])
+        except (ValueError, KeyError):  # there is none, or the user has made it their own
+            return []
+        is_kept = [self._is_in_kept(f'id="claim-{claim}"') for claim in lines["claim"]]
+        return lines.loc[is_kept].to_dict("records")
 
     def add(self, section: str, name: str, suffix: str, content: bytes) -> str:
         """Add a file, and return its path within the folder."""
         stem = f"{_slug(section)}/{_slug(name)}"
         while self._is_taken(f"{stem}.{suffix}"):
             stem += "_"
-        file = f"{stem}.{suffix}"
-        self.files.append(file)
-        self._held[file] = content
-        if not (self.path / PAGE).exists():
-            self._write_held()
-        return file
+        self._new[f"{stem}.{suffix}"] = content
+        return f"{stem}.{suffix}"
 
-    def publish(self, page: str, is_complete: bool) -> None:
-        self._delete(PAGE)
-        self._write_held()
-        if is_complete:  # an earlier report's leftovers would pass for this one's results
-            for file in set(self.earlier) - set(self.files):
-                self._delete(file)
-            self.earlier = []
-            self._write_manifest()
-        write_atomically(self.path / PAGE, page)
+    def publish(self, page: str, about: dict[str, Any]) -> None:
+        new = self._new | {PAGE: page.encode()}
+        staying = [file for file in self.earlier["files"] if file not in self._replaced]
+        checksums = {file: self.earlier["sha256"].get(file) for file in staying}
+        checksums |= {file: checksum(content) for file, content in new.items()}
+        files = sorted(checksums.keys() - {PAGE})
+        manifest = json.dumps(about | {"files": files, "sha256": checksums}, indent=1)
+
+        edited = self._copies_of_edited(new)
+        # The manifest goes before the files that it lists, and the page after those it links to.
+        contents = edited | {MANIFEST: manifest.encode()} | new
+        write_files({self.path / file: content for file, content in contents.items()})
+        for file in self._replaced - new.keys():
+            with contextlib.suppress(OSError):
+                (self.path / file).unlink()
+
+    def _copies_of_edited(self, new: dict[str, bytes]) -> dict[str, bytes]:
+        """Of each file that is about to go, unless it is known to be as a report wrote it."""
+        copies = {}
+        for file in [*self._replaced, PAGE]:
+            if not (self.path / file).is_file():
+                continue
+            content = read_bytes(self.path / file)
+            if content != new.get(file) and checksum(content) != self.earlier["sha256"].get(file):
+                stem, _, suffix = file.rpartition(".")
+                names = (f"{stem}.kept-{number}.{suffix}" for number in itertools.count(1))
+                copies[next(name for name in names if not self._is_taken(name))] = content
+        return copies
 
     def _is_taken(self, file: str) -> bool:
-        is_the_users = os.path.lexists(self.path / file) and file not in self.earlier
-        return is_the_users or file in self.files
+        is_another = os.path.lexists(self.path / file) and file not in self._replaced
+        return is_another or file in self._new
 
-    def _write_held(self) -> None:
-        self._write_manifest()  # first, so that a kill leaves no file of ours unlisted
-        for file, content in self._held.items():
-            write_atomically(self.path / file, content)
-        self._held.clear()
+    def _is_in_kept(self, attribute: str) -> bool:
+        return any(attribute in html for html in self.kept.values())
 
-    def _write_manifest(self) -> None:
-        manifest = self.about | {"files": sorted({*self.files, *self.earlier})}
-        write_atomically(self.path / MANIFEST, json.dumps(manifest, indent=1))
-
-    def _delete(self, file: str) -> None:
-        try:
-            (self.path / file).unlink(missing_ok=True)
-        except OSError as error:
-            raise cannot_write(self.path / file, error) from error
+    def _text(self, file: str) -> str:
+        path = self.path / file
+        return read_bytes(path).decode(errors="replace") if path.is_file() else ""
 
 
-def earlier_files(folder: Path) -> list[str]:
-    """The tables and figures of the report in a folder. Anything but ours is refused."""
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Of the report in a folder. A folder that holds anything else is refused."""
     if not holds_files(folder):
-        return []
+        return {"files": [], "sha256": {}}
     try:
         manifest = json.loads(read_bytes(folder / MANIFEST))
         if set(manifest) >= _MANIFEST_KEYS and "sortlens" in manifest["versions"]:
-            names = manifest["files"]
-            return [name for name in names if re.fullmatch(r"[\w-]+/[\w-]+\.(csv|png|pdf)", name)]
+            pattern = r"[\w-]+/[\w-]+\.(csv|png|pdf)"
+            files = [name for name in manifest["files"] if re.fullmatch(pattern, name)]
+            return {"sha256": {}} | manifest | {"files": files}  # release 0.1 has no checksums
     except (ValueError, TypeError):
         pass
     raise InputError(

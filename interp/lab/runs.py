@@ -1,15 +1,14 @@
 """The finished runs under a folder, as tables and as models."""
 
 import io
-import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
 
-from interp.errors import InputError, unknown
+from interp.errors import InputError, check_choices
 from interp.files import PathLike, as_path, from_csv
 from interp.model import Transformer, load, run_settings
 from interp.model.storage import (
@@ -17,6 +16,7 @@ from interp.model.storage import (
     RECORD,
     SCORES,
     SHIPPED_RUNS,
+    SNAPSHOTS,
     WEIGHTS,
     Record,
     read_record,
@@ -55,7 +55,8 @@ class Runs:
         self.folders: dict[Key, Path] = {}
         self.unfinished: list[Path] = []
         self._settings: dict[Key, dict[str, Any]] = {}
-        for path in _run_folders(self.folder):
+        self._first_seeds: dict[tuple[str, str], Key] = {}
+        for path in _run_folders(self.folder, set()):
             record = read_record(path)
             if "metrics" in record:
                 self._add(path, record)
@@ -145,34 +146,37 @@ class Runs:
             raise InputError(f"Every run in {self.folder} has the recipe {recipe!r}. Add others.")
         return rest
 
-    def models(self, names: str | Iterable[str]) -> dict[Key, Transformer]:
+    def models(
+        self, names: str | Iterable[str], *, bare_weights: bool = False
+    ) -> dict[Key, Transformer]:
         """Load the models of some names.
 
         Args:
             names: Whole names, as in the column `name`. Those of a grid include their values.
+            bare_weights: As for `load`.
 
         Returns:
-            The models whose weights were kept, by (name, recipe, seed). A name that no run has
-            gives a warning.
+            The models whose weights were kept, by (name, recipe, seed).
+
+        Raises:
+            InputError: For a name that no run has, or none that kept its weights.
         """
-        wanted = [names] if isinstance(names, str) else list(names)
-        known = list(dict.fromkeys(key[0] for key in self.records))
-        for name in wanted:
-            if name not in known:
-                warnings.warn(str(unknown("run name", name, known)), stacklevel=2)
-        return {
-            key: load(self.folders[key])
-            for name in wanted
-            for key in sorted(self.folders)
-            if key[0] == name and (self.folders[key] / WEIGHTS).exists()
-        }
+        wanted = check_choices("run name", names, dict.fromkeys(key[0] for key in self.records))
+        kept: dict[str, list[Key]] = {name: [] for name in wanted}
+        for key in sorted(self.folders):
+            if key[0] in kept and (self.folders[key] / WEIGHTS).exists():
+                kept[key[0]].append(key)
+        for name in (name for name in kept if not kept[name]):
+            raise InputError(f"No run named {name!r} kept its weights. Train one that does.")
+        keys = [key for of_name in kept.values() for key in of_name]
+        return {key: load(self.folders[key], bare_weights=bare_weights) for key in keys}
 
     def _add(self, path: Path, record: Record) -> None:
         training = record["training"]
         key = (training["name"], training["recipe"]["name"], training["seed"])
         settings = run_settings.model_settings(record) | run_settings.recipe_settings(record)
-        sibling = next((other for other in self.records if other[:2] == key[:2]), None)
-        if sibling is not None:
+        sibling = self._first_seeds.setdefault(key[:2], key)
+        if sibling in self.records:
             self._check_same_setting(sibling, path, record, settings)
         if key in self.records:
             raise InputError(
@@ -192,12 +196,7 @@ class Runs:
         ]
         starts = {run_settings.as_cell(side["start_from"]) for side in (known, settings)}
         if differing == ["start_from"] and starts == {run_settings.OWN_WEIGHTS}:
-            warnings.warn(
-                f"The runs named {other[0]!r} began from different weights of your own. Pool them "
-                "only if those are draws of one initialisation: start_from tells them apart.",
-                stacklevel=2,
-            )
-            return
+            return  # untrained weights of the user's own are drawn anew for each seed
         remedy = "Move one to another folder, or train it under another name."
         if {"start_from", "trained_under"} & set(differing):
             changes = [
@@ -226,10 +225,22 @@ class Runs:
         return self._with_settings(table.assign(task=table["task"].map(from_csv)))
 
 
-def _run_folders(folder: Path) -> list[Path]:
-    """Those that hold a record. One inside another is a snapshot, and is left out."""
-    with_records = {path.parent for path in folder.rglob(RECORD)}
-    return sorted(path for path in with_records if with_records.isdisjoint(path.parents))
+def _run_folders(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """Those that hold a record, but for snapshots. Links are followed, each folder once."""
+    if folder.is_symlink() and not folder.exists() and not folder.name.startswith("."):
+        raise InputError(f"{folder} is a link to nothing, so runs may be missing. Mend or drop it.")
+    if not folder.is_dir() or folder.resolve() in visited:
+        return
+    visited.add(folder.resolve())
+    try:
+        inside = sorted(folder.iterdir())
+    except OSError as error:
+        raise InputError(f"Cannot read {folder}: {error.strerror}. It may hold runs.") from error
+    if folder / RECORD in inside:
+        yield folder
+        inside = [path for path in inside if path.name != SNAPSHOTS]
+    for path in inside:
+        yield from _run_folders(path, visited)
 
 
 def _parse_table(path: Path, content: bytes) -> pd.DataFrame:
@@ -238,7 +249,7 @@ def _parse_table(path: Path, content: bytes) -> pd.DataFrame:
     remedy = "Copy the folder again, and edit only a copy of the table."
     options = {"dtype": numbers | {"task": str}, "keep_default_na": False, "na_values": [""]}
     try:
-        table = pd.read_csv(io.BytesIO(content), **options)
+        table = pd.read_csv(io.BytesIO(content), float_precision="round_trip", **options)
     except ValueError as error:
         raise InputError(f"{path} is damaged ({str(error).strip()}). {remedy}") from None
     for column in [*_TABLE_KEYS[path.name], *numbers]:

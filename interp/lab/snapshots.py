@@ -18,6 +18,7 @@ def over_training(
     measure: Callable[[Transformer], pd.DataFrame | pd.Series | Mapping[str, Any]],
     *,
     device: str | torch.device = "cpu",
+    bare_weights: bool = False,
 ) -> pd.DataFrame:
     """Measure every snapshot of a run, to see when something forms.
 
@@ -31,6 +32,7 @@ def over_training(
         measure: Gets each snapshot's model, and returns a table. A dict of numbers, or a Series
             without a name, counts as a table of one line.
         device: Where the models are loaded, one at a time.
+        bare_weights: As for `load`. Put the run's hooks on again inside `measure`.
 
     Returns:
         The tables, one below the other in the order of training. The first column is `step`, the
@@ -44,7 +46,7 @@ def over_training(
         raise InputError(f"Pass a function of the model as measure, not {type(measure).__name__}.")
     tables = []
     for step, snapshot in _snapshots(find_run(run)).items():
-        model = load(snapshot, device)
+        model = load(snapshot, device, bare_weights=bare_weights)
         try:
             table = _as_table(measure(model))
         except Exception as error:

@@ -267,7 +267,8 @@ class ActivationCache(DecomposingCache):
     ) -> Float[Tensor, " component *token"]:
         """Each component's part of a token's logit, which is the sum of its units' logits.
 
-        `b_U` is not included, nor is the bias of a final norm.
+        `b_U` is not included, nor is the bias of a final norm. Under post-norm, a whole stream,
+        as from `accumulated_resid`, first passes through the later norms.
 
         Args:
             residual_stack: A decomposition from this cache, made without `apply_ln` and already cut
@@ -291,6 +292,7 @@ class ActivationCache(DecomposingCache):
             if incorrect.shape != directions.shape:
                 raise InputError("tokens and incorrect_tokens need the same shape.")
             directions = directions - incorrect
+        residual_stack = self._with_streams_carried(residual_stack, pos_slice)
         rows, has_rows = as_slice(batch_slice), has_batch_dim and self.has_batch_dim
         if has_rows:
             residual_stack = rows.apply(residual_stack, dim=1)
@@ -365,20 +367,6 @@ class ActivationCache(DecomposingCache):
         if recompute_ln and self._reading_norm(depth) == "ln_final":
             return self._normed(residual_stack, ["ln_final"])
         return self._as_read(residual_stack, depth, pos_slice, batch_slice)
-
-    if hasattr(transformer_lens.ActivationCache, "logit_lens"):  # since TransformerLens 4
-
-        def logit_lens(self, **options: Any) -> Any:
-            """TransformerLens's own, which reads units and not tokens.
-
-            Args:
-                **options: As in TransformerLens.
-
-            Raises:
-                NotImplementedError: Under post-norm.
-            """
-            self._require_additive("logit_lens")
-            return super().logit_lens(**options)
 
     def _require_additive(self, method: str) -> None:
         if not self.model.cfg.is_additive:

@@ -13,7 +13,7 @@ from transformer_lens.hook_points import HookPoint
 from interp.errors import InputError
 from interp.execution.routes import example_row
 from interp.network.network import Network
-from interp.network.points import EditPoint, hook_tables
+from interp.network.points import EditPoint, hook_tables, is_part_of_a_weight
 
 Model = TypeVar("Model", bound=Network)
 
@@ -35,8 +35,7 @@ def copy_without_hooks(model: Model) -> Model:
 def _unhooked(module: nn.Module) -> Iterator[tuple[object, Any]]:
     """Each part of a module that has to do with hooks, and what the copy gets in its place."""
     for table in hook_tables(module):
-        # torch's pruning and weight norms are hooks that compute a weight, so they stay.
-        kept = {key: hook for key, hook in table.items() if _is_from_torch_utils(hook)}
+        kept = {key: hook for key, hook in table.items() if is_part_of_a_weight(hook)}
         yield table, OrderedDict(kept)
     for value in vars(module).values():
         if isinstance(value, Tensor) and not value.is_leaf:
@@ -45,10 +44,6 @@ def _unhooked(module: nn.Module) -> Iterator[tuple[object, Any]]:
         yield from ((module.fwd_hooks, []), (module.bwd_hooks, []), (module.ctx, {}))
     if isinstance(module, EditPoint):
         yield module.edits, []
-
-
-def _is_from_torch_utils(hook: object) -> bool:
-    return type(hook).__module__.startswith("torch.nn.utils.")
 
 
 @torch.no_grad()

@@ -118,6 +118,19 @@ class DecomposingCache(transformer_lens.ActivationCache):
             return self._normed(stream, ["ln_final"])
         return self._as_read(stream, end, pos_slice)
 
+    def _with_streams_carried(self, stack: Stack, pos_slice: Any) -> Stack:
+        """Under post-norm, with each raw stream among the components as it reaches the end."""
+        end = self._depth(None)
+        for depth in () if self.model.cfg.is_additive else self._sublayers(0, end):
+            if self._stream_name(depth) not in self:
+                continue
+            stream = self._stream(depth, pos_slice)
+            is_stream = [torch.equal(component, stream) for component in stack]
+            if any(is_stream):
+                stack = stack.clone()
+                stack[torch.tensor(is_stream)] = self._lens(depth, end, pos_slice)
+        return stack
+
     def _as_read(self, stack: Stack, depth: int, pos_slice: Any, rows: Any = None) -> Stack:
         """Parts of the stream at `depth`, through the linear part of any norm that reads them."""
         norm = self._reading_norm(depth)

@@ -1,6 +1,5 @@
 """Telling one set of weights from another: exactly, or up to a processor's rounding."""
 
-import hashlib
 import platform
 from collections.abc import Mapping, Sequence
 from importlib import metadata
@@ -10,11 +9,13 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from interp.digests import checksum, digest
 from interp.model.transformer import Transformer
 from interp.network.architecture import Architecture
 from interp.seeds import stream
 from interp.tasks import Suite
 
+CHANGED = ", changed"
 # Torch's kernels draw weights that differ by about 1e-7 of their size.
 _SKETCH_TOLERANCE = 1e-5
 
@@ -25,8 +26,22 @@ def weight_bytes(model: Transformer) -> bytes:
     return safetensors.torch.save({name: weight.clone() for name, weight in state.items()})
 
 
-def checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def model_name(model: Transformer) -> str:
+    """A shipped model's own. Any other gets a digest of its weights and of what was changed."""
+    changes = [str(change) for change in model.changes()]
+    settings = [_plain_attributes(module) for module in model.modules()] if changes else []
+    weights = [*model.parameters(), *model.buffers()]
+    code = digest(model.architecture.model_dump_json(), repr([changes, settings]), *weights)
+    name = f"{model.cfg.model_name}{CHANGED if changes else ''} ({code})"
+    return model.cfg.model_name if name == model.shipped_as else name
+
+
+def _plain_attributes(module: torch.nn.Module) -> list[object]:
+    """Of a module that the user may have written, all that prints the same in any process."""
+    values = {**vars(module), "class": type(module).__qualname__}
+    skipped = ("training", "times_edited", "context_level", "is_caching", "_may_edit")
+    plain = (key for key in values if isinstance(values[key], int | float | str))
+    return [(key, values[key]) for key in plain if key not in skipped]
 
 
 def sketch(model: Transformer) -> list[float]:

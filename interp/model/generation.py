@@ -1,6 +1,6 @@
 """`model.generate`."""
 
-import warnings
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +13,7 @@ from interp import limits
 from interp.errors import InputError, check_choice
 from interp.execution.chunks import TOKENS_PER_DECODING, chunks
 from interp.execution.decoding import Decoder
-from interp.execution.routes import Route, choose_route
+from interp.execution.routes import choose_route
 from interp.execution.sampling import Sampling, greedy
 from interp.model.token_helpers import TokenHelpers
 from interp.network import inputs
@@ -29,20 +29,20 @@ def generate(
     *,
     stop_at_eos: bool = True,
     eos_token_id: int | Sequence[int] | None = None,
-    do_sample: bool = False,
+    do_sample: bool | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
-    temperature: float = 1.0,
+    temperature: float | None = None,
     freq_penalty: float = 0.0,
     seed: int | None = None,
     use_past_kv_cache: bool = True,
-    padded: bool = True,
+    padded: bool = False,
     prepend_bos: bool | None = None,
     padding_side: str | None = None,
     return_type: str = "input",
     verbose: bool = False,
 ) -> Any:
-    """Continue each prompt, greedily unless `do_sample`.
+    """Continue each prompt, greedily unless you ask for a draw.
 
     Args:
         input: Token ids padded on the right, text, or a `Batch`, which stands for its prompts.
@@ -50,15 +50,15 @@ def generate(
         stop_at_eos: End a row when it emits EOS.
         eos_token_id: One or more tokens that end a row, in place of EOS.
         do_sample: Draw each field of a token (each feature, its label and its kind) from that
-            field's softmax.
+            field's softmax. By default, it is on if `top_k`, `top_p` or a `temperature` is given.
         top_k: Draw from the likeliest `top_k` values of each field.
         top_p: Draw from the fewest of those values that hold this much probability.
-        temperature: Divides the logits before a draw.
+        temperature: Divides the logits before a draw. 0 is greedy.
         freq_penalty: Must be 0, because a right answer repeats every token of its prompt.
-        seed: Decides the draws. Without one they are those of seed 0, with a warning.
+        seed: Decides the draws. Without one, each call draws afresh.
         use_past_kv_cache: Use the key-value cache where it cannot change the result.
-        padded: What your hooks see: the final shape, with padding where nothing is generated yet,
-            or else the growing prefix, as in HookedTransformer.
+        padded: Show your hooks the final shape, with padding where nothing is generated yet. By
+            default they see the growing prefix, as in HookedTransformer.
         prepend_bos: Must be false for text, because there is no BOS token.
         padding_side: Must be "right".
         return_type: "tokens", "str", or "input" for text from text and tokens from the rest.
@@ -68,8 +68,8 @@ def generate(
         The prompts with what follows them: [batch, pos] padded on the right, or text.
 
     Raises:
-        InputError: For a bad argument, for logits that hold NaN, or for `padded=False` with hooks
-            and prompts of several sizes.
+        InputError: For a bad argument, for logits that hold NaN, or for a hook that changes
+            only a row's padding, as one on position -1 does in a shorter prompt.
     """
     inputs.check_text_options(input, prepend_bos, padding_side)
     check_choice("return_type", return_type, ["input", "tokens", "str"])
@@ -80,11 +80,7 @@ def generate(
     prompts = _prompts(model, input)
     ends = _ends(model, prompts, max_new_tokens)
     route = choose_route(model, "generate")
-    if route is Route.WHOLE and not padded and ends.min() != ends.max():
-        raise InputError(
-            "With padded=False every prompt needs the same size, or position -1 would be padding "
-            "in the shorter ones. Generate from the prompts of each size in turn."
-        )
+    _check_size(model, route.calls_forward or not use_past_kv_cache, ends)
 
     tokens = F.pad(prompts, (0, int(ends.max()) - prompts.shape[1]))
     decoder = Decoder(model, route, stops, use_past_kv_cache, padded)
@@ -100,18 +96,21 @@ def generate(
 
 
 def _sampling(
-    do_sample: bool, seed: int | None, temperature: float, top_k: int | None, top_p: float | None
+    do_sample: bool | None,
+    seed: int | None,
+    temperature: float | None,
+    top_k: int | None,
+    top_p: float | None,
 ) -> Sampling | None:
-    if do_sample:
-        sampling = Sampling(0 if seed is None else seed, temperature, top_k, top_p)
-        if seed is None:
-            message = "Without seed=, every call draws the same sample. Pass a new seed for each."
-            warnings.warn(message, stacklevel=3)
-        return sampling
-    if temperature not in (0, 1) or top_k is not None or top_p is not None:
-        message = "generate is greedy, so temperature, top_k and top_p need do_sample=True."
-        warnings.warn(message, stacklevel=3)
-    return None
+    truncates = top_k is not None or top_p is not None
+    if do_sample is None:
+        do_sample = truncates or temperature is not None
+    if temperature == 0 or not (do_sample or truncates or temperature not in (None, 1)):
+        return None
+    if not do_sample:
+        raise InputError("With do_sample=False, temperature, top_k and top_p do nothing. Drop one.")
+    seed = secrets.randbits(64) if seed is None else seed
+    return Sampling(seed, 1.0 if temperature is None else temperature, top_k, top_p)
 
 
 def _stops(
@@ -124,6 +123,7 @@ def _stops(
 def _prompts(model: TokenHelpers, input: Input) -> Int[Tensor, "batch pos"]:
     if isinstance(input, Batch):
         check_batch(model, input)
+        model.suite.check_batch_size(len(input), int(input.lengths.max()))
         input = input.prompts
     prompts = model.as_tokens(input)
     if (prompts[:, 0] == PAD).any():
@@ -137,9 +137,20 @@ def _ends(
     """The size to which each row may grow."""
     sizes = torch.count_nonzero(prompts != PAD, dim=1)
     if max_new_tokens is None:
-        ends = sizes + model.suite.answer_size(sizes)
-    else:
-        ends = sizes + limits.check_whole("max_new_tokens", max_new_tokens)
-    size = len(prompts) * int(ends.max()) * model.cfg.d_model
+        return sizes + model.suite.answer_size(sizes)
+    count = limits.check_whole("max_new_tokens", max_new_tokens)
+    limits.check_size(
+        "The new tokens", len(prompts) * count, limits.BATCH_TOKENS, "Generate fewer."
+    )
+    return sizes + count
+
+
+def _check_size(model: TokenHelpers, has_whole_passes: bool, ends: Int[Tensor, " batch"]) -> None:
+    """Each position keeps its keys, values and logits, and a whole pass its attention too."""
+    cfg, longest = model.cfg, int(ends.max())
+    width = 2 * cfg.n_layers * cfg.d_model + cfg.d_vocab_out
+    size = longest * width
+    if has_whole_passes:
+        size = len(ends) * longest * (width + cfg.n_heads * longest)
+    size = max(size, len(ends) * longest * cfg.d_model)
     limits.check_size("The generated activations", size, limits.STORED_VALUES, "Generate fewer.")
-    return ends

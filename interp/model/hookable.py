@@ -165,7 +165,11 @@ class Hookable(Network):
         """
         self.refresh_hook_points()
         forward, backward = (
-            [(name, hook) for names, hook in hooks for name in self._select(names)]
+            [
+                (self._place(name, hook), hook)
+                for names, hook in hooks
+                for name in self._select(names)
+            ]
             for hooks in (fwd_hooks, bwd_hooks)
         )
         return super().hooks(forward, backward, reset_hooks_end, clear_contexts)
@@ -330,6 +334,24 @@ class Hookable(Network):
             for name, hook in hooks:
                 self.add_hook(name, hook, dir=direction)
         return stored
+
+    def _place(self, name: str, hook: Callable) -> str:
+        """Where a hook goes. Two of TransformerLens's tools would be wrong where they ask for."""
+        tool = str(getattr(hook, "__module__", "")).removeprefix("transformer_lens.tools.analysis.")
+        if tool == "attribution_patching" and name == "hook_embed":
+            return "blocks.0.hook_resid_pre"  # it means the whole embedding, with the label's part
+        if tool == "direct_path_patching" and not self._is_processed():
+            raise InputError(
+                "TransformerLens 3.9's direct path needs a pre-norm model after "
+                "process_weights_(). interp.patch_path is exact in any model."
+            )
+        return name
+
+    def _is_processed(self) -> bool:
+        return self.cfg.norm == "pre" and all(
+            (block.ln1.w == 1).all() and block.attn.W_O.mean(-1).abs().max() < 1e-5
+            for block in self.blocks
+        )
 
     def _select(self, names: Names) -> list[str]:
         if names is None or callable(names):

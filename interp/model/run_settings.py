@@ -1,26 +1,17 @@
 """A run's settings, flat and comparable, and those that vary among runs as columns."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
-from interp.model.fingerprints import began_from_own_weights, checksum
+from interp.digests import checksum
+from interp.model.fingerprints import began_from_own_weights
 from interp.model.storage import Record, hooks_and_frozen
-from interp.network.architecture import Architecture
-from interp.settings import Settings
-from interp.tasks import Suite
 
 OWN_WEIGHTS = "own weights"
-# A record leaves these out while they have these values.
-RECIPE_DEFAULTS = {
-    "length_power": 0.0,
-    "clustered_fraction": 0.0,
-    "optimizer": "adamw",
-    "restart_epochs": False,
-    "objective": "standard",
-}
 # The tables use these keys' names for something else.
 _RENAMED = {key: f"recipe_{key}" for key in ("steps", "lengths", "precision")}
 
@@ -32,24 +23,22 @@ def column_name(key: str) -> str:
 def model_settings(record: Record) -> dict[str, Any]:
     """By column: everything that sets a run apart, but for its name, seed and recipe."""
     training = record["training"]
-    settings = _with_defaults(Suite, record["suite"])
+    settings = record["suite"] | record["architecture"]
     # Of a task that is a function, only the checksum says which function it was.
-    rules = record.get("rules", {})
+    rules = record["rules"]
     settings["tasks"] = [task | {"rule": rules.get(task["name"])} for task in settings["tasks"]]
-    settings |= _with_defaults(Architecture, record["architecture"])
     settings |= {key: training[key] for key in ("longer_lengths", "test_rows", "decoded_rows")}
-    start = training.get("start_from")
+    start = training["start_from"]
     if began_from_own_weights(record):
         initial = record["conditions"]["initial_weights_sha256"]
-        start = {"source": OWN_WEIGHTS, "weights_sha256": initial}
+        was_trained = len(record.get("history", ())) > 1
+        start = {"source": "own model" if was_trained else OWN_WEIGHTS, "weights_sha256": initial}
     return settings | {"start_from": start, "trained_under": hooks_and_frozen(record) or None}
 
 
 def recipe_settings(record: Record) -> dict[str, Any]:
-    """By column. A recipe's length_scaling is in the stored architecture."""
-    recipe = RECIPE_DEFAULTS | record["training"]["recipe"]
-    skipped = ("name", "length_scaling")
-    return {column_name(key): value for key, value in recipe.items() if key not in skipped}
+    recipe = record["training"]["recipe"]
+    return {column_name(key): value for key, value in recipe.items() if key != "name"}
 
 
 def identity(value: Any) -> str:
@@ -89,14 +78,8 @@ def _distinct_cells(values: list[Any]) -> list[str | float]:
     identities, cells = [identity(value) for value in values], dict[str, str | float]()
     for key, value in zip(identities, values, strict=True):
         cells.setdefault(key, as_cell(value))
-    texts = [str(cell) for cell in cells.values()]
+    times_read = Counter(map(str, cells.values()))
     for key, cell in cells.items():
-        if texts.count(str(cell)) > 1:
+        if times_read[str(cell)] > 1:
             cells[key] = f"{cell} #{key[:8]}"
     return [cells[key] for key in identities]
-
-
-def _with_defaults(kind: type[Settings], stored: dict[str, Any]) -> dict[str, Any]:
-    """A record leaves out the variants that it does not use."""
-    defaults = {key: field.default for key, field in kind.model_fields.items() if key not in stored}
-    return stored | json.loads(json.dumps(defaults))

@@ -2,8 +2,8 @@
 
 import json
 import platform
-import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,17 @@ import pandas as pd
 import safetensors.torch
 import torch
 
+from interp.digests import checksum
 from interp.errors import InputError, unknown
-from interp.files import PathLike, as_path, read_bytes, write_atomically
-from interp.model.fingerprints import began_from_own_weights, checksum, weight_bytes
+from interp.files import PathLike, as_path, claim, read_bytes, write_files
+from interp.model.fingerprints import began_from_own_weights, model_name, weight_bytes
+from interp.model.old_formats import upgraded
 from interp.model.transformer import Transformer
 from interp.network.architecture import Architecture
-from interp.network.network import USER_HOOKS
 from interp.tasks import Suite
+from interp.tasks.exposure import Exposure
 
-FORMAT = 2
+FORMAT = 3
 RECORD = "run.json"
 WEIGHTS = "model.safetensors"
 CURVES = "curves.csv"
@@ -38,20 +40,23 @@ SHIPPED_RUNS = ARTIFACTS / "runs"
 Record = dict[str, Any]
 
 
-def load(model: PathLike, device: str | torch.device = "cpu") -> Transformer:
+def load(
+    model: PathLike, device: str | torch.device = "cpu", *, bare_weights: bool = False
+) -> Transformer:
     """Open a trained model.
-
-    It warns if the model was trained or saved under hooks, which a folder cannot hold.
 
     Args:
         model: A name from `list_models`, or a run folder.
         device: Where to put it.
+        bare_weights: Open a model that was trained or saved under hooks or interventions, without
+            them. A folder cannot hold those, so it is another model until you put them on again.
 
     Returns:
         The model, in float32 and in eval mode.
 
     Raises:
-        InputError: If there is no such model, or its files are damaged or from a newer release.
+        InputError: If there is no such model, if its files are damaged or from a newer release, or
+            if it was made under hooks.
 
     Examples:
         >>> load("six-task").architecture.heads
@@ -60,28 +65,29 @@ def load(model: PathLike, device: str | torch.device = "cpu") -> Transformer:
     folder = find_run(model)
     record = read_record(folder)
     content = read_weights(folder, record)
+    if record["made_under"] and not bare_weights:
+        raise InputError(
+            f"The model in {folder} was made under {record['made_under']}, which a folder cannot "
+            "hold. Open it with interp.load(..., bare_weights=True), and put that on again."
+        )
     try:
         loaded = Transformer(Suite(**record["suite"]), Architecture(**record["architecture"]))
         loaded.load_state_dict(safetensors.torch.load(content))
     except (RuntimeError, TypeError, InputError) as error:
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"{folder / RECORD} does not describe these weights: {cause}") from None
-    loaded.rules = record.get("rules", {})
+    loaded.rules, loaded.made_under = record["rules"], record["made_under"]
+    loaded.history = history(record)
     loaded.cfg.model_name = str(model) if model in _shipped() else folder.resolve().name
-    loaded.made_under = made_under(record)
-    if loaded.made_under:
-        warnings.warn(
-            f"The model in {folder} was made under hooks that a run folder cannot hold: "
-            f"{loaded.made_under}. They are gone, so attach them again to get the same model.",
-            stacklevel=2,
-        )
+    if model in _shipped():
+        loaded.shipped_as = model_name(loaded)
     return loaded.to(check_device(device)).eval()
 
 
 def save(model: Transformer, folder: PathLike) -> Path:
     """Write a model to a folder that `load` opens.
 
-    Hooks and interventions are not saved: the record names them, and both `save` and `load` warn.
+    Hooks and interventions are only named in the record, and `load` then asks for `bare_weights`.
 
     Args:
         model: The model to write.
@@ -95,12 +101,20 @@ def save(model: Transformer, folder: PathLike) -> Path:
             code was changed.
     """
     folder = as_path(folder)
-    if (folder / RECORD).exists() or (folder / WEIGHTS).exists():
-        raise InputError(f"{folder} already holds a run. Choose another folder.")
-    write_run(folder, model)
-    if model.intervention != "none":
-        warnings.warn(f"Saved without its hooks: {model.intervention}.", stacklevel=2)
+    check_storable(model)
+    _check_is_free(folder, model)  # before the lock adds a file to someone's folder
+    with claim(folder):
+        _check_is_free(folder, model)
+        write_run(folder, model)
     return folder
+
+
+def _check_is_free(folder: Path, model: Transformer) -> None:
+    """These very weights without a record are what a save that was killed leaves."""
+    weights = folder / WEIGHTS
+    has_others = weights.exists() and read_bytes(weights) != weight_bytes(model)
+    if has_others or (folder / RECORD).exists():
+        raise InputError(f"{folder} already holds a run. Choose another folder.")
 
 
 def check_storable(model: Transformer) -> None:
@@ -124,16 +138,25 @@ def hooks_so_far(model: Transformer) -> str:
     return "; ".join(note for note in dict.fromkeys(notes) if note not in ("", "none"))
 
 
-def made_under(record: Record) -> str:
-    """The hooks and interventions that a record's weights were made under, or ""."""
-    was_hooked = record.get("conditions", {}).get("hooked", False)
-    return record.get("made_under", USER_HOOKS if was_hooked else "")
+def history(record: Record) -> tuple[Exposure, ...]:
+    """The runs that a record's weights have been through. Formats 1 and 2 do not list them."""
+    if "history" in record:
+        return tuple(Exposure(**run) for run in record["history"])
+    suite, training = Suite(**record["suite"]), record.get("training")
+    own = Exposure.of(suite, training)
+    if not (start := training and training["start_from"]):
+        return (own,)
+    with suppress(InputError):
+        earlier = read_record(find_run(start["source"]))
+        if earlier["weights_sha256"] == start["weights_sha256"] != record["weights_sha256"]:
+            return (*history(earlier), own)
+    return (Exposure.of(suite.replace(held_out=()), None), own)
 
 
 def hooks_and_frozen(record: Record) -> str:
     """The hooks and frozen weights that a run was trained with, in words, or ""."""
     conditions = record.get("conditions", {})
-    changes = [made_under(record)]
+    changes = [record["made_under"]]
     if conditions.get("hook_sites"):
         changes.append(f"hooks at {', '.join(conditions['hook_sites'])}")
     if conditions.get("frozen"):
@@ -179,12 +202,13 @@ def list_models() -> pd.DataFrame:
 def find_run(model: PathLike) -> Path:
     folder = as_path(model)
     if isinstance(model, str) and model in _shipped():
-        if (folder / RECORD).is_file():
-            message = (
-                f"Loading the shipped {model!r}. For your folder of that name, pass './{model}'."
+        shipped = _shipped()[model]
+        if (folder / RECORD).is_file() and not folder.samefile(shipped):
+            raise InputError(
+                f"{model!r} is both a shipped model and a run folder here. Pass './{model}' for "
+                f"yours, or '{shipped}' for the shipped one."
             )
-            warnings.warn(message, stacklevel=3)
-        return _shipped()[model]
+        return shipped
     if (folder / RECORD).is_file():
         return folder
     if folder.exists():
@@ -202,16 +226,15 @@ def read_record(folder: Path) -> Record:
                 f"{path} has format {version!r}, and this release reads 1 to {FORMAT}. "
                 "Upgrade sortlens."
             )
+        if (version > 1 or _SEAL in record) and record.get(_SEAL) != _record_checksum(record):
+            raise InputError(
+                f"{path} was edited or damaged: its checksum differs. "
+                "Undo the edit, or copy the folder again."
+            )
         required = {key: record[key] for key in ("suite", "architecture", "weights_sha256")}
+        return required | (record if version == FORMAT else upgraded(record))
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error!r}). Copy the folder again.") from None
-    is_sealed = version > 1 or _SEAL in record
-    if is_sealed and record.get(_SEAL) != _record_checksum(record):
-        raise InputError(
-            f"{path} was edited or damaged: its checksum differs. "
-            "Undo the edit, or copy the folder again."
-        )
-    return required | record
 
 
 def record_text(record: Record) -> str:
@@ -229,7 +252,7 @@ def _record_checksum(record: Record) -> str:
 def read_weights(folder: Path, record: Record) -> bytes:
     if record["weights_sha256"] is None:
         remedy = f'sortlens train --resume --out "{folder}"'
-        if made_under(record):
+        if record["made_under"]:
             remedy = "training.train(..., model=model, resume=True), under the same hooks"
         raise InputError(f"The run in {folder} has not finished. Continue it with: {remedy}")
     if not (folder / WEIGHTS).exists():
@@ -268,21 +291,20 @@ def write_run(
 ) -> None:
     """The record goes last, so a folder whose record has a checksum is complete."""
     check_storable(model)
-    hooks = hooks_so_far(model)
     content = weight_bytes(model)
-    if weights:
-        write_atomically(folder / WEIGHTS, content)
     record = {
         "format": FORMAT,
         "suite": model.suite.model_dump(mode="json"),
         "architecture": model.architecture.model_dump(mode="json"),
         "weights_sha256": checksum(content) if weights else None,
         "versions": library_versions(),
-        **({"rules": model.rules} if model.rules else {}),
-        **({"made_under": hooks} if hooks else {}),
+        "rules": model.rules,
+        "made_under": hooks_so_far(model),
+        "history": [run.model_dump(mode="json") for run in model.history],
         **(details or {}),
     }
-    write_atomically(folder / RECORD, record_text(record))
+    files = {folder / WEIGHTS: content} if weights else {}
+    write_files(files | {folder / RECORD: record_text(record).encode()})
 
 
 def library_versions() -> dict[str, str]:

@@ -42,7 +42,7 @@ class Transformer(Hookable, TokenHelpers, Weights, Inapplicable):
     def with_uniform_heads(self) -> Self:
         """A copy with the same logits, zero-padded to the largest head count and head size.
 
-        `padding_heads` lists the heads that were added. Their patterns mean nothing. Each layer
+        `padding_heads` lists the heads that were added. They attend to nothing. Each layer
         keeps its own `attn.attn_scale`, so divide `q @ k` by that and not by `sqrt(cfg.d_head)`.
 
         Raises:

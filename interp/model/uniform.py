@@ -25,6 +25,7 @@ def with_uniform_heads(model: Model) -> Model:
     shapes["W_O"] = (n_heads, d_head, d_model)
     for layer, attn in enumerate(layers):
         twin.padding_heads += [f"L{layer}H{head}" for head in range(attn.n_heads, n_heads)]
+        attn.n_padding_heads += n_heads - attn.n_heads
         if attn.slopes:
             added_slopes = (0.0,) * (n_heads - attn.n_heads)
             attn.slopes += added_slopes

@@ -12,6 +12,7 @@ from interp import limits
 from interp.errors import InputError, check_choice
 from interp.network.attention import pad_to
 from interp.network.network import Network, require_stock
+from interp.network.read_only import read_only
 
 _WRITING = (
     *(".W_item", ".b_item", ".W_task", ".b_task", ".W_pos", ".W_waves", ".b_pos"),
@@ -23,9 +24,11 @@ def _stacked(part: str, name: str) -> property:
     def stack(model: Network) -> Tensor:
         weights = [getattr(getattr(block, part), name) for block in model.blocks]
         shape = [max(sizes) for sizes in zip(*(layer.shape for layer in weights), strict=True)]
-        return torch.stack([pad_to(layer, shape) for layer in weights])
+        return read_only(torch.stack([pad_to(layer, shape) for layer in weights]))
 
-    return property(stack, doc=f"A copy of each layer's `{part}.{name}`, padded with zeros.")
+    return property(
+        stack, doc=f"A read-only copy of each layer's `{part}.{name}`, padded with zeros."
+    )
 
 
 class Weights(Network):
@@ -45,31 +48,32 @@ class Weights(Network):
 
     @property
     def W_U(self) -> Float[Tensor, "d_model d_out"]:
-        """The unembedding's own weights. With a Fourier basis they are built when asked for."""
+        """The unembedding's own weights. With a Fourier basis they are read-only."""
         return self.unembed.W_U
 
     @property
     def b_U(self) -> Float[Tensor, " d_out"]:
-        """The unembedding's own bias. With a Fourier basis it is built when asked for."""
+        """The unembedding's own bias. With a Fourier basis it is read-only."""
         return self.unembed.b_U
 
     @property
     def W_E(self) -> Float[Tensor, "d_vocab d_model"]:
-        """`hook_embed` for every token id. It is built when asked for: edit `embed` instead."""
+        """`hook_embed` for every token id. It is read-only: edit `embed` instead."""
         size = self.cfg.d_vocab * (self.cfg.d_model + self.cfg.d_vocab_out)
         limits.check_size("W_E", size, limits.STORED_VALUES, "Use model.unit_embeddings.")
-        return self.embed.forward(torch.arange(self.cfg.d_vocab, device=self.cfg.device))
+        tokens = torch.arange(self.cfg.d_vocab, device=self.cfg.device)
+        return read_only(self.embed.forward(tokens))
 
     @property
     def W_pos(self) -> Float[Tensor, "label d_model"]:
-        """`hook_pos_embed` for every label. It is built when asked for: edit `pos_embed`."""
+        """`hook_pos_embed` for every label. It is read-only: edit `pos_embed` instead."""
         labels = torch.arange(self.suite.vocab.n_labels, device=self.cfg.device)
-        return self.pos_embed.forward(self.suite.vocab.first_item + labels)
+        return read_only(self.pos_embed.forward(self.suite.vocab.first_item + labels))
 
     @property
     def W_E_pos(self) -> Float[Tensor, "row d_model"]:
         """`W_E`, and then `W_pos`."""
-        return torch.cat([self.W_E, self.W_pos])
+        return read_only(torch.cat([self.W_E, self.W_pos]))
 
     @property
     def QK(self) -> FactoredMatrix:

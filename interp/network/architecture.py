@@ -1,6 +1,6 @@
 """The shape of a model, as it is stored."""
 
-from typing import ClassVar, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -50,8 +50,6 @@ class Architecture(Settings):
     norm: Literal["post", "pre", "none"] = "post"
     output_projection: bool = False
     label_basis: Literal["one_hot", "fourier"] = "one_hot"
-
-    _STORED_ONLY_IF_USED: ClassVar[tuple[str, ...]] = ("norm", "output_projection", "label_basis")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,7 +1,6 @@
 """Causal attention, with HookedTransformer's names for its weights and hooks."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +11,14 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
 
+from interp.errors import InputError
 from interp.network.config import Config
 from interp.network.embedding import linear_init
 from interp.network.memory import Memory
 from interp.network.passes import current_pass
 from interp.network.points import EditPoint
 from interp.network.positions import alibi_slopes, rotated
+from interp.network.read_only import read_only
 from interp.network.stock import stock
 
 Stream = Float[Tensor, "batch pos d_model"]
@@ -46,7 +47,7 @@ class Attention(nn.Module):
         self.W_Q = linear_init(rng, d_model, n_heads, d_model, d_head)
         self.W_K = linear_init(rng, d_model, n_heads, d_model, d_head)
         self.W_V = linear_init(rng, d_model, n_heads, d_model, d_head)
-        self._unpadded_shape = (n_heads, d_head, d_model)
+        self._unpadded_shape, self.n_padding_heads = (n_heads, d_head, d_model), 0
         if cfg.output_projection:
             self.W_O = linear_init(rng, d_model, n_heads, d_head, d_model)
         else:
@@ -97,6 +98,8 @@ class Attention(nn.Module):
         if self.slopes:
             scores = scores.add_(self.distance_bias(positions, key_positions))
         scores = scores.masked_fill_(hidden[:, None], -torch.inf)
+        if self.n_padding_heads:  # which attend to nothing
+            scores[:, -self.n_padding_heads :] = -torch.inf
         scores = self.hook_attn_scores(scores)
         pattern = self.hook_pattern(_softmax_or_zeros(scores))
         z = self.hook_z((pattern @ v).transpose(1, 2))
@@ -157,18 +160,20 @@ class Attention(nn.Module):
         return FactoredMatrix(self.W_V, self.W_O)
 
     def __getattr__(self, name: str) -> Any:
-        """The biases, which this layer lacks, read as zeros that cannot be added to."""
+        """The biases, which this layer lacks, read as zeros that cannot be written to."""
         value = super().__getattr__(name)
         if value is None and name in _BIASES:
             n_heads, d_model, d_head = self.W_Q.shape
-            return self.W_Q.new_zeros(()).expand((d_model,) if name == "b_O" else (n_heads, d_head))
+            return read_only(self.W_Q.new_zeros((d_model,) if name == "b_O" else (n_heads, d_head)))
         return value
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         is_stock = type(self) is Attention and "forward" not in vars(self)
         if is_stock and name in _BIASES and param is not None:
-            message = f"The stock attention never adds {name}. Add it in a forward of your own."
-            warnings.warn(message, stacklevel=3)
+            raise InputError(
+                f"This attention never adds {name}. Give it a forward of your own first, or add "
+                "the bias with interp.edit."
+            )
         super().register_parameter(name, param)
 
     def _identity(self) -> Float[Tensor, "head d_head d_model"]:

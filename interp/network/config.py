@@ -10,6 +10,8 @@ from interp.errors import InputError
 from interp.network.architecture import Architecture
 from interp.tasks import Suite
 
+# These switch hook points on.
+SWITCHES = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in")
 # The forward pass reads these.
 _HONOURED = {"use_attn_result", "use_split_qkv_input", "device", "dtype"}
 # These only describe the model, so a user who changes its layers may correct them.
@@ -24,6 +26,10 @@ _ABSENT = {
 ADDITIVE_TOOLS = (
     "The tools that need this hook take the stream for a plain sum, which under post-norm it is "
     "not. interp.patch_path and interp.patching_effects(to=...) are exact."
+)
+NO_LENS = (
+    "TransformerLens's lenses take each logit for a token, and here a token has one in each field. "
+    "Use interp.logit_lens, or model.unembed(cache.accumulated_resid(apply_ln=True))."
 )
 NO_MLPS = "Its architecture has d_mlp=0, so there are no MLPs."
 _REMEDIES = {

@@ -17,11 +17,14 @@ class editing:
     """Edits by hook name. It can be entered again.
 
     Results list the `note`. It may be a function, for an edit that can change while it is on.
+    Edits may borrow activations from a `twin`, and may be `of_rows`: made for one batch alone.
     """
 
     model: Network = field(repr=False)
     edits: Mapping[str, Edit] = field(repr=False)
     note: str | Callable[[], str] = ""
+    twin: object = field(default=None, repr=False)
+    of_rows: bool = field(default=False, repr=False)
     _entered: list[ExitStack] = field(default_factory=list, init=False, repr=False)
 
     def __enter__(self) -> None:
@@ -29,16 +32,14 @@ class editing:
         turn = next(_turns)
         with ExitStack() as stack:
             for name, edit in self.edits.items():
-                point, attached = self._point(name), AttachedEdit(edit, turn, self.describe)
+                point = self._point(name)
+                attached = AttachedEdit(edit, turn, self.note, self.twin, self.of_rows)
                 point.edits.append(attached)
                 stack.callback(point.edits.remove, attached)
             self._entered.append(stack.pop_all())
 
     def __exit__(self, *error: object) -> None:
         self._entered.pop().close()
-
-    def describe(self) -> str:
-        return self.note if isinstance(self.note, str) else self.note()
 
     def _point(self, name: str) -> EditPoint:
         if name not in self.model.hook_dict:

@@ -6,6 +6,7 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interp.network.positions import fourier_basis, sinusoids
+from interp.network.read_only import read_only
 from interp.network.stock import stock
 from interp.tasks.vocabulary import Vocabulary
 
@@ -87,7 +88,7 @@ class FourierPosEmbed(_ByUnit):
 
     @property
     def W_pos(self) -> Float[Tensor, "label d_model"]:
-        return self.basis @ self.W_waves
+        return read_only(self.basis @ self.W_waves)
 
     def by_unit(self) -> Float[Tensor, "unit d_model"]:
         return F.pad(self.W_pos + self.b_pos, (0, 0, *self._other_units))
@@ -122,11 +123,11 @@ class FourierUnembed(nn.Module):
 
     @property
     def W_U(self) -> Float[Tensor, "d_model d_out"]:
-        return self._by_unit(self.W_read)
+        return read_only(self._by_unit(self.W_read))
 
     @property
     def b_U(self) -> Float[Tensor, " d_out"]:
-        return self._by_unit(self.b_read)
+        return read_only(self._by_unit(self.b_read))
 
     def _by_unit(self, read: Float[Tensor, "*shape column"]) -> Float[Tensor, "*shape d_out"]:
         features, waves, kinds = read.split(self._sizes, dim=-1)

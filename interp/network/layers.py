@@ -1,12 +1,15 @@
 """The block, with HookedTransformer's names for its weights and hooks."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from interp.errors import InputError
 from interp.network.attention import Attention, HeadInput, Stream
-from interp.network.config import Config
+from interp.network.config import NO_LENS, Config
 from interp.network.embedding import linear_init
 from interp.network.memory import Memory
 from interp.network.points import EditPoint, is_idle
@@ -81,9 +84,7 @@ class Block(nn.Module):
                 self.ln2 = LayerNorm(cfg)
         self.hook_resid_post = EditPoint()
 
-        # TransformerLens 4's tools read these. The first lets its logit lens run.
-        self.hook_out_is_single_residual_stream = cfg.is_additive
-        self.mlp_input_includes_attn = not cfg.attn_only
+        self.mlp_input_includes_attn = not cfg.attn_only  # which TransformerLens 4's tools read
 
     def forward(self, resid: Stream, memory: Memory | None = None) -> Stream:
         resid = self.hook_resid_pre(resid)
@@ -121,6 +122,11 @@ class Block(nn.Module):
         if self.cfg.is_additive:
             return []
         return [self.ln1] if self.cfg.attn_only else [self.ln1, self.ln2]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "hook_out_is_single_residual_stream":  # TransformerLens's lenses ask first
+            raise InputError(NO_LENS)
+        return super().__getattr__(name)
 
     def _head_inputs(self, resid: Stream, parts: str) -> list[HeadInput]:
         """What attention reads for each of `parts`, which are among "q", "k" and "v"."""

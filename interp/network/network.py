@@ -1,6 +1,7 @@
 """The forward pass. Whatever it computes is what the library scores, trains, copies and saves."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -19,10 +20,13 @@ from interp.network.layers import Block, LayerNorm
 from interp.network.loss import loss_weights, token_losses
 from interp.network.passes import Pass, current_pass, running
 from interp.network.points import EditPoint, attached_edits, has_user_hooks, reaching
+from interp.network.read_only import read_only
 from interp.network.stock import Blueprint, Change, stock
+from interp.network.watching import watching
 from interp.seeds import torch_stream
 from interp.tasks import PAD, Batch, Suite
 from interp.tasks.checksums import check_rules, rule_checksums
+from interp.tasks.exposure import Exposure
 
 USER_HOOKS = "your own hooks"
 
@@ -51,6 +55,10 @@ class Network(HookedRootModule):
         self.padding_heads: list[str] = []
         # The hooks and interventions that these weights were trained or saved under, in words.
         self.made_under = ""
+        # The runs that these weights have been through, the earliest first.
+        self.history: tuple[Exposure, ...] = ()
+        # For a shipped model, the name that stands for it while nothing in it has changed.
+        self.shipped_as = ""
 
         vocab, rng = self.suite.vocab, torch_stream(seed, "weights")
         architecture.check_size(self.suite)
@@ -122,7 +130,10 @@ class Network(HookedRootModule):
         else:
             resid, forward_pass = self._pass_over_stream(input, tokens, attention_mask)
 
-        resid = self.run(forward_pass, resid, slice(start_at_layer, stop_at_layer))
+        # A twin is given only the hooks that write, so those have to be told from the others.
+        edits = (edit for point in self.hook_dict.values() for edit in getattr(point, "edits", ()))
+        with watching(self) if any(edit.twin for edit in edits) else nullcontext():
+            resid = self.run(forward_pass, resid, slice(start_at_layer, stop_at_layer))
         if stop_at_layer is not None:
             return resid
         if return_type is None:
@@ -235,6 +246,10 @@ class Network(HookedRootModule):
     @property
     def unit_embeddings(self) -> Float[Tensor, "unit d_model"]:
         """A token's embedding is the sum of its units' rows. See `suite.vocab.unit_names`."""
+        return read_only(self.embeddings_by_unit())
+
+    def embeddings_by_unit(self) -> Float[Tensor, "unit d_model"]:
+        """For the library: `unit_embeddings`, as a plain tensor."""
         rows = self.embed.by_unit()
         return rows + self.pos_embed.by_unit() if self.architecture.has_labels else rows
 
@@ -334,6 +349,17 @@ class Network(HookedRootModule):
         weight = next(self.parameters())
         self.cfg.device, self.cfg.dtype = str(weight.device), weight.dtype
         return self
+
+    # What the weights have seen goes with them, in the metadata of a state_dict.
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        metadata = getattr(destination, "_metadata", {}).get(prefix[:-1], {})
+        metadata["history"] = [run.model_dump(mode="json") for run in self.history]
+
+    def _load_from_state_dict(self, state: dict, prefix: str, metadata: dict, *args: Any) -> None:
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+        if "history" in metadata:
+            self.history = tuple(Exposure(**run) for run in metadata["history"])
 
 
 def check_batch(model: Network, batch: Batch) -> None:

@@ -34,11 +34,20 @@ class Undraftable:
 
 @dataclass(frozen=True, eq=False)
 class AttachedEdit:
-    """The edits of one intervention share a `turn`, which counts up, and a way to `describe` it."""
+    """The edits of one intervention share a `turn`, which counts up. See `editing` for the rest."""
 
     edit: Edit
     turn: int
-    describe: Callable[[], str]
+    note: str | Callable[[], str]
+    twin: object
+    of_rows: bool
+
+    @property
+    def may_change(self) -> bool:
+        return callable(self.note)
+
+    def describe(self) -> str:
+        return self.note() if callable(self.note) else self.note
 
 
 @stock()
@@ -96,11 +105,16 @@ class EditPoint(HookPoint):
 
 
 def hook_tables(module: nn.Module | None) -> list[dict[int, Any]]:
-    """Where a module's hooks are kept, or with None the global ones. Only this reads torch's."""
+    """Where a module's hooks are kept, or with None the global ones."""
     if module is None:
         return [getattr(torch_modules, f"_global{kind}") for kind in _HOOK_KINDS]
     tables = [getattr(module, kind) for kind in _HOOK_KINDS]
     return [*tables, module.gradient_hooks] if isinstance(module, EditPoint) else tables
+
+
+def is_part_of_a_weight(hook: object) -> bool:
+    """torch's pruning and weight norms are hooks that compute a weight."""
+    return type(hook).__module__.startswith("torch.nn.utils.")
 
 
 def is_idle(point: nn.Module) -> bool:

@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import Int
 from torch import Tensor
 
-from interp import limits
 from interp.errors import InputError
 from interp.tasks.definition import SuiteDefinition
 from interp.tasks.sequences import Sequences
@@ -15,8 +14,12 @@ from interp.tasks.sequences import Sequences
 _RAGGED = "For sequences of different lengths, pass a list of them without padding."
 
 
-def sequences_from_arrays(suite: SuiteDefinition, items: Any, labels: Any) -> Sequences:
-    item_rows = [_item_numbers(suite, row) for row in _rows("items", items)]
+def sequences_from_arrays(
+    suite: SuiteDefinition, items: Any, labels: Any, n_tasks: int
+) -> Sequences:
+    rows = _rows("items", items)
+    suite.check_batch_size(len(rows) * n_tasks, max(map(len, map(np.atleast_1d, rows))))
+    item_rows = [_item_numbers(suite, row) for row in rows]
     given: list[list[int]] = [[] for _ in item_rows]
     if labels is not None:
         label_rows = _rows("labels", labels)
@@ -29,17 +32,16 @@ def sequences_from_arrays(suite: SuiteDefinition, items: Any, labels: Any) -> Se
                 f"Sequence {number} holds an item twice. Items must be distinct, unless the suite "
                 "has repeats=True."
             )
-    return as_sequences(suite, [row.tolist() for row in item_rows], given)
+    return as_sequences(suite, [row.tolist() for row in item_rows], given, n_tasks)
 
 
 def as_sequences(
-    suite: SuiteDefinition, items: Sequence[list[int]], labels: Sequence[list[int]]
+    suite: SuiteDefinition, items: Sequence[list[int]], labels: Sequence[list[int]], n_tasks: int
 ) -> Sequences:
     """A sequence whose list of labels is empty gets the default ones."""
     lengths = np.array([len(row) for row in items])
     suite.length_range(lengths.max())
-    size = len(items) * int(suite.row_size(lengths.max()))
-    limits.check_size("The batch's tokens", size, limits.BATCH_TOKENS, "Make it in parts.")
+    suite.check_batch_size(len(items) * n_tasks, int(lengths.max()))
     padded_items, padded_labels = np.zeros((2, len(items), lengths.max()), dtype=int)
     for row, length in enumerate(lengths.tolist()):
         padded_items[row, :length] = items[row]

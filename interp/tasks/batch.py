@@ -92,6 +92,11 @@ class Batch:
         return self.sequences.lengths[self.sequence]
 
     @property
+    def sample(self) -> str:
+        """What results call the sequences that `sequence` numbers. A slice keeps it."""
+        return f"{self.origin} ({self.sequences.digest})"
+
+    @property
     def rows(self) -> pd.DataFrame:
         """One line per row: its `sequence`, `task` and `length`."""
         task = np.array(self.suite.task_names, dtype=object)[self.task]
@@ -129,7 +134,7 @@ class Batch:
         return vars(self).get("_watched_meta")
 
     def split(self, fraction: float, seed: int = 0) -> tuple[Batch, Batch]:
-        """Divide the rows at random, keeping each sequence's rows together.
+        """Divide the rows at random, keeping the rows of equal sequences together.
 
         Args:
             fraction: The share of the sequences in the first part.
@@ -141,14 +146,15 @@ class Batch:
         Raises:
             InputError: If either would be empty.
         """
-        sequences = stream(seed, "split").permutation(np.unique(self.sequence))
+        first_equal = self.sequences.first_equal(self.sequence)
+        sequences = stream(seed, "split").permutation(np.unique(first_equal))
         count = round(fraction * len(sequences)) if 0 < fraction < 1 else 0
         if not 0 < count < len(sequences):
             raise InputError(
                 f"A fraction of {fraction} of {len(sequences)} sequences leaves none on one side. "
                 "Sample more sequences."
             )
-        chosen = np.isin(self.sequence, sequences[:count])
+        chosen = np.isin(first_equal, sequences[:count])
         return self[chosen], self[~chosen]
 
     def mask(self, role: Roles = None) -> Bool[Tensor, "batch pos"]:
@@ -186,6 +192,12 @@ class Batch:
             ['first', 'shape', 'color']
         """
         return deciding_keys(self.layout).join(self.rows, on="row")
+
+    def has_rows_of(self, other: Batch) -> bool:
+        """For the library: whether `other` is these rows, or the first of them."""
+        count = len(other)
+        ours, theirs = (self.sequence[:count], self.task[:count]), (other.sequence, other.task)
+        return self.sequences.digest == other.sequences.digest and np.array_equal(ours, theirs)
 
     def check_for(self, suite: SuiteDefinition) -> None:
         """For the library: refuse a batch whose tokens would mean something else to a model of

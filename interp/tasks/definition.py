@@ -6,7 +6,7 @@ Batches and layouts are built on this. `Suite` adds the methods that make batche
 import math
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 from jaxtyping import Float, Int, Integer
@@ -40,8 +40,6 @@ class SuiteDefinition(Settings):
     labels: Literal["random", "shuffled", "index", "none"] = "random"
     repeats: bool = False
     held_out: tuple[str, ...] = ()
-
-    _STORED_ONLY_IF_USED: ClassVar[tuple[str, ...]] = ("repeats", "held_out")
 
     @field_validator("held_out", mode="before")
     @classmethod
@@ -157,6 +155,11 @@ class SuiteDefinition(Settings):
         """
         prompt_size = self.prompt_size(length)
         return prompt_size + self.answer_size(prompt_size)
+
+    def check_batch_size(self, n_rows: int, longest: int) -> None:
+        """For the library: refuse a batch whose tokens would not fit, before any is made."""
+        size = n_rows * self.row_size(longest)
+        limits.check_size("The batch's tokens", size, limits.BATCH_TOKENS, "Make it in parts.")
 
     def split_logits(
         self, logits: Float[Tensor, "*shape d_out"]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Bool
 
-from interp.errors import InputError, unknown
-from interp.tasks.rules import Feature, fold
-from interp.tasks.words import read_words
+from interp.errors import InputError
+from interp.tasks.rules import Feature
+from interp.tasks.words import read_words, split_off_task
 
 # What `batch.meta` gains in a suite that holds items out.
 COLUMNS = ("held_out", "next_held_out")
@@ -42,7 +42,7 @@ class HeldOut:
 
     def _selection(self, description: str) -> tuple[int | slice, ...]:
         """An index into [task, *features]."""
-        task, words = self._split_off_task(description)
+        task, words = split_off_task(description, self._features, self._task_names)
         values: dict[str, int] = {}
         for field, index in read_words(self._features, words):
             if field == "label":
@@ -55,15 +55,5 @@ class HeldOut:
                 f"Name a value, such as {self._features[0].values[0]!r}. To train without a "
                 "task, leave it out of tasks."
             )
-        return task, *(values.get(feature.name, slice(None)) for feature in self._features)
-
-    def _split_off_task(self, description: str) -> tuple[int | slice, str]:
-        tasks = [fold(name) for name in self._task_names]
-        colons = [place for place, letter in enumerate(description) if letter == ":"]
-        for colon in colons:
-            if fold(description[:colon]) in tasks:
-                return tasks.index(fold(description[:colon])), description[colon + 1 :]
-        words = (word for feature in self._features for word in (feature.name, *feature.values))
-        if colons and not any(":" in word for word in words):
-            raise unknown("task", description[: colons[0]].strip(), self._task_names)
-        return slice(None), description
+        tasks = slice(None) if task is None else task
+        return tasks, *(values.get(feature.name, slice(None)) for feature in self._features)

@@ -238,10 +238,12 @@ def is_built_in(relation: Relation) -> bool:
 
 @lru_cache(maxsize=8)
 def _example(suite: Suite) -> Layout:
+    """Two items that differ in one feature, for each feature, so that every key decides a step."""
     tasks = [task.name for task in suite.tasks if task.has_rule]
-    # More items than any feature has values, so that some share a group.
-    length = 1 + max(suite.vocab.feature_sizes)
-    return suite.sample(2, min(length, suite.max_length), task=tasks or None).layout
+    steps = np.eye(len(suite.features), dtype=int)
+    lists = [[0 * step, step][: suite.max_length] for step in steps]
+    lists += [[step, step][: suite.max_length] for step in steps if suite.repeats]
+    return suite.batch(np.array(lists), task=tasks or None).layout
 
 
 @register_relation

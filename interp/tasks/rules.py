@@ -1,5 +1,6 @@
 """Features describe items, and a task is a rule that puts items in order."""
 
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self
 
@@ -150,4 +151,6 @@ def check_names(kind: str, names: Sequence[str]) -> None:
 
 
 def fold(text: str) -> str:
-    return " ".join(text.casefold().split())
+    """Unicode's caseless match, with accents composed and spacing evened."""
+    folded = unicodedata.normalize("NFD", text).casefold()
+    return " ".join(unicodedata.normalize("NFC", folded).split())

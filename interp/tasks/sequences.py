@@ -3,9 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Bool, Float, Int, Integer
+
+from interp.digests import digest
 
 # Random keys drawn at once: few enough to stay in the processor's cache.
 _KEYS_AT_ONCE = 1 << 17
@@ -23,6 +26,20 @@ class Sequences:
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for equal sequences in the same order."""
+        real = (self.lengths, self.items[self.is_real], self.labels[self.is_real])
+        return digest(*(part.astype(np.int32) for part in real))
+
+    def first_equal(self, chosen: Int[np.ndarray, " row"]) -> Int[np.ndarray, " row"]:
+        """For each of these sequences, the first of them that has the same items and labels."""
+        used, places = np.unique(chosen, return_inverse=True)
+        contents = np.hstack([self.items[used], self.labels[used]]).astype(np.int32)
+        contents[~np.tile(self.is_real[used], 2)] = -1
+        _, firsts, kinds = np.unique(contents, axis=0, return_index=True, return_inverse=True)
+        return used[firsts[kinds.ravel()]][places]
 
     @property
     def is_real(self) -> Bool[np.ndarray, "sequence item"]:

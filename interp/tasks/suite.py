@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from interp import limits
-from interp.errors import InputError, check_choice, check_type, is_collection
+from interp.errors import InputError, check_choice, check_ordered, check_type, is_collection
 from interp.seeds import stream
 from interp.tasks import text
 from interp.tasks.arrays import sequences_from_arrays
@@ -97,8 +97,7 @@ class Suite(SuiteDefinition):
         low, high = self.length_range(length)
         check_choice("split", split, SPLITS)
         tasks = self._tasks_holding_out(task) if split == "held_out" else self.task_indices(task)
-        size = n * len(tasks) * self.row_size(high)
-        limits.check_size("The batch's tokens", size, limits.BATCH_TOKENS, "Sample it in parts.")
+        self.check_batch_size(n * len(tasks), high)
 
         rng = stream(seed, purpose)
         lengths = lengths_in_turn(n, low, high) if even_lengths else rng.integers(low, high + 1, n)
@@ -137,7 +136,7 @@ class Suite(SuiteDefinition):
                 "Every sequence goes under every task that is named, so name each once. "
                 "Then select rows by batch.rows."
             )
-        sequences = sequences_from_arrays(self, items, labels)
+        sequences = sequences_from_arrays(self, items, labels, len(tasks))
         return Batch.crossed(self, sequences, tasks, f"{len(sequences)} given sequences")
 
     def parse(self, sequences: str | Sequence[str], *, task: TaskNames = None) -> Batch:
@@ -145,8 +144,9 @@ class Suite(SuiteDefinition):
 
         Args:
             sequences: One text or several. Letter case, spacing and word order are free. A number
-                in an item is its label. Without numbers the labels ascend, spread evenly.
-            task: The task, or tasks, that every sequence goes under. By default, all.
+                in an item is its label. Without numbers the labels ascend, spread evenly. A text
+                may start with its own task, as in "reverse: red circle solid, ...".
+            task: The task, or tasks, that the other sequences go under. By default, all.
 
         Returns:
             A row for each sequence under each task.
@@ -155,6 +155,7 @@ class Suite(SuiteDefinition):
             InputError: For an unknown word, an item that lacks a feature, or a sequence that the
                 suite could not hold.
         """
+        check_ordered("sequences", sequences)
         texts = [sequences] if isinstance(sequences, str) else list(sequences)
         return text.parse_batch(self, texts, task)
 

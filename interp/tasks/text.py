@@ -8,13 +8,14 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from interp.errors import InputError, check_choice
+from interp.errors import InputError, check_type
 from interp.tasks.arrays import as_sequences
 from interp.tasks.batch import Batch
 from interp.tasks.definition import SuiteDefinition, TaskNames
+from interp.tasks.layout import Layout
 from interp.tasks.rules import fold
 from interp.tasks.sequences import Sequences
-from interp.tasks.words import read_words
+from interp.tasks.words import read_words, split_off_task
 
 
 def token_names(suite: SuiteDefinition, tokens: Int[Tensor, " pos"]) -> list[str]:
@@ -38,29 +39,50 @@ def token_names(suite: SuiteDefinition, tokens: Int[Tensor, " pos"]) -> list[str
 
 def parse_tokens(suite: SuiteDefinition, text: str) -> Int[Tensor, " pos"]:
     """The prompt for "task: item, item", or exactly the tokens that `token_names` wrote."""
-    specials = [fold(name) for name in _special_names(suite)]
-    pieces = _split(suite, text)
-    if any(piece in specials for piece in pieces):
-        return torch.tensor([parse_token(suite, piece) for piece in pieces])
+    if _is_written_as_tokens(suite, text):
+        return torch.tensor([parse_token(suite, piece) for piece in _split(suite, text)])
     batch = parse_prompt(suite, text)
     return batch.tokens[0, : suite.prompt_size(batch.lengths[0])]
 
 
 def parse_prompt(suite: SuiteDefinition, text: str) -> Batch:
-    """One row for "task: item, item". A suite with one task needs no task's name."""
-    named, colon, items = text.rpartition(":")
-    tasks = {fold(name): name for name in suite.task_names}
-    if colon:
-        check_choice("task", fold(named), tasks)
-    elif len(tasks) > 1:
+    """One row, so the text must name its task if the suite has several."""
+    batch = parse_batch(suite, [text], None)
+    if len(batch) > 1:
         raise InputError(f"Start the text with a task, as in '{suite.task_names[0]}: {text}'.")
-    return parse_batch(suite, [items], tasks[fold(named)] if colon else None)
+    return batch
 
 
 def parse_batch(suite: SuiteDefinition, texts: Sequence[str], task: TaskNames) -> Batch:
-    sequences = _parse_sequences(suite, texts)
-    origin = f"{len(texts)} typed sequences"
-    return Batch.crossed(suite, sequences, suite.task_indices(task), origin)
+    """A text that names a task goes under that one, and any other under each of `task`."""
+    tasks = suite.task_indices(task)
+    named, lists = [], []
+    for text in texts:
+        check_type(text, str, "each sequence as text")
+        own_task, items = _task_and_items(suite, text)
+        if task is not None and own_task is not None and tasks != [own_task]:
+            raise InputError("Name the task once: before a colon, or as an argument.")
+        named.append(tasks if own_task is None else [own_task])
+        lists.append(items)
+    sequences = _parse_sequences(suite, lists, max(map(len, named), default=1))
+    sequence = np.repeat(np.arange(len(texts)), [len(of_text) for of_text in named])
+    return Batch(suite, sequences, sequence, np.concatenate(named), f"{len(texts)} typed sequences")
+
+
+def _task_and_items(suite: SuiteDefinition, text: str) -> tuple[int | None, list[str]]:
+    if not _is_written_as_tokens(suite, text):
+        task, items = split_off_task(text, suite.features, suite.task_names)
+        return task, _split(suite, items)
+    pieces = _split(suite, text)
+    if "<eos>" in pieces[:-1]:
+        raise InputError("A sequence is a prompt, without its answer. End it at the first <eos>.")
+    tokens = [parse_token(suite, piece) for piece in pieces]
+    layout = Layout(suite, torch.tensor([tokens]))  # which refuses what is no prompt
+    return int(layout.tasks[0]), pieces[int(suite.task_tokens) : -1]
+
+
+def _is_written_as_tokens(suite: SuiteDefinition, text: str) -> bool:
+    return not set(map(fold, _special_names(suite))).isdisjoint(_split(suite, text))
 
 
 def parse_token(suite: SuiteDefinition, text: str) -> int:
@@ -73,21 +95,21 @@ def parse_token(suite: SuiteDefinition, text: str) -> int:
     return suite.vocab.first_item + item * suite.vocab.n_labels + (label or 0)
 
 
-def _parse_sequences(suite: SuiteDefinition, texts: Sequence[str]) -> Sequences:
-    parsed = [[_parse_item(suite, piece) for piece in _split(suite, text)] for text in texts]
+def _parse_sequences(suite: SuiteDefinition, lists: list[list[str]], n_tasks: int) -> Sequences:
+    parsed = [[_parse_item(suite, piece) for piece in pieces] for pieces in lists]
     if not parsed or not all(parsed):
         example = " ".join(feature.values[0] for feature in suite.features)
         raise InputError(f"A sequence is empty. Type items such as '{example}', between commas.")
     items = [[item for item, _ in sequence] for sequence in parsed]
-    for text, numbers in zip(texts, items, strict=True):
+    for pieces, numbers in zip(lists, items, strict=True):
         for place, item in enumerate(numbers):
             if not suite.repeats and item in numbers[:place]:
                 raise InputError(
-                    f"{_split(suite, text)[place]!r} appears twice. Items must be distinct, unless "
+                    f"{pieces[place]!r} appears twice. Items must be distinct, unless "
                     "the suite has repeats=True."
                 )
     labels = [[label for _, label in sequence if label is not None] for sequence in parsed]
-    return as_sequences(suite, items, labels)
+    return as_sequences(suite, items, labels, n_tasks)
 
 
 def _special_names(suite: SuiteDefinition) -> list[str]:

@@ -24,3 +24,18 @@ def read_words(features: Sequence[Feature], text: str) -> Iterator[tuple[str, in
         if others:
             raise InputError(f"{word!r} is a value of several features. Write '{field}={word}'.")
         yield field, index
+
+
+def split_off_task(
+    text: str, features: Sequence[Feature], task_names: Sequence[str]
+) -> tuple[int | None, str]:
+    """For "task: words", the task's number and the words. Names may hold colons themselves."""
+    tasks = [fold(name) for name in task_names]
+    colons = [place for place, letter in enumerate(text) if letter == ":"]
+    for colon in reversed(colons):
+        if fold(text[:colon]) in tasks:
+            return tasks.index(fold(text[:colon])), text[colon + 1 :]
+    words = (word for feature in features for word in (feature.name, *feature.values))
+    if colons and not any(":" in word for word in words):
+        raise unknown("task", text[: colons[0]].strip(), task_names)
+    return None, text

@@ -28,14 +28,19 @@ def plot_effects(
         InputError: For an unknown metric, or if two lines share a cell.
     """
     tables.require(effects, "metric", "mean", "component", "task")
-    default = "log_prob_diff" if "log_prob_diff" in set(effects["metric"]) else "item_accuracy"
-    effects = tables.with_metrics(effects, metric or default)
+    # A table of patches has the one, and a table of ablations the other.
+    default = [
+        name for name in ("log_prob_diff", "item_accuracy") if name in set(effects["metric"])
+    ]
+    effects = tables.with_metrics(effects, metric or default or None)
     if "effect" in effects:
         names = tables.names("metric", effects["metric"])
         effects = effects.assign(metric=effects["effect"].astype(str) + " in " + names)
+    if "method" in effects:  # which ablations lack
+        effects = effects.assign(method=effects["method"].fillna("exact"))
     is_estimated = "method" in effects and (effects["method"] != "exact").any()
     by = ["mode", "method", "metric"] if is_estimated else ["mode", "metric"]
-    parts = tables.split(effects, by)
+    parts = tables.split(effects, by, ["component", "task"])
     grids = _grids(effects, parts, "component", "task")
 
     metrics = [part.names["metric"] for part in parts]
@@ -66,7 +71,7 @@ def plot_attribution(attribution: pd.DataFrame, *, size: Size = None, ax: Target
         InputError: For another table, or if two lines share a cell.
     """
     tables.require(attribution, "component", "task", "mean")
-    parts = tables.split(attribution, ["field"])
+    parts = tables.split(attribution, ["field"], ["component", "task"])
     grids = _grids(attribution, parts, "component", "task")
     end = marks.largest(attribution["mean"])
     with panels([part.title() for part in parts], room_for_grids(grids), size, ax) as page:
@@ -89,9 +94,11 @@ def plot_head_scores(scores: pd.DataFrame, *, size: Size = None, ax: Target = No
         InputError: For another table, or if two lines share a cell.
     """
     tables.require(scores, "task", "head", "relation", "mean", "uniform", "uses_answer")
-    uniform = scores.drop_duplicates(["task", "relation"])
+    uniform = scores.drop_duplicates(
+        list(scores.filter(["task", "relation", "model", "intervention", "sample"]))
+    )
     both = pd.concat([scores, uniform.assign(head="uniform", mean=uniform["uniform"])])
-    parts = tables.split(both, ["task"])
+    parts = tables.split(both, ["task"], ["head", "relation"])
     marked = {words.value("relation", name) for name in scores["relation"][scores["uses_answer"]]}
     grids = [
         cells.rename(columns={name: f"{name} *" for name in marked})
@@ -120,8 +127,12 @@ def plot_task_similarity(
     Raises:
         InputError: For another table, or if two lines share a cell.
     """
-    grids = [tables.grid(similarity, "task", "other", "cosine").rename(index=str, columns=str)]
-    with panels(["task embeddings"], room_for_grids(grids, row_height=0.3), size, ax) as page:
+    tables.require(similarity, "task", "other", "cosine")
+    similarity = similarity.assign(mean=similarity["cosine"])
+    parts = tables.split(similarity, [], ["task", "other"])
+    grids = _grids(similarity, parts, "task", "other")
+    titles = [part.title() or "task embeddings" for part in parts]
+    with panels(titles, room_for_grids(grids, row_height=0.3), size, ax) as page:
         _draw_on_one_scale(page, grids, -1, 1, "cosine similarity")
     return page.figure
 

@@ -10,7 +10,7 @@ from typing import ClassVar
 import pandas as pd
 
 from interp.errors import InputError
-from interp.files import PathLike, write_atomically
+from interp.files import PathLike, write_file
 from interp.views.html import render
 
 # circuitsvis has no setting for its axes, on which Chart.js skips labels that stand close.
@@ -45,7 +45,7 @@ class View(ABC):
         Raises:
             InputError: If the file cannot be written.
         """
-        return write_atomically(path, self.page())
+        return write_file(path, self.page())
 
     def page(self) -> str:
         """The HTML that `save` writes."""

@@ -41,7 +41,10 @@ def plot_probes(probes: pd.DataFrame, *, size: Size = None, ax: Target = None) -
     by_metric = _by_metric(probes)
     is_swept = probes["site"].nunique() > 1
     by = ["role", "task", "target"] if is_swept else ["role", "site"]
-    parts = [(name, part) for name, lines in by_metric.items() for part in tables.split(lines, by)]
+    cell = ["site", "task", "target"]
+    parts = [
+        (name, part) for name, lines in by_metric.items() for part in tables.split(lines, by, cell)
+    ]
     names = [
         tables.names("site", part.table["site"]) if is_swept else list(_questions(part.table))
         for _, part in parts
@@ -83,11 +86,13 @@ def plot_cross_decoding(matrix: pd.DataFrame, *, size: Size = None, ax: Target =
     for metric, table in _by_metric(matrix).items():
         tables.require(table, "train_task", "train_target")
         named = table.assign(trained=_questions(table, "train_"), tested=_questions(table))
-        grids[words.value("metric", metric)] = tables.grid(named, "trained", "tested", metric)
+        for part in tables.split(named, [], ["trained", "tested"]):
+            name = words.value("metric", metric)
+            grids[part.title(), name] = tables.grid(part.table, "trained", "tested", metric)
     room = room_for_grids(list(grids.values()))
     room = replace(room, height=room.height + room.below, below=0.1, columns=1)
-    with panels([""] * len(grids), room, size, ax) as page:
-        for axis, (metric, cells) in zip(page.axes, grids.items(), strict=True):
+    with panels([title for title, _ in grids], room, size, ax) as page:
+        for axis, ((_, metric), cells) in zip(page.axes, grids.items(), strict=True):
             image = marks.heatmap(axis, cells, 0, 1)
             page.colorbar(image, [axis], metric, extend="min" if cells.min(axis=None) < 0 else None)
             marks.name_x(page, axis, list(cells.columns))
@@ -123,11 +128,15 @@ def _by_metric(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
 
 
 def _baseline_names(probes: pd.DataFrame) -> list[str]:
-    """The usual ones, then a user's own: those stand between `high` and `train_tokens`."""
+    """The usual ones, then a user's own, which stand between `high` and `train_tokens`.
+
+    Joining tables puts those of the later ones last, with NaN in the first table's lines.
+    """
     columns = list(probes.columns)
     has_both = "high" in columns and "train_tokens" in columns
     between = columns[columns.index("high") : columns.index("train_tokens")] if has_both else []
-    names = dict.fromkeys([*_BASELINES, *between])
+    joined = [name for name in probes.select_dtypes("float") if pd.isna(probes[name].iloc[0])]
+    names = dict.fromkeys([*_BASELINES, *between, *joined])
     names_with_scores = [name for name in names if name in probes and probes[name].notna().any()]
     return [name for name in names_with_scores if name not in _NOT_BASELINES]
 

@@ -35,7 +35,7 @@ def plot_label_modes(modes: pd.DataFrame, *, size: Size = None, ax: Target = Non
         InputError: For another table, or if two lines share a cell.
     """
     tables.require(modes, "label", "mode", "value")
-    parts = tables.split(modes, ["model"])
+    parts = tables.split(modes, [], ["label", "mode"])
     end = marks.largest(modes["value"])
     grids = [tables.grid(part.table, "label", "mode", "value") for part in parts]
     titles = [part.title() or "label embeddings" for part in parts]
@@ -65,6 +65,8 @@ def plot_label_order(order: pd.DataFrame, *, size: Size = None, ax: Target = Non
         InputError: For another table.
     """
     tables.require(order, "order", "chance_low", "chance_high")
+    if "model" in order and order.index.dtype.kind in "iu":  # the lines have no other names
+        order = order.set_index("model")
     names = [
         ", ".join(map(str, key)) if isinstance(key, tuple) else str(key) for key in order.index
     ]
@@ -119,6 +121,8 @@ def plot_projection(
     key = _key(looks) if keyed else []
     labels = [_component_name(projection, name) for name in components]
 
+    if projection.filter(like="_share").nunique().gt(1).any():
+        raise InputError("These projections have different axes. Plot them one at a time.")
     parts = tables.split(projection, ["task"])
     height = 2.9 if len(parts) == 1 else 1.6 if z is None else 1.85
     below = 0.35 + 0.15 * min(len(key) // len(looks), 8)

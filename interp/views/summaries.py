@@ -18,7 +18,7 @@ from interp.views.tables import Metrics, Part
 
 def plot_summary(
     summary: pd.DataFrame,
-    x: str = "task",
+    x: str | None = None,
     hue: str | None = None,
     *,
     metric: Metrics = None,
@@ -37,10 +37,11 @@ def plot_summary(
 
     Args:
         summary: What `summarize` returned, or any table with `metric`, `mean`, `low` and `high`.
-        x: The column along the x axis.
+        x: The column along the x axis. By default the task, or else what the table is grouped by.
         hue: The column whose values get a colour each.
         metric: The metrics to draw. By default, all.
-        panel: The columns whose values get a panel each. Those that the table lacks are skipped.
+        panel: The columns whose values get a panel each. Those that the table lacks are skipped,
+            and lines of other models, interventions or samples get panels where they would meet.
         shade: A range of a numeric `x` to mark, such as the lengths seen in training.
         bands: Whether lines get their intervals, which can hide them when there are many.
         bars: Draw bars from zero, in place of lines or dots.
@@ -64,10 +65,14 @@ def plot_summary(
         'item accuracy'
     """
     summary = tables.with_metrics(summary, metric)
+    if x is None:
+        candidates = ["task", *summary.columns[: summary.columns.get_loc("metric")], "model"]
+        x = next((name for name in candidates if name in summary and name != hue), "metric")
     tables.require(summary, x, "low", "high", *[hue] if hue else [])
     by = [panel] if isinstance(panel, str) else panel
-    parts = tables.split(summary, [name for name in by if name not in (x, hue)])
-    if any(part.table.duplicated([x, hue] if hue else x).any() for part in parts):
+    cell = [x, hue] if hue else [x]
+    parts = tables.split(summary, [name for name in by if name not in cell], cell)
+    if any(part.table.duplicated(cell).any() for part in parts):
         raise InputError(f"Several lines share one {x}. Set hue or panel, or filter the table.")
     is_numeric = pd.api.types.is_any_real_numeric_dtype(summary[x])
     if shade and bars:
@@ -75,7 +80,8 @@ def plot_summary(
 
     places = None  # of dots or bars; lines go by their numbers
     if bars or not is_numeric:
-        places = pd.Index((summary[x].sort_values() if is_numeric else summary[x]).unique())
+        has_order = is_numeric or getattr(summary[x].dtype, "ordered", False)
+        places = pd.Index((summary[x].sort_values() if has_order else summary[x]).unique())
     names = [] if places is None else tables.names(x, places)
     series = pd.Index(summary[hue].unique() if hue else [None])
     # Series stand side by side only if some of them meet at one x.

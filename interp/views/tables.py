@@ -9,6 +9,10 @@ from interp.errors import InputError, check_choice, check_choices
 from interp.views import words
 
 Metrics = str | Iterable[str] | None
+_CONDITIONS = (
+    *("model", "mode", "method", "site", "role"),
+    *("paired_by", "intervention", "sample", "train_task", "train_target"),
+)
 
 
 class Part(NamedTuple):
@@ -18,7 +22,8 @@ class Part(NamedTuple):
     table: pd.DataFrame
 
     def title(self, without: str | None = None) -> str:
-        return ", ".join(name for column, name in self.names.items() if column != without)
+        names = (name for column, name in self.names.items() if column != without)
+        return ", ".join(filter(None, names))
 
 
 def require(table: pd.DataFrame, *columns: str) -> None:
@@ -35,9 +40,19 @@ def with_metrics(table: pd.DataFrame, metric: Metrics) -> pd.DataFrame:
     return table[table["metric"].isin(check_choices("metric", metric, table["metric"].unique()))]
 
 
-def split(table: pd.DataFrame, by: Iterable[str]) -> list[Part]:
-    """`table` by those of these columns that it has, in its own order."""
+def split(table: pd.DataFrame, by: Iterable[str], cell: Iterable[str] = ()) -> list[Part]:
+    """`table` by those of these columns that it has, in its own order.
+
+    `cell` places a line within a panel. Lines of joined tables that would meet there get panels of
+    their own, by what they measured.
+    """
     keys = [name for name in dict.fromkeys(by) if name in table]
+    places = [name for name in cell if name in table]
+    for name in _CONDITIONS if places else ():
+        taken = list(dict.fromkeys([*keys, *places]))
+        is_free = name in table and name not in taken
+        if is_free and table.drop_duplicates([*taken, name]).duplicated(taken).any():
+            keys.append(name)
     if not keys:
         return [Part({}, table)]
     return [

@@ -40,10 +40,12 @@ def plot_attention_tables(tables: pd.DataFrame, *, size: Size = None, ax: Target
         InputError: For another table, or if two lines share a cell.
     """
     require(tables, "head")
+    if "logit" in tables and "score" in tables:
+        raise InputError("These are tables of scores and of logits. Plot them one at a time.")
     quantity = "logit" if "logit" in tables else "score"
     cell = [f"{side}_{part}" for side in _SIDES[quantity] for part in ("field", "value")]
     require(tables, *cell, quantity)
-    parts = split(tables, ["head", "task", "key_segment"])
+    parts = split(tables, ["head", "task", "key_segment"], cell)
     if any(part.table.duplicated(cell).any() for part in parts):
         raise InputError("Several lines share a cell of one head's table. Filter the table first.")
 

@@ -84,6 +84,8 @@ def value(column: object, value: object) -> str:
             return _relation(text)
         case "key_segment":
             return f"keys in the {text}"
+        case "train_task":
+            return f"trained on {text}"
         case "recipe":
             return f"{text} recipe"
         case "shared" if isinstance(value, str):

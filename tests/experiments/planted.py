@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pandas as pd
 
 from experiments.paper.study import MissingRun, Study
-from training import preset
+from training import Config, preset
 from training.recipes import named_recipe
 
 SCORES = ["item_accuracy", "label_accuracy", "items_95", "eos_accuracy", "eos_accuracy_paper"]
@@ -29,6 +29,7 @@ def planted_runs(metrics=(), scores=(), curves=(), models=()):
         (name, recipe, seed): {
             "step": 0,
             "weights_sha256": "planted",
+            "architecture": Config(recipe=recipe).architecture.model_dump(),
             "training": {"recipe": named_recipe(recipe, preset(name).suite).model_dump()},
         }
         for name, recipe, seed in table[["name", "recipe", "seed"]].itertuples(index=False)

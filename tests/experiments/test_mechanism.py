@@ -65,7 +65,6 @@ def steps_of(model, task="group_shape", n=12):
     return Steps.sample(model.suite, task, n, (8, 12), 0, "test")
 
 
-@pytest.mark.filterwarnings("ignore:The activations that are put in")
 def test_the_planted_heads_are_found_and_divide_the_work():
     model = planted_carry()
     assert serving_heads(model, steps_of(model)) == SERVING
@@ -108,10 +107,9 @@ def test_a_key_that_the_model_cannot_do_and_no_head_serves_is_no_division():
     assert judged[["divided", "intact", "unserved"]].tolist() == [False, 0.5, "b"]
 
 
-def test_a_model_that_cannot_do_the_lengths_is_warned_of(make_model):
+def test_lengths_are_cut_to_what_the_suite_allows(make_model):
     model = make_model(interp.Suite(n_labels=6))
-    with pytest.warns(UserWarning, match="only 0% of the steps of copy right at lengths 4 to 6"):
-        division = mechanism.division_of_labor(model, ["copy"], n=3, lengths=(4, 9))
+    division = mechanism.division_of_labor(model, ["copy"], n=3, lengths=(4, 9))
     assert 3 * 3 <= division["steps"][0] <= 3 * 5
 
 

@@ -1,7 +1,5 @@
 """Every analysis of a model takes bfloat16 and each variant, and none makes a result of NaN."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -87,8 +85,7 @@ def test_a_variant_gives_what_its_forward_gives_or_is_refused(make_model, name, 
     table = ANALYSES[name](model, batch).select_dtypes("float")
     assert table.abs().max(axis=None) > 1e-2
     # A hook of the user's sends every pass through `forward`.
-    with model.hooks([("hook_embed", lambda embed, hook: None)]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The activations that are put in")
+    with model.hooks([("hook_embed", lambda embed, hook: None)]):
         expected = ANALYSES[name](model, batch).select_dtypes("float")
     pd.testing.assert_frame_equal(table, expected, atol=1e-3)
 

@@ -6,7 +6,6 @@ import interp
 import training
 from experiments.options import parse_grid
 from interp import InputError
-from interp.model.run_settings import RECIPE_DEFAULTS
 from training.plans import plan
 
 
@@ -99,8 +98,3 @@ def test_a_bad_grid_is_refused_before_anything_runs(tmp_path, grid, message):
 def test_a_bad_option_is_refused(option):
     with pytest.raises(InputError, match="--grid takes a key and its values"):
         parse_grid([option])
-
-
-def test_runs_knows_every_default_that_a_record_leaves_out():
-    recipe = training.Recipe(steps=1, learning_rate=1)
-    assert recipe.model_dump() | RECIPE_DEFAULTS == dict(recipe)

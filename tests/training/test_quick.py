@@ -56,21 +56,6 @@ def test_lengths_are_drawn_in_proportion_to_a_power():
     assert stats.chisquare(counts, [400, 900, 1600]).pvalue > 0.001
 
 
-def test_a_recipe_stores_a_newer_field_only_if_it_uses_it():
-    assert "optimizer" not in training.Config(recipe="fast").model_dump_json()
-    quick = training.Config(recipe="quick").recipe
-    assert training.Recipe(**quick.model_dump()) == quick
-
-
-def test_a_file_that_switches_off_what_its_recipe_switches_on_is_warned_of(tmp_path):
-    file = tmp_path / "control.toml"
-    file.write_text('[architecture]\nlength_scaling = false\n[recipe]\nname = "quick"\n')
-    with pytest.warns(match=r"under \[recipe\]"):
-        training.read_config(file)
-    file.write_text(file.read_text() + "length_scaling = false\n")
-    assert not training.read_config(file).built[1].length_scaling
-
-
 def test_the_recorded_seeds_reach_the_papers_accuracy():
     metrics = interp.Runs().metrics.query(
         "recipe == 'quick' and name == 'six-task' and mode == 'teacher' and task == 'all'"

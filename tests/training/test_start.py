@@ -1,7 +1,6 @@
 """Fine-tuning, and keeping such runs apart from others."""
 
 import shutil
-import warnings
 
 import pytest
 import torch
@@ -48,7 +47,8 @@ def test_old_tasks_keep_their_logits_and_new_ones_come_from_the_seed(make_model,
         torch.testing.assert_close(new[unit], old[unit], atol=1e-5, rtol=1e-4)
     seeded = interp.Transformer(*config.built, 3)
     assert torch.equal(first.embed.W_task[:2], seeded.embed.W_task[:2])
-    assert torch.equal(first.W_U[:, -5:-3], seeded.W_U[:, -5:-3])
+    likeliest_old_kind = torch.stack([old[unit] for unit in old if unit[0] == "kind"]).amax(0)
+    assert (new["kind", NEW.name] < likeliest_old_kind).all()
     assert torch.equal(start.W_U, before)
 
 
@@ -107,14 +107,37 @@ def test_a_preset_is_renamed_and_fills_in_nothing():
         train("six-task", start_from="sort")
 
 
-def test_what_changes_the_meaning_of_a_result_is_warned_of(start):
-    with pytest.warns(UserWarning, match="turns on length_scaling"):
-        scaled = train(tiny(steps=1, length_scaling=True), start_from=start)
-    assert train(tiny(steps=1), start_from=scaled).architecture.length_scaling
-    config = with_tasks("copy", NEW, steps=1)
+def test_fine_tuning_begins_from_the_starts_own_function():
+    for name, scaling in [("six-task", False), ("six-task-exact", True)]:
+        for recipe in ("tune", "fast", "quick"):
+            config = training.Config(start_from=name, recipe=recipe)
+            assert config.built[1].length_scaling == scaling
+        with pytest.raises(InputError, match="start_from has length_scaling"):
+            training.Config(start_from=name, architecture={"length_scaling": not scaling})
+
+
+@pytest.mark.slow
+def test_fine_tuning_keeps_what_the_start_knew():
+    config = training.Config(start_from="six-task-exact", test_rows=6, decoded_rows=6)
+    tuned = train(config.replace(recipe={"steps": 40, "evaluations": 1, "validation_rows": 6}))
+    assert interp.evaluate(tuned, tuned.suite.sample(50, (5, 25)))["exact"].mean() > 0.99
+
+
+def test_what_any_ancestor_has_seen_is_neither_held_out_nor_longer(tmp_path):
+    train(tiny(steps=1, lengths=(2, 5)), out=tmp_path / "grandparent")
+    train(with_tasks("reverse", steps=1), start_from=tmp_path / "grandparent", out=tmp_path / "one")
+    shutil.rmtree(tmp_path / "grandparent")
+    config, parent = with_tasks("copy", NEW, steps=1), tmp_path / "one"
+    train(config, start_from=parent, out=tmp_path / "two")
+    assert read_record(tmp_path / "two")["metrics"]["longer"]["lengths"][0] == 6
+
+    for given in ({"start_from": parent}, {"model": interp.load(parent).copy()}):
+        with pytest.raises(InputError, match="reach 5"):
+            train(with_tasks("reverse", steps=1).replace(longer_lengths=(5, 6)), **given)
     for held_out in ("red", "copy: red"):
-        with pytest.warns(UserWarning, match="trained on items that this run holds out"):
-            train(config.replace(suite=config.suite.replace(held_out=held_out)), start_from=start)
+        with pytest.raises(InputError, match="not held out"):
+            train(config.replace(suite={"held_out": held_out}), start_from=parent)
+    train(config.replace(suite={"held_out": f"{NEW.name}: red"}), start_from=parent)
 
 
 @pytest.mark.filterwarnings("error")
@@ -138,12 +161,12 @@ def test_mistakes_are_named(start):
         train(config, start_from=start, model=start)
     with pytest.raises(InputError, match="Did you mean 'six-task'"):
         train(config, start_from="sixtask")
-    with interp.ablate(start, "L0H0"), pytest.raises(InputError, match="has hooks"):
+    with interp.ablate(start, "L0H0"), pytest.raises(InputError, match="has zero ablation"):
         train(config, start_from=start)
 
 
 def test_runs_from_other_weights_are_never_pooled_with_seeded_ones(start, tmp_path):
-    config = tiny(steps=1)
+    config = tiny(steps=1, name="fast")
     train(config, seed=1, out=tmp_path / "seeded", model=interp.Transformer(*config.built, 1))
     train(config, seed=2, out=tmp_path / "tuned", start_from=start)
     train(config, seed=3, out=tmp_path / "given", model=start.copy())
@@ -162,15 +185,12 @@ def test_runs_from_other_weights_are_never_pooled_with_seeded_ones(start, tmp_pa
     for pair in [("seeded", "tuned"), ("seeded", "given"), ("old-seeded", "old-given")]:
         with pytest.raises(InputError, match=r"initial weights from model.*cannot be pooled"):
             runs(*pair)
-    with pytest.warns(UserWarning, match="different weights of your own"):
-        assert runs("given", "given-too").metrics["start_from"].nunique() == 2
+    assert runs("given", "given-too").metrics["start_from"].nunique() == 2
 
 
-def test_training_on_what_the_start_held_out_is_warned_of():
+def test_what_the_start_held_out_stays_so_unless_the_run_says_otherwise():
     config = tiny(steps=1)
     start = interp.Transformer(config.suite.replace(held_out=["red"]), config.architecture)
-    with pytest.warns(UserWarning, match="trains on items that start_from held out"):
-        train(config, start_from=start)
-    with warnings.catch_warnings(action="error"):
-        kept = train(training.Config(recipe=config.recipe, start_from=start))
-    assert kept.suite.held_out == start.suite.held_out
+    for silent in (config, training.Config(recipe=config.recipe)):
+        assert train(silent, start_from=start).suite.held_out == ("red",)
+    assert train(config.replace(suite={"held_out": []}), start_from=start).suite.held_out == ()

@@ -1,4 +1,4 @@
-"""Folders of format 2 that use what it added, as they were first written."""
+"""Folders that use what each format added, as they were first written."""
 
 import shutil
 from pathlib import Path
@@ -35,3 +35,14 @@ def test_a_paused_fine_tuning_with_shuffled_labels_resumes(tmp_path):
     assert start["weights_sha256"] == read_record(FIXTURES / "format-2")["weights_sha256"]
     steps = interp.over_training(folder, lambda model: {"is_there": True})["step"]
     assert steps.tolist() == [1, 2, 3, 4, 5, 6, 8, 10, 12]
+
+
+def test_a_paused_run_whose_recipe_had_the_length_scaling_resumes_with_it(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-2-scaled-paused", tmp_path / "run")
+    assert train(out=folder, resume=True).architecture.length_scaling
+    assert interp.load(folder).architecture.length_scaling
+
+
+def test_format_3_keeps_what_the_weights_have_seen():
+    history = interp.load(FIXTURES / "format-3").history
+    assert [run.longest for run in history] == [4, 3]

@@ -41,8 +41,8 @@ def test_a_sweep_skips_resumes_and_survives_a_failure(tmp_path):
     runs = interp.Runs(tmp_path / "elsewhere")
     assert runs.table.set_index("seed")["has_weights"].to_dict() == {1: True, 2: False}
     assert list(runs.models("good")) == [("good", "fast", 1)]
-    with pytest.warns(UserWarning, match="Unknown run name 'god'.*'good'"):
-        assert runs.models("god") == {}
+    with pytest.raises(InputError, match=r"Unknown run name 'god'.*'good'"):
+        runs.models("god")
     assert (
         training.sweep(good, [2], tmp_path / "elsewhere", progress=False)["status"][0] == "skipped"
     )

@@ -30,7 +30,7 @@ def test_a_small_model_learns_and_its_folder_tells_the_story(tmp_path):
     assert not model.training
 
     record = json.loads((tmp_path / "run.json").read_text())
-    assert (record["format"], record["training"]["seed"], record["step"]) == (2, 0, 500)
+    assert (record["format"], record["training"]["seed"], record["step"]) == (3, 0, 500)
     assert record["versions"]["torch"].startswith(torch.__version__.split("+")[0])
     recorded = record["metrics"]["training"]["free"]["all"]["item_accuracy"]
     assert recorded == pytest.approx(accuracy, abs=0.05)
@@ -209,10 +209,11 @@ def test_a_failing_disk_is_named_and_the_run_can_resume(tmp_path, monkeypatch, c
     assert torch.equal(train(out=tmp_path, resume=True).W_U, train(tiny()).W_U)
 
 
-def test_a_run_that_was_trained_under_hooks_says_so_when_it_is_loaded(tmp_path):
+def test_a_run_that_was_trained_under_hooks_loads_only_as_bare_weights(tmp_path):
     model = interp.Transformer(*tiny().built)
     with model.hooks([("hook_pos_embed", lambda embedding, hook: 0 * embedding)]):
         train(tiny(), model=model, out=tmp_path / "run")
     for folder in (tmp_path / "run", interp.save(model, tmp_path / "saved later")):
-        with pytest.warns(match="your own hooks. They are gone"):
+        with pytest.raises(InputError, match="made under your own hooks"):
             interp.load(folder)
+        assert torch.equal(interp.load(folder, bare_weights=True).W_U, model.W_U)

@@ -8,6 +8,7 @@ from small_runs import tiny, train
 
 import interp
 from interp import InputError
+from interp.analyses import circuits
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +43,8 @@ def test_whole_answers_are_judged_by_their_items(folder, mode):
     assert tokens["label_accuracy"].isna().all()
 
 
-@pytest.mark.filterwarnings("ignore:Random circuits")
-def test_text_and_circuits_do_without_labels(folder):
+def test_text_and_circuits_do_without_labels(folder, monkeypatch):
+    monkeypatch.setattr(circuits, "_check_beats_random", lambda scores: None)  # barely trained
     model = interp.load(folder)
     answer = model.generate("reverse: a1 b2, a2 b2")
     assert answer.endswith("<eos>, <reverse>, a2 b2, a1 b2, <eos>")

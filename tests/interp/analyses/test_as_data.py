@@ -156,7 +156,7 @@ def test_a_damaged_file_is_refused(foreign, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "Upgrade sortlens"),
+        ({"format": 3}, "Upgrade sortlens"),
         ({"meta": [["a", {"type": "int64", "cells": [1]}]]}, "damaged"),
         ({"index": []}, "damaged"),
         ({"baselines": {"absent": None}}, "damaged"),

@@ -49,7 +49,6 @@ def test_scrambling_shows_a_mask_that_carries_the_answer():
     assert scores.loc["scrambled", "mean"] > 0.95
 
 
-@pytest.mark.filterwarnings("error:Random circuits")
 def test_the_known_circuit_is_recovered_without_the_answer():
     model = interp.constructed_model()
     batch = model.suite.sample(16, (4, 8))
@@ -61,9 +60,9 @@ def test_the_known_circuit_is_recovered_without_the_answer():
 
 
 @pytest.mark.parametrize("variant", [{}, {"encoding": "alibi", "norm": "pre", "d_mlp": 0}])
-def test_an_untrained_model_is_warned_of(make_model, variant):
+def test_an_untrained_model_is_refused(make_model, variant):
     model = make_model(heads=(1,), **variant)
-    with pytest.warns(UserWarning, match="Random circuits of this size do as well"):
+    with pytest.raises(interp.InputError, match="Random circuits of this size do as well"):
         batch = model.suite.sample(16, 6, task="copy")
         interp.find_circuit(model, batch, answer_free=True, controls=3)
 
@@ -85,7 +84,7 @@ def test_attention_tables_sum_to_the_real_scores(make_model, length_scaling):
     model = make_model(heads=(2, 1), length_scaling=length_scaling)
     tokens = model.suite.sample(1, 3, task="reverse").tokens
     scores = model.run_with_cache(tokens)[1]["attn_scores", 0][0]
-    tables = interp.attention_tables(model)
+    tables = interp.attention_tables(model).drop(columns="model")
 
     def values(name):
         if name.startswith("<"):

@@ -38,11 +38,19 @@ def test_pairs_are_scored_where_their_answers_differ(model, batch, small_chunks)
 @pytest.mark.parametrize("change", ["shape", "task"])
 def test_pairs_by_step_name_the_steps_that_differ(model, batch, small_chunks, change):
     pairs = model.suite.pairs(batch, change)
-    steps = interp.evaluate_pairs(model, pairs, by_step=True)
+    steps = interp.evaluate_pairs(model, pairs, by_step=True, at="every")
 
     base, source = (interp.evaluate_tokens(model, side) for side in (pairs.base, pairs.source))
     differing = base[(base.filter(like="wanted_") != source.filter(like="wanted_")).any(axis=1)]
     np.testing.assert_array_equal(steps[["row", "step"]], differing[["row", "step"]])
     np.testing.assert_allclose(steps["base_log_prob"], differing["log_prob"], atol=1e-4)
-    by_row = interp.evaluate_pairs(model, pairs)["log_prob_diff"].dropna()
-    np.testing.assert_allclose(steps.groupby("row")["log_prob_diff"].mean(), by_row)
+    for at, reduce in [("every", "mean"), ("first", "first")]:
+        by_row = interp.evaluate_pairs(model, pairs, at=at)["log_prob_diff"].dropna()
+        np.testing.assert_allclose(steps.groupby("row")["log_prob_diff"].agg(reduce), by_row)
+
+
+def test_a_perfect_patch_of_the_prompt_scores_one(trained):
+    pairs = trained.suite.pairs(trained.suite.sample(16, 8), "task")
+    assert interp.evaluate_pairs(trained, pairs)["source_accuracy"].mean() == 0
+    with interp.patch(trained, pairs, "blocks.0.hook_resid_pre", role="task"):
+        assert interp.evaluate_pairs(trained, pairs)["source_accuracy"].mean() > 0.97

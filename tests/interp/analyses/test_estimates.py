@@ -23,12 +23,12 @@ def pairs_for(model, change="task"):
 
 
 def rises(model, pairs, *sites, **options):
-    effects = interp.patching_effects(model, pairs, *sites, **options)
+    effects = interp.patching_effects(model, pairs, *sites, at="every", **options)
     return effects.pivot(index="component", columns="metric", values="mean")[LOG_PROBS]
 
 
 def scores(model, pairs):
-    return interp.evaluate_pairs(model, pairs)[LOG_PROBS].mean().to_numpy()
+    return interp.evaluate_pairs(model, pairs, at="every")[LOG_PROBS].mean().to_numpy()
 
 
 def slope(score_at, at=0.0, step=3e-3):
@@ -123,7 +123,7 @@ def test_it_does_so_under_other_conditions(make_model, other_suite, condition):
     pairs, sites = pairs_for(model), ["L0H0", "blocks.1.attn.hook_attn_scores"]
     with condition(model, pairs):
         exact = rises(model, pairs, sites)
-        estimate = rises(model, pairs, sites, method="integrated", steps=8)
+        estimate = rises(model, pairs, sites, method="integrated", steps=24)
     pd.testing.assert_frame_equal(estimate, exact, atol=0.05 * exact.abs().max(axis=None))
     assert exact.abs().max(axis=None) > 1e-2
 
@@ -194,7 +194,6 @@ def test_it_needs_no_grad_mode_and_leaves_no_gradients(model, mode):
     pd.testing.assert_frame_equal(estimate, expected)
 
 
-@pytest.mark.filterwarnings("ignore:The activations that are put in")
 def test_mistakes_are_named(model):
     pairs = pairs_for(model)
     for options, message in [

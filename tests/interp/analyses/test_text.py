@@ -69,7 +69,7 @@ def test_each_line_is_its_prompt_run_alone(language_model, site, position):
             words.append(tokens[place])
     np.testing.assert_allclose(acts.values, np.stack(expected), atol=1e-5)
     np.testing.assert_allclose(acts.baselines["embedding"], np.stack(embeddings), atol=1e-5)
-    assert acts.meta["token"].tolist() == words
+    assert acts.meta["token"].str.replace(r"#\d+$", "", regex=True).tolist() == words
 
 
 def test_equal_texts_share_a_group_and_hooks_are_kept_and_named(language_model):
@@ -99,3 +99,35 @@ def test_equal_texts_share_a_group_and_hooks_are_kept_and_named(language_model):
 def test_mistakes_are_named(language_model, change, message):
     with pytest.raises(InputError, match=message):
         interp.collect_text(**{"model": language_model, "prompts": PROMPTS, "site": SITE} | change)
+
+
+def test_dropout_is_off_and_the_models_mode_is_kept(language_model):
+    expected = interp.collect_text(language_model, PROMPTS, SITE).values
+    try:
+        acts = interp.collect_text(language_model.train(), PROMPTS, SITE)
+        assert language_model.training
+    finally:
+        language_model.eval()
+    np.testing.assert_array_equal(acts.values, expected)
+
+
+def test_a_hook_is_named_and_leaves_the_baseline_alone(language_model):
+    plain = interp.collect_text(language_model, PROMPTS, SITE)
+    with language_model.hook_dict["hook_embed"].register_forward_hook(lambda *call: 2 * call[2]):
+        hooked = interp.collect_text(language_model, PROMPTS, SITE)
+    assert (plain.intervention, hooked.intervention) == ("none", "your own hooks")
+    assert not np.allclose(hooked.values, plain.values)
+    np.testing.assert_array_equal(hooked.baselines["embedding"], plain.baselines["embedding"])
+
+
+def test_bytes_that_print_alike_are_different_tokens(language_model):
+    acts = interp.collect_text(language_model, pd.DataFrame({"text": ["éü"]}), SITE, position=None)
+    assert acts.meta["token"].nunique() == language_model.to_tokens("éü").unique().numel()
+
+
+def test_prompts_that_are_equal_up_to_the_token_read_stay_on_one_side(language_model):
+    texts = [f"{first}{second} {end}" for first in "abcdef" for second in "ghij" for end in "xyz"]
+    acts = interp.collect_text(language_model, pd.DataFrame({"text": texts}), SITE, position=-3)
+    split, beginnings = acts.split(0.25, seed=0), np.array([text[:2] for text in texts])
+    assert split.is_test.sum() == 18
+    assert not set(beginnings[split.is_test]) & set(beginnings[split.is_train])

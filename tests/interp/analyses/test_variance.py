@@ -139,7 +139,7 @@ def test_a_table_of_factors_is_matched_by_its_index(acts):
         interp.feature_subspace(acts, "shape", reordered[names]),
         interp.feature_subspace(acts, "shape", names),
     )
-    with pytest.warns(UserWarning, match="paired as they stand"):
+    with pytest.raises(interp.InputError, match="index is out of order"):
         interp.partition_variance(acts.values, reordered[names])
 
 

@@ -238,11 +238,8 @@ def test_a_pruned_model_is_still_pruned_in_its_copy(model, batch):
     assert torch.equal(twin.blocks[0].mlp.W_in_orig.grad, model.blocks[0].mlp.W_in_orig.grad)
 
 
-def test_what_would_be_ignored_is_warned_of_or_refused(model, batch):
-    pairs = model.suite.pairs(batch, "task")
-    with model.hooks([("hook_embed", lambda x, hook: 2 * x)]), pytest.warns(match="without your"):
-        interp.patch(model, pairs, "L0H0")
-    with pytest.warns(match="never adds b_O"):
+def test_what_would_be_ignored_is_refused(model, batch):
+    with pytest.raises(InputError, match="b_O"):
         model.blocks[0].attn.b_O = nn.Parameter(torch.ones(24))
     model.cfg.n_layers = 1
     for run in (model, model.generate):

@@ -5,7 +5,7 @@ import torch
 
 import interp
 from interp import InputError
-from interp.execution import recording
+from interp.interventions.twin import Twin
 from interp.network.points import is_hooked
 
 Z, MLP = "blocks.1.attn.hook_z", "blocks.0.hook_mlp_out"
@@ -125,13 +125,13 @@ def test_mistakes_are_named(model, arguments, message):
 
 def test_resampling_runs_only_the_donors_that_it_needs(model, monkeypatch):
     batch, reference = model.suite.sample(1, 6), model.suite.sample(200, 6, seed=1)
-    candidates, rows_run, record = cached(model, reference, MLP), [], recording.record
+    candidates, rows_run, record = cached(model, reference, MLP), [], Twin.record
 
-    def counting(model, tokens, *arguments):
+    def counting(twin, tokens, *arguments):
         rows_run.append(len(tokens))
-        return record(model, tokens, *arguments)
+        return record(twin, tokens, *arguments)
 
-    monkeypatch.setattr(recording, "record", counting)
+    monkeypatch.setattr(Twin, "record", counting)
     with interp.ablate(model, "L0MLP", "resample", reference=reference):
         with torch.inference_mode():
             model(batch[:2])

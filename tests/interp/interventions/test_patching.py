@@ -91,7 +91,7 @@ def test_chunks_and_the_key_value_cache_change_nothing(trained, small_chunks, pa
 def test_a_path_is_measured_under_the_other_interventions(model, pairs):
     silent = model.copy()
     silent.blocks[0].attn.W_V.data.zero_()
-    source = model.run_with_cache(pairs.source)[1]["z", 1]
+    source = silent.run_with_cache(pairs.source)[1]["z", 1]
     base = silent.run_with_cache(pairs.base)[1]
     z = base["z", 1].clone()
     z[:, :, 1] = source[:, :, 1]

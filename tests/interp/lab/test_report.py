@@ -67,7 +67,7 @@ def test_a_new_report_replaces_only_the_old_ones_files(model, tmp_path):
     (tmp_path / "vandal/mine.csv").write_text("mine")
     with pytest.raises(ZeroDivisionError):
         interp.write_report([inspector, broken], model, tmp_path)
-    assert "It lacks broken" in (tmp_path / "index.html").read_text()
+    assert "It did not run broken" in (tmp_path / "index.html").read_text()
     assert "vandal/vandal.csv" in files(tmp_path)
     with claim(tmp_path), pytest.raises(InputError, match="Another process"):
         interp.write_report(inspector, model, tmp_path)
@@ -78,6 +78,7 @@ def test_a_new_report_replaces_only_the_old_ones_files(model, tmp_path):
         "inspector/state.csv",
         "report.json",
         "vandal/mine.csv",
+        "vandal/vandal.csv",
     ]
     with pytest.raises(InputError, match="not a report"):
         interp.write_report(vandal, model, tmp_path / "vandal")

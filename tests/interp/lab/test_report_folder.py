@@ -39,14 +39,43 @@ def test_a_folder_with_another_programs_manifest_is_left_alone(tmp_path, manifes
     assert contents(tmp_path) == mine
 
 
-def test_a_released_report_is_replaced_and_a_users_file_in_it_is_not(tmp_path):
+def test_a_released_report_keeps_its_section_and_a_users_file(tmp_path):
     folder = shutil.copytree(RELEASED, tmp_path / "report")
     (folder / "first").mkdir()
     (folder / "first/first.csv").write_text("mine")
     page = interp.write_report(first, None, folder, seed=5)
     tables = {name: text.split() for name, text in contents(folder).items() if ".csv" in name}
-    assert tables == {"first/first.csv": ["mine"], "first/first_.csv": ["first", "5"]}
+    assert tables == {
+        "first/first.csv": ["mine"],
+        "first/first_.csv": ["first", "5"],
+        "released/released.csv": ["seed", "0"],
+    }
     assert "first/first_.csv" in page.read_text()
+    assert "released/released.csv" in page.read_text()
+
+
+def test_a_section_that_is_not_run_again_stays_on_the_page(tmp_path):
+    interp.write_report([first, second], None, tmp_path, seed=1)
+    for seed in (2, 3):
+        page = interp.write_report(first, None, tmp_path, seed=seed).read_text()
+        assert page.count("Kept from an earlier report") == 1
+        assert "second/second.csv" in page
+        assert contents(tmp_path)["second/second.csv"].split() == ["second", "1"]
+    page = interp.write_report(second, None, tmp_path, seed=4).read_text()
+    assert page.count("Kept from an earlier report") == 1
+    assert contents(tmp_path)["first/first.csv"].split() == ["first", "3"]
+
+
+def test_a_file_that_was_edited_outlives_the_next_report(tmp_path):
+    interp.write_report(first, None, tmp_path, seed=1)
+    interp.write_report(first, None, tmp_path, seed=2)
+    assert not list(tmp_path.rglob("*.kept-*"))
+    for name in ("first/first.csv", "index.html"):
+        (tmp_path / name).write_text(f"my notes on {name}")
+    interp.write_report(first, None, tmp_path, seed=3)
+    files = contents(tmp_path)
+    assert {"my notes on first/first.csv", "my notes on index.html"} <= set(files.values())
+    assert files["first/first.csv"].split() == ["first", "3"]
 
 
 def test_at_no_moment_does_a_page_link_to_another_reports_tables(tmp_path, monkeypatch):

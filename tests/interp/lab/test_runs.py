@@ -56,3 +56,15 @@ def test_hooked_and_frozen_runs_are_not_pooled_with_plain_ones(tmp_path):
         with pytest.raises(InputError, match=change):
             interp.Runs(tmp_path / folder)
         assert change in training.sweep(config, [0], tmp_path / folder, progress=False)["error"][0]
+
+
+def test_runs_behind_links_and_inside_other_runs_are_read_once(tmp_path):
+    shutil.copytree(FIXTURES / "format-1", tmp_path / "disk/run")
+    shutil.copytree(FIXTURES / "format-2-variants", tmp_path / "disk/run/tuned")
+    (tmp_path / "runs").mkdir()
+    for name, target in [("linked", "disk"), ("again", "disk/run"), ("loop", "runs")]:
+        (tmp_path / "runs" / name).symlink_to(tmp_path / target)
+    assert len(interp.Runs(tmp_path / "runs").table) == 2
+    (tmp_path / "runs/unmounted").symlink_to(tmp_path / "nothing")
+    with pytest.raises(InputError, match="link to nothing"):
+        interp.Runs(tmp_path / "runs")

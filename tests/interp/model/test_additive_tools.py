@@ -147,12 +147,14 @@ def test_direct_path_patching_agrees_with_ours(model, pairs, part):
 @needs_4
 def test_the_logit_lens_is_the_model_with_later_parts_zeroed(model, pairs):
     tokens = pairs.base.tokens
-    lens = analysis.logit_lens(model, tokens, positions=None, incl_mid=not model.cfg.attn_only)
+    cache = model.run_with_cache(tokens)[1]
+    for theirs in (lambda: analysis.logit_lens(model, tokens), cache.logit_lens):
+        with pytest.raises((interp.InputError, NotImplementedError), match=r"interp\.logit_lens"):
+            theirs()
+    lens = model.unembed(cache.accumulated_resid(apply_ln=True))
     with interp.ablate(model, [name for name in components(model) if name.startswith("L1")]):
-        close(lens.values[lens.labels.index("1_pre")], model(tokens))
-    close(lens.values[-1], model(tokens))
-    from_cache = model.run_with_cache(tokens)[1].logit_lens(positions=2, batch_slice=0, vocab=[5])
-    close(from_cache.values[-1, 0], model(tokens)[0, 2, 5])
+        close(lens[1], model(tokens))
+    close(lens[-1], model(tokens))
 
 
 def test_direct_logit_attribution_sums_to_the_logit_by_every_unit(model, pairs):
@@ -190,14 +192,14 @@ def test_edge_attribution_is_the_first_order_effect_of_a_path(model, pairs):
 
 @needs_4
 @pytest.mark.parametrize("model", ["pre"], indirect=True)
-def test_faithfulness_of_no_edges_is_zero_unless_a_label_differs(model):
+def test_faithfulness_of_no_edges_is_zero(model):
     def recovered(change):
         pairs = model.suite.pairs(model.suite.sample(1, 1, task="copy"), change)
         tokens = pairs.base.tokens, pairs.source.tokens
         return analysis.faithfulness(model, *tokens, metric, []).recovered
 
     assert recovered("color") == pytest.approx(0, abs=1e-3)
-    assert abs(recovered("label")) > 0.05
+    assert recovered("label") == pytest.approx(0, abs=1e-3)
 
 
 @pytest.mark.parametrize("model", ["fourier", "rope"], indirect=True)

@@ -52,35 +52,42 @@ def wipe_newest(stream, hook):
     stream[:, -1] = 0
 
 
-def test_without_padding_a_hook_acts_as_in_a_plain_loop(model):
+def test_a_hook_acts_as_in_a_plain_loop(model):
     looped = prompts = model.suite.sample(2, 3).tokens[:, :5]
     with model.hooks([("blocks.0.hook_resid_post", wipe_newest)]):
         for _ in range(4):
             looped = torch.cat([looped, model.suite.best_tokens(model(looped)[:, -1:])], 1)
-        assert torch.equal(model.generate(prompts, 4, stop_at_eos=False, padded=False), looped)
-        with pytest.raises(interp.InputError, match="same size"):
-            model.generate(model.suite.sample(2, (2, 3), even_lengths=True), padded=False)
+        assert torch.equal(model.generate(prompts, 4, stop_at_eos=False), looped)
+        with pytest.raises(interp.InputError, match="only padding"):
+            model.generate(model.suite.sample(2, (2, 3), even_lengths=True))
     assert not torch.equal(model.generate(prompts, 4, stop_at_eos=False), looped)
 
 
 @pytest.mark.parametrize(
-    "run", [interp.Transformer.generate, partial(interp.evaluate, mode="free")]
+    "run",
+    [
+        partial(interp.Transformer.generate, padded=True),
+        partial(interp.evaluate, mode="free"),
+        interp.evaluate,
+        partial(interp.collect, site="blocks.1.hook_resid_post"),
+    ],
 )
-def test_a_hook_that_edits_only_padding_is_warned_of(model, batch, run):
+def test_a_hook_that_edits_only_padding_is_refused(model, batch, run):
     def wipe_newest_query(pattern, hook):
         pattern[:, :, -1] = 0
 
-    def wipe_a_later_position(stream, hook):
-        stream[:, batch.lengths.min() + 3] = 0
+    def wipe_an_item(stream, hook):
+        stream[:, 2] = 0
 
-    hooks = [
+    for name, hook in [
         ("blocks.0.hook_resid_post", wipe_newest),
         ("blocks.1.attn.hook_pattern", wipe_newest_query),
-        ("blocks.1.hook_resid_mid", wipe_a_later_position),
-        ("hook_embed", lambda embed, hook: None),
-    ]
-    expected = "on blocks.0.hook_resid_post, blocks.1.attn.hook_pattern changed only padding"
-    with model.hooks(hooks), pytest.warns(UserWarning, match=expected):
+    ]:
+        with model.hooks([(name, hook)]), pytest.raises(interp.InputError, match=name):
+            run(model, batch)
+    with model.hooks(
+        [("blocks.1.hook_resid_mid", wipe_an_item), ("hook_embed", lambda x, hook: x)]
+    ):
         run(model, batch)
     assert model.intervention == "none"
 
@@ -99,17 +106,14 @@ def test_top_k_and_top_p_keep_the_likeliest_values(model, options):
     assert stats.chisquare(counts, ranked[:kept] / ranked[:kept].sum() * 1500).pvalue > 0.001
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"do_sample": True}, "same sample"),
-        ({"temperature": 5}, "greedy"),
-        ({"top_k": 2}, "greedy"),
-    ],
-)
-def test_an_option_that_would_pass_for_sampling_is_warned_of(model, batch, options, message):
-    with pytest.warns(UserWarning, match=message):
-        model.generate(batch, 1, **options)
+@pytest.mark.parametrize("options", [{"temperature": 5}, {"top_k": 2}, {"top_p": 0.99}])
+def test_an_option_of_sampling_takes_effect(model, batch, options):
+    generate = partial(model.generate, batch, 6, stop_at_eos=False)
+    assert torch.equal(generate(seed=1, **options), generate(seed=1, do_sample=True, **options))
+    assert not torch.equal(generate(seed=1, **options), generate())
+    assert not torch.equal(generate(**options), generate(**options))
+    with pytest.raises(interp.InputError, match="do nothing"):
+        generate(do_sample=False, **options)
 
 
 def test_other_stops_and_return_types():

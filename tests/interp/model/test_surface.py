@@ -1,6 +1,8 @@
 """HookedTransformer's names and arguments: each works, or says why it does not apply."""
 
+import copy
 import inspect
+import pickle
 
 import numpy as np
 import pytest
@@ -61,8 +63,29 @@ def test_the_usual_formulas_hold_with_the_zero_biases(make_model, batch):
     out = torch.einsum("bphd,hdm->bpm", cache["z", 1], model.W_O[1]) + model.blocks[1].attn.b_O
     assert_close([q, out], [cache["q", 1], cache["attn_out", 1]])
     assert model.b_K.shape == model.b_V.shape == (2, 2, 12)
-    with pytest.raises(RuntimeError, match="single memory location"):
-        model.blocks[0].attn.b_O.add_(1)
+
+
+@pytest.mark.parametrize("name", ["W_E", "W_pos", "W_Q", "W_O", "W_in", "b_Q", "b_O", "b_in"])
+def test_a_write_to_a_weight_that_is_built_on_demand_raises(make_model, name):
+    model = make_model(heads=(2, 2))
+    for write in (
+        lambda weight: weight.zero_(),
+        lambda weight: weight.data[0].mul_(2),
+        lambda weight: weight.detach().flatten().__setitem__(0, 1),
+        lambda weight: torch.add(weight, 1, out=weight),
+        torch.nn.init.ones_,
+    ):
+        with torch.no_grad(), pytest.raises(interp.InputError, match="would change nothing"):
+            write(getattr(model, name))
+    weight = getattr(model, name).detach()
+    for own in (
+        weight.clone(),
+        weight + 0,
+        copy.deepcopy(weight),
+        pickle.loads(pickle.dumps(weight)),
+    ):
+        assert torch.equal(own, weight)
+        assert type(own.zero_()) is torch.Tensor
 
 
 def test_token_helpers_agree_with_each_other(model):
@@ -128,12 +151,12 @@ def test_a_state_dict_brings_back_the_weights_that_it_was_taken_from(model, batc
 
 
 def test_hooks_that_a_folder_cannot_hold_are_named_on_saving_and_loading(model, tmp_path):
-    with interp.ablate(model, "L0H0"), pytest.warns(UserWarning, match="without its hooks"):
+    with interp.ablate(model, "L0H0"):
         interp.save(model, tmp_path / "first")
-    with pytest.warns(UserWarning, match="zero ablation of L0H0"):
-        interp.save(interp.load(tmp_path / "first").copy(), tmp_path / "second")
-    with pytest.warns(UserWarning, match="zero ablation of L0H0"):
-        interp.load(tmp_path / "second")
+    interp.save(interp.load(tmp_path / "first", bare_weights=True).copy(), tmp_path / "second")
+    for name in ("first", "second"):
+        with pytest.raises(interp.InputError, match="zero ablation of L0H0"):
+            interp.load(tmp_path / name)
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_detect_head_runs_on_uniform_heads(model):
     close(scores[1, 3], pattern.diagonal(-1).sum() / pattern.sum())
 
 
-def test_direct_logit_attribution_is_right_by_component_and_head_and_not_by_layer(model, pairs):
+def test_direct_logit_attribution_is_right_by_component_head_and_layer(model, pairs):
     tokens = pairs.base.tokens
     units, logits = model.suite.vocab.multi_hot(tokens[0, 4]), model(tokens)[0, 3]
     attribute = partial(analysis.direct_logit_attribution, model, tokens, int(tokens[0, 4]), pos=3)
@@ -68,10 +68,10 @@ def test_direct_logit_attribution_is_right_by_component_and_head_and_not_by_laye
         close(attribute(unit=unit).attribution.sum(), (logits - model.b_U) @ units)
     lens = model.run_with_cache(tokens)[1].accumulated_resid(incl_mid=True, apply_ln=True)
     by_layer = attribute(unit="layer").attribution.flatten()
-    assert not torch.allclose(by_layer, lens[:, 0, 3] @ model.W_U @ units, atol=0.05)
+    close(by_layer, lens[:, 0, 3] @ model.W_U @ units)
 
 
-def test_node_attribution_is_the_first_order_effect_and_misses_labels(model, pairs):
+def test_node_attribution_is_the_first_order_effect(model, pairs):
     def scores(pairs):
         result = analysis.attribution_patch(model, pairs.source.tokens, pairs.base.tokens, metric)
         return result.node_scores
@@ -87,8 +87,13 @@ def test_node_attribution_is_the_first_order_effect_and_misses_labels(model, pai
     close(theirs, step.grad)
     assert step.grad.abs().max() > 1e-2
 
-    relabelled = scores(model.suite.pairs(pairs.base, "label"))
-    assert {score for node, score in relabelled.items() if node.kind == "embed"} == {0}
+    relabelled, name = model.suite.pairs(pairs.base, "label"), "blocks.0.hook_resid_pre"
+    source, step = model.run_with_cache(relabelled.source)[1], torch.zeros((), requires_grad=True)
+    toward_source = [(name, lambda stream, hook: stream + step * (source[name] - stream))]
+    metric(model.run_with_hooks(pairs.base, fwd_hooks=toward_source)).backward()
+    theirs = sum(score for node, score in scores(relabelled).items() if node.kind == "embed")
+    assert theirs == pytest.approx(step.grad.item(), abs=1e-4)
+    assert step.grad.abs() > 1e-2
 
 
 @needs_4
@@ -105,18 +110,16 @@ def test_tools_that_take_the_stream_for_a_sum_are_refused(model, pairs):
     ):
         with pytest.raises(InputError, match=r"interp\.patch_path"):
             tool()
-    with pytest.raises(ValueError, match="logit_lens requires"):
+    with pytest.raises(InputError, match=r"interp\.logit_lens"):
         analysis.logit_lens(model, base)
     assert (model.intervention, model.cfg.use_split_qkv_input) == ("none", False)
 
 
 @pytest.mark.skipif(IS_4, reason="TransformerLens 4's is refused")
-def test_the_direct_path_of_3_9_is_not_the_true_one(model, pairs):
+def test_the_direct_path_of_3_9_is_refused(model, pairs):
     caches = [model.run_with_cache(batch)[1] for batch in (pairs.source, pairs.base)]
-    with pytest.warns(UserWarning):
-        theirs = analysis.get_act_patch_direct_path(model, pairs.base.tokens, *caches, metric, 0, 0)
-    with interp.patch_path(model, pairs, "L0H0", "L1H0.q"):
-        assert abs(theirs[1, 0] - metric(model(pairs.base))) > 1e-3
+    with pytest.raises(InputError, match=r"interp\.patch_path"):
+        analysis.get_act_patch_direct_path(model, pairs.base.tokens, *caches, metric, 0, 0)
 
 
 def test_the_svd_interpreter_does_not_run(model):

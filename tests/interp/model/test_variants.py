@@ -1,6 +1,5 @@
 """Each architecture of the table, against a plain forward pass."""
 
-import json
 from functools import partial
 
 import plain
@@ -224,12 +223,6 @@ def test_a_cache_keeps_the_fourier_readout_that_it_was_made_with(make_model):
 def test_a_state_dict_without_a_learned_projection_is_not_filled_in(make_model):
     with pytest.raises(RuntimeError, match=r"Missing key.*W_O"):
         make_model(output_projection=True).load_state_dict(make_model().state_dict())
-
-
-def test_new_fields_are_stored_only_if_used():
-    released = {"heads", "d_model", "d_mlp", "encoding", "length_scaling"}
-    assert json.loads(interp.Architecture().model_dump_json()).keys() == released
-    assert interp.Architecture(norm="pre").model_dump().keys() == released | {"norm"}
 
 
 def split(model):

@@ -179,8 +179,7 @@ def test_a_batch_from_arrays_is_the_typed_one():
     assert torch.equal(given.tokens, sampled.tokens)
 
 
-def test_a_suite_stores_only_the_variants_that_it_uses():
-    assert list(Suite().model_dump()) == ["features", "tasks", "n_labels", "task_tokens", "labels"]
+def test_a_suite_stores_its_variants():
     suite = Suite(repeats=True, held_out="red")
     assert Suite(**suite.model_dump(mode="json")) == suite
 

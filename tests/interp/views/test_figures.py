@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from unittest import mock
 
 import matplotlib as mpl
 import numpy as np
@@ -26,7 +27,9 @@ def acts(model, batch):
 
 
 def circuits(model, batch):
-    return {"$a$": interp.find_circuit(model, batch[:8], ["eos", "self"], keep=1e-3, controls=1)}
+    with mock.patch("interp.analyses.circuits._check_beats_random"):  # the model is untrained
+        circuit = interp.find_circuit(model, batch[:8], ["eos", "self"], keep=1e-3, controls=1)
+    return {"$a$": circuit}
 
 
 RESULTS = {
@@ -65,7 +68,6 @@ def drawn(monkeypatch):
     return texts
 
 
-@pytest.mark.filterwarnings("ignore:Random circuits")
 @pytest.mark.parametrize("name", [name for name in interp.__all__ if name.startswith("plot_")])
 def test_every_plot_fits_a_page_on_another_suite(make_model, other_suite, drawn, name):
     model, plot = make_model(other_suite, heads=(2, 3)), getattr(interp, name)

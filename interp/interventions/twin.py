@@ -1,0 +1,204 @@
+"""Run other rows, such as a patch's source, under all that is being done to a model."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from interp.errors import InputError
+from interp.execution.chunks import split_batch
+from interp.execution.recording import Recorded, checked
+from interp.execution.routes import Route, choose_route, forward_logits
+from interp.model import Transformer
+from interp.network.config import SWITCHES
+from interp.network.editing import editing
+from interp.network.passes import Pass
+from interp.network.points import AttachedEdit, Edit, attached_edits, has_user_hooks, never_reached
+from interp.network.watching import refusing_edits_of_padding, under_writing_hooks, writing_hooks
+from interp.tasks import Batch
+
+Made = TypeVar("Made")
+Edits = Mapping[str, Edit]
+
+
+class _Enough(Exception):
+    """Ends a pass that has passed all the hooks that were asked for."""
+
+
+class _Kept(NamedTuple):
+    """`edits` is None if what they did may have changed since."""
+
+    made: Any
+    occasion: object
+    shape: torch.Size
+    edits: list[AttachedEdit] | None
+
+
+class Twin:
+    """A copy of a model's weights, for the one intervention that borrows activations from it.
+
+    It has the model's weights, other edits and hooks as they are at each pass. A patch or a repair
+    is about the model's own rows, so other rows run without it. A patch's twin has its `source`.
+    """
+
+    def __init__(
+        self, model: Transformer, hooks: Sequence[str], source: Batch | None = None
+    ) -> None:
+        self.model, self.hooks, self.source = model, list(dict.fromkeys(hooks)), source
+        self._is_held = False
+        self._copy_the_model()
+
+    def hold(self) -> None:
+        """Keep today's weights from now on, so that a run trains under one fixed intervention."""
+        self.catch_up()
+        self._is_held = True
+
+    def catch_up(self) -> None:
+        if not (self._is_held or _are_alike(self.model, self._copy)):
+            self._copy_the_model()
+
+    def _copy_the_model(self) -> None:
+        with torch.inference_mode(False):
+            self._copy = self.model.copy().requires_grad_(False)
+        self._idle = [self._copy]
+        self._kept: dict[str, _Kept] = {}
+
+    def borrow(self, hook: str, forward_pass: Pass, make: Callable[[list[str]], Made]) -> Made:
+        """What `make` gives for some hooks that include this one, made anew if it may be stale."""
+        # The steps of one decoding share their cache, or else their array of rows.
+        shared = (forward_pass.memory, forward_pass.rows, forward_pass)
+        occasion = next(part for part in shared if part is not None)
+        shape, kept = forward_pass.known_tokens.shape, self._kept.get(hook)
+        if kept and kept.occasion is occasion and (forward_pass.memory or kept.shape == shape):
+            return kept.made
+
+        self.catch_up()
+        kept = self._kept.get(hook)
+        others = [attached for _, attached in self._others(of_rows=False)]
+        is_steady = not (writing_hooks(self.model) or any(other.may_change for other in others))
+        edits = others if is_steady else None
+        if kept and edits is not None and kept.edits == edits:
+            self._kept[hook] = kept._replace(occasion=occasion, shape=shape)
+            return kept.made
+        # One at a time, a pass needs only what comes before it: two twins cannot wait on each
+        # other, and the model's own pass has shown which hooks there write.
+        is_alone = not (has_user_hooks(self.model) or any(other.twin for other in others))
+        hooks = self.hooks if is_alone else [hook]
+        made = make(hooks)
+        self._kept |= dict.fromkeys(hooks, _Kept(made, occasion, shape, edits))
+        return made
+
+    def record_chunks(
+        self, batch: Batch, hooks: list[str]
+    ) -> Iterator[tuple[Int[np.ndarray, " row"], Batch, Recorded]]:
+        """Row numbers, those rows, and their activations on the CPU."""
+        with self._idle_copy() as copy:
+            route = Route.WHOLE if writing_hooks(self.model) else choose_route(copy, "record")
+        for rows, part in split_batch(route, batch):
+            recorded = self.record(part.tokens, hooks)
+            yield rows, part, {name: activation.cpu() for name, activation in recorded.items()}
+
+    def record(
+        self, tokens: Int[Tensor, "batch pos"], hooks: list[str], raw: bool = False
+    ) -> Recorded:
+        """Other rows' activations as they reach this intervention, or if `raw`, before any edit."""
+        with torch.autocast(torch.device(self._copy.cfg.device).type, enabled=False):
+            recorded = self.trace(tokens, None, hooks, hooks if raw else [])
+        return checked(recorded, tokens)
+
+    def trace(
+        self,
+        tokens: Int[Tensor, "batch pos"],
+        rows: Int[np.ndarray, " batch"] | None,
+        hooks: list[str],
+        raw_hooks: list[str],
+        first: Sequence[Edits] = (),
+        of_rows: bool = False,
+    ) -> Recorded:
+        """Activations up to the last of `hooks`. Those at `raw_hooks` are from before any edit.
+
+        The edits in `first` precede all others. With `of_rows`, these are the model's own rows.
+        """
+        own = [attached.turn for _, attached in attached_edits(self.model) if attached.twin is self]
+        own_turn, others = min(own, default=np.inf), self._others(of_rows)
+        earlier = [{hook: other.edit} for hook, other in others if other.turn < own_turn]
+        later = [{hook: other.edit} for hook, other in others if other.turn > own_turn]
+        try:
+            with self._idle_copy() as copy, under_writing_hooks(copy, self.model):
+                in_turn = [hook for hook in hooks if hook not in raw_hooks]
+                stages: list[Edits | list[str]] = [*first, raw_hooks, *earlier, in_turn, *later]
+                return _arrivals(copy, tokens, rows, stages, hooks)
+        except Exception as error:
+            if not writing_hooks(self.model):
+                raise
+            raise InputError(
+                "A patch's source and an ablation's reference run under your hooks too, and on "
+                f"their tokens of shape {tuple(tokens.shape)} that failed ({error}). Write the "
+                "hook as an interp.edit, or pass a reference of the shape that it expects."
+            ) from error
+
+    @contextmanager
+    def _idle_copy(self) -> Iterator[Transformer]:
+        """An edit in one of the twin's passes may need another pass, and so another copy."""
+        with torch.inference_mode(False):
+            copy = self._idle.pop() if self._idle else self._copy.copy()
+        for switch in SWITCHES:
+            setattr(copy.cfg, switch, getattr(self.model.cfg, switch))
+        try:
+            yield copy
+        finally:
+            self._idle.append(copy)
+
+    def _others(self, of_rows: bool) -> list[tuple[str, AttachedEdit]]:
+        return [
+            (hook, attached)
+            for hook, attached in attached_edits(self.model)
+            if attached.twin is not self and (of_rows or not attached.of_rows)
+        ]
+
+
+def twins(model: Transformer) -> list[Twin]:
+    """Those of the interventions that are on."""
+    return [edit.twin for _, edit in attached_edits(model) if isinstance(edit.twin, Twin)]
+
+
+def _are_alike(model: Transformer, copy: Transformer) -> bool:
+    first, second = ([*side.parameters(), *side.buffers()] for side in (model, copy))
+    if model.changes() != copy.changes() or len(first) != len(second):
+        return False
+    return all(
+        ours.type() == theirs.type() and torch.equal(ours, theirs)
+        for ours, theirs in zip(first, second, strict=True)
+    )
+
+
+def _arrivals(
+    model: Transformer,
+    tokens: Int[Tensor, "batch pos"],
+    rows: Int[np.ndarray, " batch"] | None,
+    stages: Sequence[Edits | list[str]],
+    until: list[str],
+) -> Recorded:
+    """Run under some edits, and keep what arrives at the hooks that are listed among them."""
+    tokens, recorded = tokens.to(model.cfg.device), Recorded()
+
+    def keep(hook: str, activation: Tensor, forward_pass: Pass) -> Tensor:
+        recorded[hook] = activation.clone()
+        if recorded.keys() >= set(until):
+            raise _Enough
+        return activation
+
+    with ExitStack() as stack:
+        for stage in filter(None, stages):
+            edits = stage if isinstance(stage, Mapping) else {at: partial(keep, at) for at in stage}
+            stack.enter_context(editing(model, edits, of_rows=True))
+        with refusing_edits_of_padding(model, tokens), suppress(_Enough):
+            forward_logits(model, tokens, rows)
+    for hook in until - recorded.keys():
+        raise never_reached(hook)
+    return recorded
