@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check
 
-.PHONY: report docs test test-slow lint test-tl39 test-lowest test-examples test-wheel benchmarks runs
+.PHONY: report docs test test-shapes test-slow lint test-tl39 test-lowest test-examples test-wheel benchmarks runs
 
 report: .venv/installed
 	$(BIN)/sortlens report --out reports/main
@@ -12,6 +12,11 @@ docs: .venv/installed-dev
 
 test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow"
+
+# The same tests, with every jaxtyping shape checked at every call.
+test-shapes: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow" \
+		--jaxtyping-packages=interp,training,shapes.check
 
 test-slow: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m slow
@@ -28,7 +33,7 @@ test-tl39: .venv/installed-dev
 	PYTHONPATH=.tl39 $(BIN)/python -c "from transformer_lens import HookedTransformer"
 	PYTHONPATH=.tl39 OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 \
 		tests/interp/model tests/interp/interventions \
-		tests/interp/analyses/test_attribution.py tests/interp/analyses/test_text.py
+		tests/interp/analyses/causal/test_attribution.py tests/interp/analyses/activations/test_text.py
 
 test-lowest:
 	PYTHON=$(PYTHON) bash .ci/lowest

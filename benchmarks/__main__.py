@@ -145,7 +145,7 @@ def startup() -> Iterator[str]:
     command = [str(Path(sys.executable).with_name("sortlens")), "--help"]
     times = medians({"ours": partial(subprocess.check_output, command)}, 9)
     yield f"sortlens --help: {1e3 * times['ours']:.0f} ms"
-    imports = {"ours": "interp", "its base": "torch, transformer_lens, pandas"}
+    imports = {"ours": "interp; interp.load", "its base": "torch, transformer_lens, pandas"}
     work = {
         name: partial(subprocess.check_output, [sys.executable, "-c", f"import {modules}"])
         for name, modules in imports.items()

@@ -41,7 +41,7 @@ def before_any_command(
     ] = None,
 ) -> None:
     for file in files or []:
-        from interp.lab.experiment import import_file
+        from interp.report.experiment import import_file
 
         import_file(file)
 
@@ -78,7 +78,7 @@ def train(
     from experiments.options import parse_spacing
     from interp import InputError
     from interp.files import as_path
-    from interp.model.storage import read_record
+    from interp.runs.storage import read_record
     from training.api import resolve_config
 
     if preset and config:
@@ -274,6 +274,27 @@ def report(
         experiments, only or [], model, runs, out, seed, processes=processes, full=full
     )
     print(summary)
+
+
+@app.command(**_example("measure forming --out runs/forming"))
+def measure(
+    name: Annotated[
+        str,
+        Argument(
+            help="claims (under our own recipes), forming (25 minutes on one core), carry (20), "
+            "rates (40) or ten-times (210)."
+        ),
+    ],
+    out: Annotated[
+        Path | None, Option(help="For its runs. Finished ones are kept. [default: runs/NAME]")
+    ] = None,
+) -> None:
+    """Make one of the records that the report reads, in artifacts/measurements, again."""
+    from experiments.report import RECORDS
+    from interp.errors import check_choice
+
+    check_choice("record", name, RECORDS)
+    RECORDS[name](out or Path("runs", name))
 
 
 def main() -> None:

@@ -12,8 +12,8 @@ import interp
 import training
 from experiments.options import parse_range
 from interp.errors import InputError, check_choice, check_choices
-from interp.evaluation.decoding import MODES
-from interp.model.storage import find_run, read_record
+from interp.evaluation.answers import MODES
+from interp.runs.storage import find_run, read_record
 from interp.tasks import PAD
 from interp.tasks.text import token_names
 from training.config import stored_config

@@ -8,7 +8,7 @@ from matplotlib.transforms import Affine2D
 
 import interp
 from interp.tasks import paper
-from interp.views.style import GREY, Figure
+from interp.views.figures.style import GREY, Figure
 
 _HATCHES = {"empty": "", "solid": "", "dotted": "....", "dashed": "-----", "striped": "//////"}
 _RULES = {

@@ -1,5 +1,6 @@
 """The command line's options that are more than one number or word."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,8 @@ from interp.errors import InputError
 from interp.limits import RUNS, check_size
 from training.snapshots import Spacing, check_spacing
 
-_GRID_TOKEN = re.compile(r"""\s*(?:([][,])|"([^"]*)"|'([^']*)'|([^][,]*[^][,\s]))""")
+# In quotes, or whatever stands between commas and brackets.
+_GRID_VALUE = re.compile(r""""([^"]*)"|'([^']*)'|([^][,\s](?:[^][,]*[^][,\s])?)""")
 
 
 def parse_seeds(text: str) -> list[int]:
@@ -46,7 +48,11 @@ def parse_grid(options: Sequence[str]) -> dict[str, list[Any]]:
         key, _, text = (part.strip() for part in option.partition("="))
         if key in grid:
             raise InputError(f"--grid has {key} twice. Put its values together, between commas.")
-        values = _nested_lists(text)
+        quoted = _GRID_VALUE.sub(lambda value: json.dumps(value[value.lastindex or 0]), text)
+        try:
+            values = json.loads(f"[{quoted}]")
+        except json.JSONDecodeError:
+            values = []
         if not key or not values:
             raise InputError(
                 f"--grid takes a key and its values, as in d_model=64,128 or heads=[1,4],[2,2], "
@@ -54,24 +60,3 @@ def parse_grid(options: Sequence[str]) -> dict[str, list[Any]]:
             )
         grid[key] = values
     return grid
-
-
-def _nested_lists(text: str) -> list[Any] | None:
-    """None if a bracket is not matched, or a comma is missing or stands alone."""
-    open_lists: list[list[Any]] = [[]]
-    after_a_value = False
-    for match in _GRID_TOKEN.finditer(text):
-        mark, word = match[1], match[match.lastindex or 0]
-        if mark == "]":
-            if len(open_lists) == 1:
-                return None
-            closed = open_lists.pop()
-            open_lists[-1].append(closed)
-        elif after_a_value != (mark == ","):
-            return None
-        elif mark == "[":
-            open_lists.append([])
-        elif mark is None:
-            open_lists[-1].append(word)
-        after_a_value = mark not in ("[", ",")
-    return open_lists[0] if len(open_lists) == 1 else None

@@ -1,6 +1,6 @@
 """The built-in report, and the progress bar of any report."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import joblib
@@ -9,13 +9,27 @@ from rich.console import Console
 
 import interp
 from experiments import beyond, mechanism, one_model, paper, variants
+from experiments.beyond import ten_times
+from experiments.mechanism import forming
+from experiments.paper import recorded
+from experiments.paper.sections import MEASURED_CLAIMS
+from experiments.paper.study import studies
+from experiments.variants import carry, tuning
 from interp.errors import InputError, check_choices
-from interp.model.storage import training_changes
+from interp.runs.storage import training_changes
 from training import PRESETS, Config, preset
 from training.config import stored_config
 
 # Each holds a gigabyte or two, and with more the longest experiment sets the time anyway.
 _MOST_PROCESSES = 4
+# What writes each record that the report reads, given a folder for the runs that it trains.
+RECORDS: dict[str, Callable[[Path], None]] = {
+    "claims": lambda _: recorded.write_record(MEASURED_CLAIMS, studies(interp.Runs())),
+    "forming": forming.write_record,
+    "carry": carry.write_record,
+    "rates": tuning.write_record,
+    "ten-times": ten_times.write_record,
+}
 
 
 def built_in(model: str | None, runs: Path | None) -> tuple[interp.Experiment, ...]:

@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 
 
-def checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def digest(*arrays: np.ndarray | Tensor | str, size: int = 8) -> str:
-    """Of their bytes, one after the other."""
+def checksum(*parts: bytes | str | np.ndarray | Tensor) -> str:
+    """The SHA-256 of their bytes, one after the other."""
     running = hashlib.sha256()
-    for array in arrays:
-        if isinstance(array, Tensor):
-            array = array.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-        running.update(
-            array.encode() if isinstance(array, str) else np.ascontiguousarray(array).data
-        )
-    return running.hexdigest()[:size]
+    for part in parts:
+        if isinstance(part, Tensor):
+            part = part.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        if isinstance(part, np.ndarray):
+            running.update(np.ascontiguousarray(part).data)
+        else:
+            running.update(part.encode() if isinstance(part, str) else part)
+    return running.hexdigest()
+
+
+def digest(*parts: str | np.ndarray | Tensor, size: int = 8) -> str:
+    """Enough of a `checksum` to tell things apart by name."""
+    return checksum(*parts)[:size]

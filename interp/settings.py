@@ -1,14 +1,10 @@
 """The base of everything that is stored as JSON or read from a configuration file."""
 
-import re
 from typing import Annotated, Any, Never, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from interp.errors import InputError, check_ordered, unknown
-
-# Such as 8.000, which is eight in English and eight thousand in German.
-AMBIGUOUS_NUMBER = re.compile(r"\s*\+?[1-9][0-9]{0,2}\.[0-9]{3}\s*")
 
 
 def _not_a_flag(value: object) -> object:
@@ -18,11 +14,8 @@ def _not_a_flag(value: object) -> object:
 
 
 def _not_ambiguous(value: object) -> object:
-    if isinstance(value, str) and AMBIGUOUS_NUMBER.fullmatch(value):
-        raise InputError(
-            f"{value} is ambiguous: the point may separate thousands. "
-            f"Write {value.replace('.', '')} or {value.partition('.')[0]}."
-        )
+    if str(value).endswith(".000"):  # eight in English, and eight thousand in German
+        raise InputError(f"{value} is ambiguous. Write a whole number without a point.")
     return value
 
 

@@ -8,13 +8,12 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import interp
-from interp.network.attention import Attention
-from interp.network.layers import Block
+from interp.model.layers import Attention, Block
 
 
-def pre_norm(block, resid, memory=None):
+def pre_norm(block, resid, kv_cache=None):
     normed = block.ln1(resid)
-    resid = resid + block.attn(normed, normed, normed, memory)
+    resid = resid + block.attn(normed, normed, normed, kv_cache)
     return block.hook_resid_post(resid + block.mlp(block.ln2(resid)))
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import interp
-from interp.network.points import is_hooked
+from interp.model.hook_points import is_hooked
 
 
 def random_model(suite=None, seed=0, **architecture):
@@ -60,8 +60,8 @@ def other_suite():
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Cut every batch into chunks of a row or two."""
-    from interp.execution import chunks
-    from interp.model import generation
+    from interp.model.lens import generation
+    from interp.model.running import chunks
 
     original = chunks.chunks
     for module in (chunks, generation):

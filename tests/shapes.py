@@ -1,4 +1,4 @@
-"""While the tests run, jaxtyping passes every function in the source through `check`."""
+"""Under `make test-shapes`, jaxtyping passes every function in the source through `check`."""
 
 import inspect
 import typing

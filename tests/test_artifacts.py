@@ -4,7 +4,7 @@ import pytest
 
 import interp
 import training
-from interp.model.storage import ARTIFACTS
+from interp.runs.storage import ARTIFACTS
 from training.config import stored_config
 
 RUNS = interp.Runs()

@@ -1,4 +1,4 @@
-"""Every public name is in the reference, and says what each of its arguments is."""
+"""Every public name is in the reference, and explains the arguments that are its own."""
 
 import inspect
 import re
@@ -46,7 +46,7 @@ def test_every_argument_is_explained(public):
         doc = value.__doc__ or ""
         if not doc:
             unexplained.append(name)
-        elif inspect.isfunction(value) and not doc.startswith("For the library"):
+        elif inspect.isfunction(value) and not doc.startswith(("For the library", "As in ")):
             # A method's first argument is its object, whatever it is called.
             arguments = list(inspect.signature(value).parameters)[name != public :]
             unexplained += [

@@ -13,7 +13,7 @@ def test_a_users_folders_may_share_our_packages_names(tmp_path):
     (tmp_path / "project/main.py").write_text("import experiments.beside")
     script = """
 import experiments.mine, training.mine
-from interp.lab.experiment import import_file
+from interp.report.experiment import import_file
 import_file("project/main.py")
 print(training.preset("sort").name)
 """

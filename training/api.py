@@ -13,7 +13,8 @@ import interp
 from interp.errors import InputError
 from interp.files import PathLike, as_path, claim
 from interp.interventions.twin import twins
-from interp.model.storage import (
+from interp.model.history import Exposure
+from interp.runs.storage import (
     RECORD,
     Record,
     check_device,
@@ -22,7 +23,6 @@ from interp.model.storage import (
     hooks_so_far,
     read_record,
 )
-from interp.tasks.exposure import Exposure
 from training.conditions import (
     check_same_interventions,
     check_same_start,

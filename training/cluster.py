@@ -16,10 +16,10 @@ from typing import Any
 
 from interp.errors import InputError
 from interp.files import claim, is_leftover, read_bytes, write_file
-from interp.model.storage import RECORD, record_text
+from interp.runs.checkpoints import CHECKPOINT
+from interp.runs.storage import RECORD, record_text
 from training.api import train
 from training.config import Config
-from training.folder import CHECKPOINT
 from training.loop import Paused
 
 STRETCH_SECONDS = 60.0

@@ -17,11 +17,12 @@ from interp.model.fingerprints import (
     sketches_agree,
     weight_bytes,
 )
-from interp.model.storage import Record, check_device
-from interp.network.network import USER_HOOKS
-from interp.network.points import hook_tables, is_hooked
+from interp.model.hook_points import hook_tables, is_hooked
+from interp.model.network import USER_HOOKS
+from interp.runs.checkpoints import CHECKPOINT, frozen_in_checkpoint
+from interp.runs.storage import Record, check_device
 from training.config import Config
-from training.folder import CHECKPOINT, frozen_in_checkpoint, holds_weights
+from training.folder import holds_weights
 from training.learner import choose_precision
 from training.snapshots import Spacing, check_spacing
 

@@ -1,9 +1,9 @@
 """Everything that decides a run's weights: from a preset, a TOML file or a run folder."""
 
-import json
 import os
 import re
 import tomllib
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, Never, Self, TypeGuard
 
@@ -12,9 +12,9 @@ from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_
 from interp import Architecture, Suite, limits
 from interp.errors import InputError, check_choice
 from interp.files import PathLike, as_path, read_bytes
-from interp.model.storage import RECORD, Record
-from interp.settings import AMBIGUOUS_NUMBER, Count, Settings, Whole
-from interp.tasks.exposure import History
+from interp.model.history import History
+from interp.runs.storage import RECORD, Record
+from interp.settings import Count, Settings, Whole
 from training.presets import PRESETS
 from training.recipes import MADE_FOR_LENGTH_SCALING, Recipe, named_recipe
 from training.start import Start, StartSource, check_fits, check_unseen, with_inherited
@@ -321,10 +321,9 @@ class ConfigFile:
 
     def __init__(self, path: PathLike) -> None:
         self.path = as_path(path)
-        content = read_bytes(self.path)
         try:
-            text = content.decode(json.detect_encoding(content))
-            self._fields = tomllib.loads(text, parse_float=_float_unless_ambiguous)
+            text = read_bytes(self.path).decode("utf-8-sig")
+            self._fields = tomllib.loads(text, parse_float=Decimal)
         except UnicodeDecodeError:
             raise InputError(f"{self.path} is not UTF-8 text. Save it as UTF-8.") from None
         except tomllib.TOMLDecodeError as error:
@@ -353,11 +352,6 @@ class ConfigFile:
             return Config(**fields)
         except InputError as error:
             raise InputError(f"{self.path}: {error}") from None
-
-
-def _float_unless_ambiguous(text: str) -> float | str:
-    """8.000 stays text, which a field for fractions reads and one for whole numbers refuses."""
-    return text if AMBIGUOUS_NUMBER.fullmatch(text) else float(text)
 
 
 def stored_config(record: Record) -> Config:

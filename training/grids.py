@@ -8,7 +8,7 @@ from typing import Any
 from interp import limits
 from interp.digests import checksum
 from interp.errors import InputError, is_collection, unknown
-from interp.model.run_settings import as_cell
+from interp.runs.run_settings import as_cell
 from training.config import TABLES, Config
 
 Grid = Mapping[str, Iterable[Any]]

@@ -7,21 +7,20 @@ from torch import Tensor
 from interp import Batch, Transformer
 from interp.allocator import reuse_freed_memory
 from interp.errors import InputError
-from interp.execution.routes import (
+from interp.model.blueprint import is_overridden
+from interp.model.loss import is_scored, loss_weights, token_losses
+from interp.model.running.routes import (
     Route,
     answer_logits,
     answer_stream,
     choose_route,
     forward_logits,
 )
-from interp.network.loss import is_scored, loss_weights, token_losses
-from interp.network.network import Network
-from interp.network.stock import is_overridden
 from training.authors import AuthorsObjective
 from training.optimizers import make_optimizers, under
 from training.recipes import Recipe
 
-_STOCK_LOSS = Network.loss_fn
+_STOCK_LOSS = Transformer.loss_fn
 
 
 class Learner:

@@ -14,7 +14,8 @@ from torch import Tensor
 from interp import Transformer
 from interp.errors import InputError
 from interp.files import read_bytes, write_csv
-from interp.model.storage import (
+from interp.runs import checkpoints
+from interp.runs.storage import (
     CURVES,
     SCORES,
     SNAPSHOTS,
@@ -23,7 +24,6 @@ from interp.model.storage import (
     table_checksum,
     write_run,
 )
-from training import folder as files
 from training import measures
 from training.config import Config
 from training.data import Batches, training_batches
@@ -56,7 +56,7 @@ class Run:
         recipe, precision = self.config.recipe, self.conditions["precision"]
         self.learner = make_learner(self.model, recipe, precision, self.config.seed)
         self.validation = measures.validation_batches(self.config, self.model)
-        self.progress = files.Progress()
+        self.progress = checkpoints.Progress()
         self.best: dict[str, Tensor] = {}
         # What the record gains when the last step is done.
         self.outcome: Record = {}
@@ -121,7 +121,7 @@ class Run:
         self.outcome["tables_sha256"][SCORES] = _write_table(self.folder / SCORES, scores)
         record = self.details | self.outcome | {"metrics": metrics}
         write_run(self.folder, self.model, record)
-        (self.folder / files.CHECKPOINT).unlink(missing_ok=True)
+        (self.folder / checkpoints.CHECKPOINT).unlink(missing_ok=True)
 
     def _backward(self, batches: Batches) -> float:
         """The loss at this step, which leaves its gradients on the weights."""
@@ -132,7 +132,7 @@ class Run:
 
     def _write_checkpoint(self, folder: Path) -> None:
         best = {f"best/{name}": weight for name, weight in self.best.items()}
-        files.write_checkpoint(folder, self.id, self.learner.state() | best, self.progress)
+        checkpoints.write_checkpoint(folder, self.id, self.learner.state() | best, self.progress)
 
     def _write_trained(self) -> None:
         if self.folder is None:
@@ -151,7 +151,7 @@ class Run:
         stored, batch = self.progress.loss, batches(self.progress.step)
         if stored is None:
             return
-        # Room for another processor's rounding.
+        # PanelNeeds for another processor's rounding.
         tolerance = 5e-3 if self.conditions["precision"] == "bfloat16" else 1e-5
         loss = self.learner.backward(batch)
         if math.isclose(loss, stored, rel_tol=tolerance):
@@ -195,7 +195,7 @@ class Run:
         return place
 
     def _restore(self) -> bool:
-        checkpoint = files.read_checkpoint(self.folder, self.id) if self.folder else None
+        checkpoint = checkpoints.read_checkpoint(self.folder, self.id) if self.folder else None
         if checkpoint:
             state, self.progress = checkpoint
             self.learner.restore(state)

@@ -7,10 +7,10 @@ from typing import Any
 import pandas as pd
 
 from interp import Batch, Suite, Transformer
-from interp.evaluation.decoding import MODES, Answers, decode_answers
+from interp.evaluation.answers import MODES, Answers, decode_answers
 from interp.evaluation.scores import row_table, token_table
-from interp.execution import chunks
-from interp.execution.routes import Route
+from interp.model.running import chunks
+from interp.model.running.routes import Route
 from training.config import Config
 
 _CURVES = ["item_accuracy", "label_accuracy"]

@@ -71,7 +71,7 @@ def _variant(learning_rate: float, suite: Fields | None = None, **architecture: 
 
 
 _SORTS = {"tasks": ["sort_shape", "sort_color"]}
-# `python -m experiments.variants` finds the learning rates. ALiBi needs several heads in a layer,
+# `sortlens measure rates` finds the learning rates. ALiBi needs several heads in a layer,
 # so every way to show position has them.
 VARIANTS = {
     "positions-labels": _variant(5e-3, heads=(4, 4)),

@@ -6,8 +6,8 @@ from pydantic import Field, model_validator
 
 from interp import Suite
 from interp.errors import InputError, check_choice
+from interp.model.history import History
 from interp.settings import Amount, Count, Fraction, Settings, Whole
-from interp.tasks.exposure import History
 
 Positive = Annotated[Amount, Field(gt=0)]
 Beta = Annotated[Amount, Field(lt=1)]

@@ -13,11 +13,11 @@ from interp.digests import checksum
 from interp.errors import InputError, check_ordered
 from interp.files import PathLike
 from interp.model.fingerprints import weight_bytes
-from interp.model.storage import check_storable, is_shipped
+from interp.model.history import Exposure, History
+from interp.runs.storage import check_storable, is_shipped
 from interp.settings import Settings
-from interp.tasks.checksums import check_rules
-from interp.tasks.exposure import Exposure, History
-from interp.tasks.words import split_off_task
+from interp.tasks.definition import check_rules
+from interp.tasks.rules import split_off_task
 
 # A shipped model's name, a run folder, or the model itself.
 StartSource = PathLike | Transformer

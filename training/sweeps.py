@@ -1,10 +1,7 @@
 """Many runs, each in a process of its own, so that one that dies takes no other with it."""
 
-import multiprocessing
-import os
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,8 +14,8 @@ from rich.console import Console
 from interp.errors import InputError, check_type
 from interp.files import PathLike, as_path, make_folder
 from interp.limits import RUNS, check_whole, listed
-from interp.model.run_settings import column_name
-from interp.model.storage import (
+from interp.runs.run_settings import column_name
+from interp.runs.storage import (
     CURVES,
     RECORD,
     SCORES,
@@ -28,6 +25,7 @@ from interp.model.storage import (
     read_table,
     training_changes,
 )
+from interp.workers import worker_pool
 from training.api import train
 from training.config import Config, Source
 from training.folder import existing_run, is_finished
@@ -158,22 +156,8 @@ def _trainers(
 
 
 def _train_in_a_process(options: dict[str, Any], config: Config, folder: Path) -> None:
-    # A fork server imports torch once for all runs.
-    forks = "forkserver" in multiprocessing.get_all_start_methods()
-    context = multiprocessing.get_context("forkserver" if forks else "spawn")
-    context.set_forkserver_preload(["interp"])
-    with ProcessPoolExecutor(1, context, _end_with_the_sweep) as process:
+    with worker_pool(1, run_the_script=True) as process:
         process.submit(_train, options, config, folder).result()
-
-
-def _end_with_the_sweep() -> None:
-    """If the sweep is killed, its runs must not live on and hold their folders."""
-
-    def watch(sweep: Any) -> None:
-        sweep.join()
-        os._exit(1)
-
-    threading.Thread(target=watch, args=[multiprocessing.parent_process()], daemon=True).start()
 
 
 def _train(options: dict[str, Any], config: Config, folder: Path) -> None:

@@ -3,7 +3,7 @@ import pandas as pd
 import interp
 from experiments.beyond.models import first_seeds
 from experiments.paper.sections import NOT_RUN, RECOMPUTED
-from experiments.tables import percent
+from experiments.presenting import percent
 
 _LEADING_RECIPE = "fast"
 

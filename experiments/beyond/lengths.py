@@ -8,8 +8,8 @@ import pandas as pd
 import interp
 from experiments.beyond.models import first_seeds
 from experiments.paper.sections import NOT_RUN
-from experiments.tables import accuracy, pick, plain_means, tenths
-from interp.lab.runs import RUN_KEYS
+from experiments.presenting import accuracy, pick, plain_means, tenths
+from interp.runs.collection import RUN_KEYS
 from training import preset
 
 # The middle three are the fast recipe with one change or two. See artifacts/configs.

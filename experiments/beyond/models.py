@@ -2,7 +2,7 @@
 
 import interp
 from experiments.paper.study import studies
-from experiments.tables import pick
+from experiments.presenting import pick
 
 
 def first_seeds(runs: interp.Runs, name: str) -> dict[str, interp.Transformer]:

@@ -5,7 +5,7 @@ import torch
 import interp
 from experiments.beyond.models import first_seeds_of_the_papers_model
 from experiments.paper.sections import NOT_RUN, RECOMPUTED
-from experiments.tables import percent, pick
+from experiments.presenting import percent, pick
 
 # Layer 1's values are left alone, so an edit can change where it looks but not what it reads out.
 _STEERING = ["blocks.1.hook_q_input", "blocks.1.hook_k_input"]

@@ -10,9 +10,9 @@ import interp
 import training
 from experiments.beyond.lengths import a_sequence_per_row
 from experiments.paper.sections import NOT_RUN
-from experiments.tables import accuracy, pick, plain_means, tenths
+from experiments.presenting import accuracy, pick, plain_means, tenths
 from interp.files import write_csv
-from interp.model.storage import ARTIFACTS, read_record
+from interp.runs.storage import ARTIFACTS, read_record
 
 NAME = "six-task-250"
 RECORD = ARTIFACTS / "measurements" / "ten_times.csv"
@@ -101,7 +101,7 @@ def ten_times(runs: interp.Runs) -> dict:
             "By length": _in_words(overall),
             "By length and task: data": record,
         },
-        "source": "This is read from a record, which python -m experiments.beyond writes.",
+        "source": "This is read from a record, which sortlens measure ten-times writes.",
     }
 
 

@@ -11,8 +11,8 @@ from scipy.special import softmax
 
 from experiments.mechanism.mistakes import ALL_TASKS, TABLES
 from experiments.mechanism.picking import AMPLIFY, DISTRACT, REST, WAKE
-from interp.views import style
-from interp.views.style import GREY, Figure
+from interp.views.figures import style
+from interp.views.figures.style import GREY, Figure
 
 TESTS = {
     REST: "finer heads made to rest:\noutputs the coarser key's item",

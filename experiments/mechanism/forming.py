@@ -11,7 +11,7 @@ from experiments.mechanism.division import LENGTHS, Serving, choosing_steps, ser
 from experiments.mechanism.steps import Steps, last_heads, tasks_with_keys
 from experiments.mechanism.successors import read_tables, successor_lines
 from interp.files import write_csv
-from interp.model.storage import ARTIFACTS
+from interp.runs.storage import ARTIFACTS
 
 RECORD = ARTIFACTS / "measurements" / "forming.csv"
 SEEDS = (0, 1, 2)

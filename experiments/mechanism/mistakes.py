@@ -11,7 +11,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 import interp
 from experiments.mechanism.steps import Steps, tasks_with_keys
 from experiments.mechanism.successors import loudness, read_tables
-from interp.analyses.tables import HeadTables
+from interp.analyses.attention.table_fit import HeadTables
 from interp.seeds import stream
 
 LENGTHS = (26, 50)

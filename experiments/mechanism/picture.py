@@ -13,8 +13,8 @@ from experiments.drawing import draw_item
 from experiments.mechanism.division import LENGTHS, choosing_steps, serving_heads
 from experiments.mechanism.steps import Steps
 from experiments.mechanism.successors import loudest, loudness, read_tables, value_table
-from interp.views import style
-from interp.views.style import GREY, Figure
+from interp.views.figures import style
+from interp.views.figures.style import GREY, Figure
 
 TASK = "sort_shape"
 # Written so that each key decides a step. The attention on it is the model's own.

@@ -17,7 +17,7 @@ from experiments.mechanism.picture import TASK, draw_carry, measure_carry
 from experiments.mechanism.steps import Steps, tasks_with_keys
 from experiments.mechanism.successors import read_tables, successor_lines, value_table
 from experiments.paper.sections import NOT_RUN, RECOMPUTED
-from experiments.tables import MISSING, percent, pick, plain
+from experiments.presenting import MISSING, percent, pick, plain
 from interp.tasks.rules import POSITION
 from interp.tasks.sort_keys import sort_keys
 from training.presets import TABLE_S3
@@ -299,7 +299,7 @@ def carry_forming() -> dict:
             "The step at which each part forms": formed,
             "Forming: data": record,
         },
-        "source": "This is read from a record, which python -m experiments.mechanism writes.",
+        "source": "This is read from a record, which sortlens measure forming writes.",
     }
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 import interp
-from interp.execution.recording import record_chunks
+from interp.model.running.recording import record_chunks
 from interp.model.sites import heads
 from interp.tasks.relations import find_relations
 from interp.tasks.sort_keys import FIRST, sort_keys

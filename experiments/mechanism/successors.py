@@ -8,7 +8,7 @@ from scipy.special import softmax
 import interp
 from experiments.mechanism.division import Serving
 from experiments.mechanism.steps import Steps
-from interp.analyses.tables import HeadTables, fit_tables
+from interp.analyses.attention.table_fit import HeadTables, fit_tables
 from interp.tasks.sort_keys import column_of, sort_keys
 
 

@@ -1,6 +1,6 @@
 import interp
+from experiments.presenting import pick, points
 from experiments.samples import lengths_from
-from experiments.tables import pick, points
 
 
 @interp.experiment

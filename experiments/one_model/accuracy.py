@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 
 import interp
+from experiments.presenting import pick, tenths
 from experiments.samples import lengths_from
-from experiments.tables import pick, tenths
 
 _ROWS_A_LENGTH = 12
 _FURTHEST = 250

@@ -1,8 +1,8 @@
 import pandas as pd
 
 import interp
+from experiments.presenting import percent, pick
 from experiments.samples import lengths_from, of_length_30
-from experiments.tables import percent, pick
 
 
 @interp.experiment

@@ -1,8 +1,8 @@
 from sklearn.linear_model import LogisticRegression
 
 import interp
+from experiments.presenting import percent
 from experiments.samples import of_length_30
-from experiments.tables import percent
 
 
 @interp.experiment

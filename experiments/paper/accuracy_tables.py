@@ -7,7 +7,7 @@ import pandas as pd
 import interp
 from experiments.paper.sections import NOT_RUN, RECORDED, notices
 from experiments.paper.study import Study, studies
-from experiments.tables import MISSING, mean_and_deviation, pick
+from experiments.presenting import MISSING, mean_and_deviation, pick
 from training.presets import PRESETS, TABLE_S2, TABLE_S3
 
 _THE_PAPER = "Li and McClelland"

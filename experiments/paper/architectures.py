@@ -8,7 +8,7 @@ import interp
 from experiments.paper.claims import Correction, Numbers, Shown, claim
 from experiments.paper.sections import RECORDED, Panel, section
 from experiments.paper.study import MissingRun, SeedRuns, Study
-from experiments.tables import accuracy, over_seeds, percent, pick, points
+from experiments.presenting import accuracy, over_seeds, percent, pick, points
 from training.presets import TABLE_S3, six_task_name
 
 _TRAINING_LENGTHS = (5, 25)

@@ -9,14 +9,14 @@ import inspect
 import string
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-import interp
 from experiments.paper.study import PAPERS_RECIPES, MissingRun, SeedRuns, Study
-from experiments.tables import MISSING, Form
-from interp.lab.replication import Outcome, Replication, Subject, outcome
+from experiments.presenting import MISSING, Form
+from interp.report.claims import Claim
+from interp.report.replication import Outcome, Replication, Subject, outcome
 
 Numbers = Mapping[str, float]
 Statistic = Callable[[SeedRuns], Numbers]
@@ -37,50 +37,41 @@ class Correction(NamedTuple):
     reason: str
 
 
-@dataclass(frozen=True)
-class PaperClaim:
-    """`finding` is a sentence with a place for some of the numbers that are `shown`."""
+@dataclass(frozen=True, kw_only=True)
+class PaperClaim(Claim):
+    """`finding` is a sentence with a place for some of the numbers that are `shown`.
 
-    claim: interp.Claim
-    statistic: Statistic
+    `subject` is what the paper makes the claim of. `known_before` says that a prototype preceded
+    the rule, and `remark` is what a reader needs in order to compare the paper's values with ours.
+    """
+
+    measure: Statistic
     subject: Subject
     finding: str
     shown: Mapping[str, Shown]
-    correction: Correction | None
-    known_before: bool
-    remark: str
+    correction: Correction | None = None
+    known_before: bool = False
+    remark: str = ""
 
     def numbers(self, runs: SeedRuns) -> pd.Series:
         """Empty if a run that they all need is missing."""
         try:
-            return pd.Series(self.statistic(runs), dtype=float)
+            return pd.Series(self.measure(runs), dtype=float)
         except MissingRun:
             return pd.Series(dtype=float)
 
 
 def claim(
-    label: str,
-    statement: str,
-    *,
-    reported: str,
-    of: Subject,
-    rule: list[str],
-    finding: str,
-    shown: Mapping[str, Shown],
-    correction: Correction | None = None,
-    known_before: bool = False,
-    remark: str = "",
+    label: str, statement: str, *, of: Subject, rule: list[str], **details: Any
 ) -> Callable[[Statistic], PaperClaim]:
-    """`of` is what the paper makes the claim of. `known_before`: a prototype preceded the rule.
+    """`details` are `PaperClaim`'s other fields."""
 
-    `remark` is what a reader needs in order to compare the paper's values with ours.
-    """
-
-    def decorate(statistic: Statistic) -> PaperClaim:
+    def decorate(measure: Statistic) -> PaperClaim:
         number, part = label.rstrip(string.ascii_lowercase), label.lstrip(string.digits)
-        method = " ".join(str(inspect.getdoc(statistic)).split())
-        stated = interp.Claim(int(number), statement, rule, method, reported, part)
-        return PaperClaim(stated, statistic, of, finding, shown, correction, known_before, remark)
+        method = " ".join(str(inspect.getdoc(measure)).split())
+        return PaperClaim(
+            int(number), statement, rule, method, part=part, measure=measure, subject=of, **details
+        )
 
     return decorate
 
@@ -134,21 +125,21 @@ def judge(claim: PaperClaim, evidence: Mapping[str, Evidence]) -> Replication:
         recipe: measured for recipe, measured in evidence.items() if not measured.seeds.empty
     }
     outcomes = {
-        recipe: outcome(claim.claim, claim.subject, measured.seeds, measured.best)
+        recipe: outcome(claim, claim.subject, measured.seeds, measured.best)
         for recipe, measured in evidence.items()
     }
     lines = {recipe: measured.seeds for recipe, measured in evidence.items()}
     table = pd.concat(lines, names=["recipe"]).reset_index() if lines else None
-    first_rule = claim.correction.first_rule if claim.correction else claim.claim.tests
-    first = dataclasses.replace(claim.claim, tests=first_rule)
+    first_rule = claim.correction.first_rule if claim.correction else claim.tests
+    first = dataclasses.replace(claim, tests=first_rule)
     uncorrected = {
         recipe: outcome(first, claim.subject, measured.seeds, measured.best)
         for recipe, measured in evidence.items()
         if claim.correction and recipe in PAPERS_RECIPES
     }
     return Replication(
-        claim.claim,
-        claim.claim.judge(table).table,
+        claim,
+        claim.judge(table).table,
         subject=claim.subject,
         deciding={recipe: outcomes[recipe] for recipe in outcomes if recipe in PAPERS_RECIPES},
         others={recipe: outcomes[recipe] for recipe in outcomes if recipe not in PAPERS_RECIPES},

@@ -8,7 +8,7 @@ import interp
 from experiments.paper.claims import Numbers, Shown, claim
 from experiments.paper.sections import RECOMPUTED, RECORDED, Panel, section
 from experiments.paper.study import SeedRuns, Study
-from experiments.tables import accuracy, over_seeds, pick, plain, tenths
+from experiments.presenting import accuracy, over_seeds, pick, plain, tenths
 
 _RUNS = {"labels": "sort", "sinusoidal": "sort-sinusoidal", "learnable": "sort-learnable"}
 _LENGTHS = {"training": "lengths 5 to 25, as in training", "longer": "lengths 26 to 50"}

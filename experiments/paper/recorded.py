@@ -1,6 +1,6 @@
 """The claims' numbers under our own recipes, recorded so that a report need not measure them.
 
-They decide no verdict. `python -m experiments.paper` writes the record, and `--full` ignores it.
+They decide no verdict. `sortlens measure claims` writes the record, and `--full` ignores it.
 """
 
 import functools
@@ -10,10 +10,10 @@ import pandas as pd
 
 from experiments.paper.claims import Evidence, PaperClaim, gather
 from experiments.paper.study import PAPERS_RECIPES, Study
-from experiments.tables import pick
+from experiments.presenting import pick
 from interp.digests import checksum
 from interp.files import write_csv
-from interp.model.storage import ARTIFACTS
+from interp.runs.storage import ARTIFACTS
 
 RECORD = ARTIFACTS / "measurements" / "claims.csv"
 _BEST = "best"
@@ -21,7 +21,7 @@ _BEST = "best"
 
 def recorded(claim: PaperClaim, study: Study) -> Evidence | None:
     """What was measured on these very weights and samples, if it is in the record."""
-    lines = pick(_record(), claim=claim.claim.label, measured_on=_fingerprint(study))
+    lines = pick(_record(), claim=claim.label, measured_on=_fingerprint(study))
     if study.full or lines.empty:
         return None
     numbers = lines.pivot(index="seed", columns="number", values="value")
@@ -38,7 +38,7 @@ def write_record(claims: Iterable[PaperClaim], studies: Iterable[Study]) -> None
             numbers = pd.concat([evidence.seeds, evidence.best.to_frame(_BEST).T])
             lines = numbers.reset_index(names="seed").melt("seed", var_name="number")
             source = {"recipe": study.recipe, "measured_on": _fingerprint(study)}
-            tables.append(lines.assign(claim=claim.claim.label, **source))
+            tables.append(lines.assign(claim=claim.label, **source))
     columns = ["recipe", "measured_on", "claim", "seed", "number", "value"]
     write_csv(RECORD, pd.concat(tables)[columns].reset_index(drop=True))
 

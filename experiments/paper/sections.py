@@ -12,7 +12,7 @@ import interp
 from experiments.paper.claims import Evidence, PaperClaim, gather, judge
 from experiments.paper.recorded import recorded
 from experiments.paper.study import PAPERS_RECIPES, MissingRun, Study, studies
-from interp.lab.replication import DEPENDS, Replication
+from interp.report.replication import DEPENDS, Replication
 
 NOT_RUN = "The runs that this section needs are missing."
 RECORDED = "The numbers are read from the records of the training runs."
@@ -62,7 +62,7 @@ def write_section(
     verdicts = {}
     for index, claim in enumerate(claims):
         by_recipe = {recipe: evidence[recipe][index] for recipe in evidence}
-        verdicts[f"claim {claim.claim.label}"] = judge(claim, by_recipe)
+        verdicts[f"claim {claim.label}"] = judge(claim, by_recipe)
     known = [study for study in recipes if _known(evidence[study.title])]
     if not known:
         return {"finding": NOT_RUN, **verdicts}

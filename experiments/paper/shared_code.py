@@ -10,7 +10,7 @@ from experiments.paper.claims import Correction, Numbers, Shown, claim
 from experiments.paper.sections import RECOMPUTED, Panel, section
 from experiments.paper.study import SeedRuns, Study
 from experiments.paper.variance import AFTER, BEFORE, FIRST_KEY
-from experiments.tables import percent, signed
+from experiments.presenting import percent, signed
 
 _GROUPED_BY = {task: key for task, key in FIRST_KEY.items() if key != "label"}
 _SECOND_KEY = {"sort_shape": "color", "sort_color": "shape"}

@@ -9,7 +9,7 @@ import interp
 from experiments.paper.claims import Numbers, Shown, claim
 from experiments.paper.sections import RECOMPUTED, Panel, section
 from experiments.paper.study import SeedRuns, Study
-from experiments.tables import over_seeds, percent, pick, plain, signed, times
+from experiments.presenting import over_seeds, percent, pick, plain, signed, times
 from interp.tasks.relations import rest_of_group
 
 _PICTURES = {

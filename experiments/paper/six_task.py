@@ -8,7 +8,7 @@ import interp
 from experiments.paper.claims import Numbers, Shown, claim
 from experiments.paper.sections import RECOMPUTED, Panel, section
 from experiments.paper.study import SeedRuns, Study
-from experiments.tables import percent, pick, plain, points
+from experiments.presenting import percent, pick, plain, points
 
 _RELATED = [("copy", "reverse"), ("group_shape", "group_color"), ("sort_shape", "sort_color")]
 _SAME_KEY = [("copy", "reverse"), ("group_shape", "sort_shape"), ("group_color", "sort_color")]

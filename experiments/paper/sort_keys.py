@@ -9,7 +9,7 @@ import interp
 from experiments.paper.claims import Numbers, Shown, claim
 from experiments.paper.sections import RECORDED, Panel, section
 from experiments.paper.study import SeedRuns, Study
-from experiments.tables import fine_points, over_seeds, pick, steps
+from experiments.presenting import fine_points, over_seeds, pick, steps
 
 _WORDS = {"item_accuracy": "items", "label_accuracy": "labels"}
 _METRICS = list(_WORDS)

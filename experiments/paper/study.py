@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import pandas as pd
 
 import interp
-from experiments.tables import pick
+from experiments.presenting import pick
 from training import Recipe, preset
 from training.measures import selection_score
 from training.presets import TABLE_S2, TABLE_S3

@@ -9,7 +9,7 @@ import interp
 from experiments.paper.claims import Correction, Numbers, Shown, claim
 from experiments.paper.sections import RECOMPUTED, Panel, section
 from experiments.paper.study import SeedRuns, Study
-from experiments.tables import percent, pick, points, tenths
+from experiments.presenting import percent, pick, points, tenths
 
 BEFORE, AFTER = "blocks.0.hook_resid_pre", "blocks.0.hook_resid_post"
 FIRST_KEY = {

@@ -7,7 +7,7 @@ import pandas as pd
 import training
 from experiments.mechanism import division_of_labor, verdicts
 from interp.files import write_csv
-from interp.model.storage import ARTIFACTS
+from interp.runs.storage import ARTIFACTS
 
 RECORD = ARTIFACTS / "measurements" / "carry_in_variants.csv"
 ARCHITECTURES = {

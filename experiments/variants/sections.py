@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 import interp
 from experiments.paper.sections import NOT_RUN, RECORDED
-from experiments.tables import accuracy, mean_and_deviation, over_seeds, percent, pick, tenths
+from experiments.presenting import accuracy, mean_and_deviation, over_seeds, percent, pick, tenths
 from experiments.variants import carry, tuning
 
 POSITIONS = {
@@ -135,7 +135,7 @@ def carry_in_variants(runs: interp.Runs) -> dict:
             "Validation accuracy by learning rate": _rates(carry.ARCHITECTURES),
             "Ablations: data": record,
         },
-        "source": "The ablations are read from a record, which python -m experiments.variants "
+        "source": "The ablations are read from a record, which sortlens measure carry "
         "writes. The accuracies are read from the records of the training runs. For the paper's "
         "architecture the ablated models were trained afresh, so they are not those very runs.",
     }

@@ -9,7 +9,7 @@ import pandas as pd
 import interp
 import training
 from interp.files import write_csv
-from interp.model.storage import ARTIFACTS
+from interp.runs.storage import ARTIFACTS
 from training.presets import VARIANTS
 
 RECORD = ARTIFACTS / "measurements" / "learning_rates.csv"

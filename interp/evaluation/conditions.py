@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from interp.model import Transformer
 from interp.model.fingerprints import model_name
+from interp.model.transformer import Transformer
 from interp.tasks import Batch
 
 

@@ -7,8 +7,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.evaluation.scores import item_fields
-from interp.model import Transformer
-from interp.network.loss import is_scored
+from interp.model.loss import is_scored
+from interp.model.transformer import Transformer
 
 ACCURACIES = ["base_accuracy", "source_accuracy"]
 LOG_PROBS = ["base_log_prob", "source_log_prob", "log_prob_diff"]

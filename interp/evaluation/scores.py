@@ -8,9 +8,9 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from interp.evaluation.answers import Answers, decode_answers
 from interp.evaluation.conditions import with_conditions
-from interp.evaluation.decoding import Answers, decode_answers
-from interp.model import Transformer
+from interp.model.transformer import Transformer
 from interp.tasks import NA, Batch
 from interp.tasks.vocabulary import Vocabulary
 

@@ -11,17 +11,17 @@ from torch import Tensor
 from interp import limits
 from interp.digests import digest
 from interp.errors import InputError, check_choice
-from interp.execution.chunks import split_batch
-from interp.execution.recording import Recorded
-from interp.execution.routes import Route
 from interp.interventions.replacing import Values, chosen_roles, describe, replacing, take
 from interp.interventions.twin import Twin
-from interp.model import Transformer
+from interp.model.hook_points import editing
+from interp.model.network import check_batch
+from interp.model.passes import Pass
+from interp.model.running.chunks import split_batch
+from interp.model.running.recording import Recorded
+from interp.model.running.routes import Route
 from interp.model.sites import SiteNames, find_components
-from interp.network.editing import editing
-from interp.network.network import check_batch
-from interp.network.passes import Pass
-from interp.network.watching import writing_hooks
+from interp.model.transformer import Transformer
+from interp.model.watching import writing_hooks
 from interp.seeds import stream
 from interp.tasks import Batch, Layout, Roles
 

@@ -16,7 +16,6 @@ from jaxtyping import Int
 from torch import Tensor
 
 from interp.errors import InputError, check_choices, check_type
-from interp.execution.recording import Recorded
 from interp.interventions.replacing import (
     Values,
     chosen_roles,
@@ -27,21 +26,14 @@ from interp.interventions.replacing import (
 )
 from interp.interventions.subspaces import Subspace
 from interp.interventions.twin import Twin, twins
-from interp.model import Transformer
-from interp.model.sites import (
-    Site,
-    SiteNames,
-    components,
-    find_components,
-    find_sites,
-    heads,
-)
-from interp.network.editing import editing
-from interp.network.hook_names import is_attention_map, positions_first
-from interp.network.network import check_batch
-from interp.network.passes import Pass
-from interp.network.points import Edit, attached_edits, has_user_hooks
-from interp.network.watching import writing_hooks
+from interp.model.hook_names import is_attention_map, positions_first
+from interp.model.hook_points import Edit, attached_edits, editing, has_user_hooks
+from interp.model.network import check_batch
+from interp.model.passes import Pass
+from interp.model.running.recording import Recorded
+from interp.model.sites import Site, SiteNames, components, find_components, find_sites, heads
+from interp.model.transformer import Transformer
+from interp.model.watching import writing_hooks
 from interp.tasks import PAD, Pairs, Roles
 
 _PATH_EDITS: WeakSet[Edit] = WeakSet()

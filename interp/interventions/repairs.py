@@ -10,13 +10,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interp.interventions.attention import USES_ANSWER
+from interp.interventions.masks import USES_ANSWER
 from interp.interventions.replacing import name_of, take
-from interp.model import Transformer
+from interp.model.hook_points import Edit, editing
+from interp.model.passes import Pass
 from interp.model.sites import Site
-from interp.network.editing import editing
-from interp.network.passes import Pass
-from interp.network.points import Edit
+from interp.model.transformer import Transformer
 from interp.tasks import Batch
 
 Scores = Float[Tensor, "row key"]

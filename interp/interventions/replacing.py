@@ -10,12 +10,12 @@ from torch import Tensor
 
 from interp.digests import digest
 from interp.errors import InputError
+from interp.model.hook_names import positions_first
+from interp.model.hook_points import Edit
+from interp.model.passes import Pass
 from interp.model.sites import Site
-from interp.network.hook_names import positions_first
-from interp.network.passes import Pass
-from interp.network.points import Edit
 from interp.tasks import Roles, Suite
-from interp.tasks.roles import check_roles
+from interp.tasks.vocabulary import check_roles
 
 # (hook, activation, pass) -> values. Both tensors have their positions on axis 1.
 Values = Callable[[str, Tensor, Pass], Tensor]

@@ -11,15 +11,21 @@ from jaxtyping import Int
 from torch import Tensor
 
 from interp.errors import InputError
-from interp.execution.chunks import split_batch
-from interp.execution.recording import Recorded, checked
-from interp.execution.routes import Route, choose_route, forward_logits
-from interp.model import Transformer
-from interp.network.config import SWITCHES
-from interp.network.editing import editing
-from interp.network.passes import Pass
-from interp.network.points import AttachedEdit, Edit, attached_edits, has_user_hooks, never_reached
-from interp.network.watching import refusing_edits_of_padding, under_writing_hooks, writing_hooks
+from interp.model.config import SWITCHES
+from interp.model.hook_points import (
+    AttachedEdit,
+    Edit,
+    attached_edits,
+    editing,
+    has_user_hooks,
+    never_reached,
+)
+from interp.model.passes import Pass
+from interp.model.running.chunks import split_batch
+from interp.model.running.recording import Recorded, checked
+from interp.model.running.routes import Route, choose_route, forward_logits
+from interp.model.transformer import Transformer
+from interp.model.watching import refusing_edits_of_padding, under_writing_hooks, writing_hooks
 from interp.tasks import Batch
 
 Made = TypeVar("Made")
@@ -71,10 +77,10 @@ class Twin:
     def borrow(self, hook: str, forward_pass: Pass, make: Callable[[list[str]], Made]) -> Made:
         """What `make` gives for some hooks that include this one, made anew if it may be stale."""
         # The steps of one decoding share their cache, or else their array of rows.
-        shared = (forward_pass.memory, forward_pass.rows, forward_pass)
+        shared = (forward_pass.kv_cache, forward_pass.rows, forward_pass)
         occasion = next(part for part in shared if part is not None)
         shape, kept = forward_pass.known_tokens.shape, self._kept.get(hook)
-        if kept and kept.occasion is occasion and (forward_pass.memory or kept.shape == shape):
+        if kept and kept.occasion is occasion and (forward_pass.kv_cache or kept.shape == shape):
             return kept.made
 
         self.catch_up()

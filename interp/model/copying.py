@@ -1,8 +1,8 @@
-"""Copy a model with everything that its user has changed, and without its hooks."""
+"""Copies of a model, with everything that its user has changed and without its hooks."""
 
-import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from typing import Any, TypeVar
 
 import torch
@@ -11,25 +11,33 @@ from torch.overrides import TorchFunctionMode
 from transformer_lens.hook_points import HookPoint
 
 from interp.errors import InputError
-from interp.execution.routes import example_row
-from interp.network.network import Network
-from interp.network.points import EditPoint, hook_tables, is_part_of_a_weight
+from interp.model.hook_points import EditPoint, hook_tables, is_hooked, is_part_of_a_weight
+from interp.model.layers import pad_to
+from interp.model.network import Network, require_unchanged
+from interp.model.running.routes import example_row
 
 Model = TypeVar("Model", bound=Network)
 
 
-def copy_without_hooks(model: Model) -> Model:
+def copy(model: Model) -> Model:
+    """This model as it is, with its own weights, and no hooks or interventions.
+
+    The copy keeps replaced and patched modules, and which weights are frozen.
+
+    Raises:
+        InputError: If a patch would go on using this model's modules from inside the copy.
+    """
     # deepcopy takes what its memo holds for an object's id as that object's copy.
-    memo = {id(part): copied for module in model.modules() for part, copied in _unhooked(module)}
+    memo = {id(part): new for module in model.modules() for part, new in _unhooked(module)}
     memo |= {id(frozen): frozen for frozen in (model.suite, model.suite.vocab, model.architecture)}
     try:
-        twin = copy.deepcopy(model, memo)
+        copied = deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:
         raise InputError(f"This model holds something that cannot be copied: {error}") from error
-    twin.is_caching, twin.context_level, twin.rules = False, 0, model.rules
-    if any(change.code for change in twin.changes()):
-        _check_stands_alone(twin, model)
-    return twin
+    copied.is_caching, copied.context_level, copied.rules = False, 0, model.rules
+    if any(change.code for change in copied.changes()):
+        _check_stands_alone(copied, model)
+    return copied
 
 
 def _unhooked(module: nn.Module) -> Iterator[tuple[object, Any]]:
@@ -47,10 +55,10 @@ def _unhooked(module: nn.Module) -> Iterator[tuple[object, Any]]:
 
 
 @torch.no_grad()
-def _check_stands_alone(twin: Network, original: Network) -> None:
+def _check_stands_alone(copied: Network, original: Network) -> None:
     """A function is not copied, so one that closes over the original would go on running it."""
     # On a copy of the copy, as a pass may change a module's state.
-    trial, tokens = copy.deepcopy(twin), example_row(twin.suite).to(twin.cfg.device)
+    trial, tokens = deepcopy(copied), example_row(copied.suite).to(copied.cfg.device)
     with torch.random.fork_rng(), _WeightWatch(original) as watch:
         trial.eval()(tokens)
     if watch.used:
@@ -83,3 +91,42 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple):
         for part in value:
             yield from _tensors_in(part)
+
+
+def with_uniform_heads(model: Model) -> Model:
+    """A copy with the same logits, zero-padded to the largest head count and head size.
+
+    TransformerLens's per-head tools need one. `padding_heads` lists the heads that were added,
+    which attend to nothing. Each layer keeps its own `attn.attn_scale`.
+
+    Raises:
+        InputError: If the model has hooks, or its attention was changed.
+    """
+    if is_hooked(model):
+        raise InputError(
+            "The copy would lose this model's hooks. Make it first, and hook the copy."
+        )
+    require_unchanged(model, "with_uniform_heads", ["attn"])
+    copied = copy(model)
+    layers = [block.attn for block in copied.blocks]
+    n_heads = max(attn.n_heads for attn in layers)
+    d_model, d_head = copied.cfg.d_model, max(attn.W_Q.shape[-1] for attn in layers)
+    copied.cfg.d_head = d_head
+
+    shapes = dict.fromkeys(["W_Q", "W_K", "W_V"], (n_heads, d_model, d_head))
+    shapes["W_O"] = (n_heads, d_head, d_model)
+    for layer, attn in enumerate(layers):
+        copied.padding_heads += [f"L{layer}H{head}" for head in range(attn.n_heads, n_heads)]
+        attn.n_padding_heads += n_heads - attn.n_heads
+        if attn.slopes:
+            added_slopes = (0.0,) * (n_heads - attn.n_heads)
+            attn.slopes += added_slopes
+            copied.blueprint.settings[f"blocks.{layer}.attn"]["slopes"] += added_slopes
+        for name, shape in shapes.items():
+            weights = getattr(attn, name)
+            padded = pad_to(weights.detach(), shape)
+            if isinstance(weights, nn.Parameter):
+                padded = nn.Parameter(padded, weights.requires_grad)
+            setattr(attn, name, padded)
+            copied.blueprint.shapes[f"blocks.{layer}.attn.{name}"] = padded.shape
+    return copied

@@ -9,11 +9,9 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from interp.digests import checksum, digest
+from interp.digests import digest
 from interp.model.transformer import Transformer
-from interp.network.architecture import Architecture
 from interp.seeds import stream
-from interp.tasks import Suite
 
 CHANGED = ", changed"
 # Torch's kernels draw weights that differ by about 1e-7 of their size.
@@ -67,19 +65,3 @@ def has_other_kernels(record: Mapping[str, Any]) -> bool:
     """Whether a seed may draw other weights here than where this run began."""
     before = record["conditions"]["processor"], record["versions"]["torch"]
     return before != (processor(), metadata.version("torch"))
-
-
-def began_from_own_weights(record: Mapping[str, Any]) -> bool:
-    """Whether a run was given a `model=` with other weights than its seed draws."""
-    conditions = record.get("conditions", {})
-    if "own_weights" in conditions:
-        return conditions["own_weights"]
-    # An earlier release did not say. Its command line took no model, and the rest are drawn again.
-    if not conditions or (record.get("command") or "").startswith("sortlens "):
-        return False
-    suite, architecture = Suite(**record["suite"]), Architecture(**record["architecture"])
-    seeded = Transformer(suite, architecture, record["training"]["seed"])
-    if "initial_weights_sketch" in conditions:
-        return not sketches_agree(conditions["initial_weights_sketch"], sketch(seeded))
-    differs = conditions["initial_weights_sha256"] != checksum(weight_bytes(seeded))
-    return differs and not has_other_kernels(record)

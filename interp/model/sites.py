@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from interp.errors import InputError, check_choices, is_collection
+from interp.model.hook_names import layer_of
 from interp.model.transformer import Transformer
-from interp.network.hook_names import layer_of
 
 SiteNames = str | Iterable[str]
 

@@ -4,8 +4,8 @@ Batches and layouts are built on this. `Suite` adds the methods that make batche
 """
 
 import math
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Iterable, Mapping
+from functools import cached_property, lru_cache
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
@@ -14,14 +14,14 @@ from pydantic import Field, field_validator, model_validator
 from torch import Tensor
 
 from interp import limits
+from interp.digests import digest
 from interp.errors import InputError, check_choice, check_choices
 from interp.seeds import stream
 from interp.settings import Count, Settings
 from interp.tasks import paper
 from interp.tasks.held_out import COLUMNS, HeldOut
-from interp.tasks.roles import RESERVED_NAMES
-from interp.tasks.rules import POSITION, Feature, Task, check_names, fold
-from interp.tasks.vocabulary import Vocabulary
+from interp.tasks.rules import POSITION, Feature, KeyFunction, Task, check_names, fold
+from interp.tasks.vocabulary import RESERVED_NAMES, Vocabulary
 
 TaskNames = str | Iterable[str] | None
 Size = TypeVar("Size", int, np.ndarray, Tensor)
@@ -280,3 +280,40 @@ def _needs_input_order(task_names: list[str]) -> InputError:
         "labels do not show. Pass tasks= that sort by every feature and so leave no ties, as "
         "sort_shape and sort_color do."
     )
+
+
+def rule_checksums(suite: SuiteDefinition) -> dict[str, str]:
+    """For each of the suite's functions that this process has registered."""
+    return {
+        task.name: _checksum(suite, index, task.function)
+        for index, task in enumerate(suite.tasks)
+        if task.function
+    }
+
+
+def check_rules(suite: SuiteDefinition, known: Mapping[str, str]) -> None:
+    for name, checksum in rule_checksums(suite).items():
+        if known.get(name, checksum) != checksum:
+            raise InputError(
+                f"Task {name!r} now gives other answers than it did for this model. Restore the "
+                "function, or train a new model in another folder."
+            )
+
+
+@lru_cache(maxsize=64)
+def _checksum(suite: SuiteDefinition, task: int, function: KeyFunction) -> str:
+    """Run folders store this, so the sample must never change. RandomState's stream is frozen."""
+    rng, longest = np.random.RandomState(0), min(12, suite.max_length)
+    if suite.repeats:
+        items = rng.randint(suite.vocab.n_items, size=(64, longest))
+    else:
+        items = np.stack([rng.permutation(suite.vocab.n_items)[:longest] for _ in range(64)])
+    lengths, tasks = np.resize([min(8, longest), longest], len(items)), np.full(len(items), task)
+    order = suite.answer_order(items, lengths, tasks)
+    for row in range(len(items)):
+        if (suite.answer_order(items[[row]], lengths[[row]], tasks[[row]]) != order[row]).any():
+            raise InputError(
+                f"Task {suite.tasks[task].name!r} gives a sequence another answer alone than in a "
+                "batch. Draw nothing at random, and reduce along axis 1 only."
+            )
+    return digest(order.astype(np.uint8), size=16)

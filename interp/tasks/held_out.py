@@ -6,8 +6,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from interp.errors import InputError
-from interp.tasks.rules import Feature
-from interp.tasks.words import read_words, split_off_task
+from interp.tasks.rules import Feature, read_words, split_off_task
 
 # What `batch.meta` gains in a suite that holds items out.
 COLUMNS = ("held_out", "next_held_out")

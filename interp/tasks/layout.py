@@ -14,8 +14,7 @@ from torch import Tensor
 from interp.errors import InputError, check_choice
 from interp.tasks.definition import SuiteDefinition
 from interp.tasks.held_out import COLUMNS as HELD_OUT_COLUMNS
-from interp.tasks.roles import PREDICTING, ROLES, SEGMENTS, Roles, check_roles
-from interp.tasks.vocabulary import NA, PAD
+from interp.tasks.vocabulary import NA, PAD, PREDICTING, ROLES, SEGMENTS, Roles, check_roles
 
 Grid = Int[np.ndarray, "batch pos"]
 

@@ -12,11 +12,10 @@ from interp.errors import InputError, check_choice, check_choices, check_type, i
 from interp.tasks.columns import Column
 from interp.tasks.definition import SuiteDefinition
 from interp.tasks.layout import Layout
-from interp.tasks.roles import Roles
 from interp.tasks.rules import POSITION, function_name
 from interp.tasks.sort_keys import check_can_compare, column_of, compare, sort_keys
 from interp.tasks.suite import Suite
-from interp.tasks.vocabulary import NA
+from interp.tasks.vocabulary import NA, Roles
 
 _LATER = "later_"
 

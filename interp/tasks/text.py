@@ -13,9 +13,8 @@ from interp.tasks.arrays import as_sequences
 from interp.tasks.batch import Batch
 from interp.tasks.definition import SuiteDefinition, TaskNames
 from interp.tasks.layout import Layout
-from interp.tasks.rules import fold
+from interp.tasks.rules import fold, read_words, split_off_task
 from interp.tasks.sequences import Sequences
-from interp.tasks.words import read_words, split_off_task
 
 
 def token_names(suite: SuiteDefinition, tokens: Int[Tensor, " pos"]) -> list[str]:

@@ -7,17 +7,27 @@ field, and the model's input is a multi-hot vector over the same units.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.errors import InputError
+from interp.errors import InputError, check_choices
 from interp.tasks.rules import Feature
 
 PAD = 0
 NA = -1
+ROLES = ("task", "input", "eos", "output")
+PREDICTING = "predicting"
+SEGMENTS = ("prompt", "answer")
+# A feature cannot take a name that batch.meta, a relation or a result gives to something else.
+RESERVED_NAMES = frozenset(
+    {"row", "pos", "sequence", "task", "role", "segment", "length", "label", "kind", "item"}
+    | {"step", "rank", "group", "position", "residual", "shared", "eos", PREDICTING, *ROLES}
+    | {"mode", "intervention", "uses_answer"}
+)
+Roles = str | Iterable[str] | None
 
 
 class Vocabulary:
@@ -110,3 +120,7 @@ class Vocabulary:
                     f"Token id {extreme} is outside this suite's range, 0 to {self.size - 1}. "
                     "Make tokens with model.suite.sample or model.to_tokens."
                 )
+
+
+def check_roles(role: Roles) -> list[str]:
+    return list(ROLES) if role is None else check_choices("role", role, (*ROLES, PREDICTING))

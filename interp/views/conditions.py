@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from interp.analyses import AttentionMaps
+from interp.analyses.attention.heads import AttentionMaps
 from interp.errors import InputError, check_type
 from interp.views import words
 

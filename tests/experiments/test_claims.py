@@ -30,7 +30,7 @@ CASES = {}
 
 def case(claim):
     def register(plant):
-        CASES[claim.claim.label] = (claim, plant)
+        CASES[claim.label] = (claim, plant)
 
     return register
 
@@ -308,7 +308,7 @@ def test_a_planted_case_gives_its_numbers_and_its_verdict(label, holds):
     runs, planted = plant(holds)
     numbers = claim.numbers(runs)
     assert numbers[list(planted)].to_dict() == pytest.approx(planted)
-    results = claim.claim.results(numbers.to_frame().T).iloc[0]
+    results = claim.results(numbers.to_frame().T).iloc[0]
     assert results.notna().all()
     assert results.all() == holds
     assert set(claim.shown) <= set(numbers.index)
@@ -317,5 +317,5 @@ def test_a_planted_case_gives_its_numbers_and_its_verdict(label, holds):
 def test_every_claim_has_a_case():
     modules = [architectures, encodings, shared_code, single_task, six_task, sort_keys, variance]
     values = [value for module in modules for value in vars(module).values()]
-    assert {value.claim.label for value in values if isinstance(value, PaperClaim)} == set(CASES)
-    assert {claim.claim.number for claim, _ in CASES.values()} == set(range(1, 21))
+    assert {value.label for value in values if isinstance(value, PaperClaim)} == set(CASES)
+    assert {claim.number for claim, _ in CASES.values()} == set(range(1, 21))

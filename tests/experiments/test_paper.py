@@ -11,7 +11,7 @@ from experiments.paper.claims import gather, judge
 from experiments.paper.recorded import recorded
 from experiments.paper.sections import MEASURED_CLAIMS, write_section
 from experiments.paper.study import Study, studies
-from experiments.tables import over_seeds
+from experiments.presenting import over_seeds
 from tests.experiments.planted import line, planted_runs
 
 
@@ -169,10 +169,10 @@ def test_the_record_holds_what_the_shipped_weights_give():
     assert MEASURED_CLAIMS
     for claim in MEASURED_CLAIMS:
         measured = claim.numbers(study.seeds[3]).to_dict()
-        assert pd.Series(measured).notna().any(), claim.claim.label
+        assert pd.Series(measured).notna().any(), claim.label
         kept = recorded(claim, study).seeds.loc[3].to_dict()
         # Another processor's rounding can turn a few answers of a rollout.
-        assert kept == pytest.approx(measured, abs=0.01, nan_ok=True), claim.claim.label
+        assert kept == pytest.approx(measured, abs=0.01, nan_ok=True), claim.label
 
 
 def test_the_record_is_only_for_the_weights_and_samples_that_it_came_from():

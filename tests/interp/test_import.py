@@ -23,5 +23,5 @@ def test_every_public_name_is_there():
     for name in interp.__all__:
         assert getattr(interp, name).__name__ == name
     assert set(interp.__all__) <= set(dir(interp))
-    with pytest.raises(AttributeError, match="no attribute 'prob'"):
+    with pytest.raises(AttributeError, match="attribute prob"):
         interp.prob  # noqa: B018

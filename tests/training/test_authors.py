@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 import interp
 import training
+from interp.model.loss import is_scored
 from training.data import training_batches
 from training.learner import make_learner
 
@@ -96,7 +97,7 @@ def test_steps_match_a_plain_version_of_their_model(name):
         batch = batches(step)
         tokens, expected = batch.tokens, theirs.loss(batch)
         stream = model(tokens, stop_at_layer=2)[:, :-1]
-        scored = interp.network.loss.is_scored(model.suite.vocab, tokens)
+        scored = is_scored(model.suite.vocab, tokens)
         loss, _ = learner.objective.loss(model, stream[scored], tokens)
         assert loss.item() == pytest.approx(expected.item(), rel=1e-4)
 

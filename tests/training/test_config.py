@@ -56,8 +56,6 @@ def test_the_paper_recipe_is_table_s1(name, steps, rate):
     [
         TOML.encode(),
         codecs.BOM_UTF8 + TOML.replace("\n", "\r\n").encode(),
-        TOML.encode("utf-16"),
-        codecs.BOM_UTF16_BE + TOML.encode("utf-16-be"),
     ],
 )
 def test_a_file_changes_a_preset_however_it_was_saved(tmp_path, content):
@@ -75,8 +73,8 @@ def test_a_file_changes_a_preset_however_it_was_saved(tmp_path, content):
         ("", "sets nothing"),
         ("seed = ", "line 1|end of document"),
         ("seed = true", "seed: Expected a number"),
-        ("[recipe]\nsteps = 8.000", "steps: 8.000 is ambiguous.*Write 8000 or 8"),
-        ('test_rows = "12.500"', "Write 12500 or 12"),
+        ("[recipe]\nsteps = 8.000", "steps: 8.000 is ambiguous"),
+        ("test_rows = 12.500", "test_rows: .* fractional part"),
         ("[recipe]\nlengths = [5.000, 9]", "5.000 is ambiguous"),
         ("sead = 1", "Did you mean 'seed'"),
         ("steps = 20", "'steps' belongs under 'recipe'"),
@@ -119,3 +117,9 @@ def test_a_point_that_cannot_separate_thousands_is_a_decimal_point(tmp_path):
     (path := tmp_path / "mine.toml").write_text("[recipe]\nsteps = 8000.0\nclip_norm = 1.250")
     recipe = training.read_config(path).recipe
     assert (recipe.steps, recipe.clip_norm) == (8000, 1.25)
+
+
+def test_a_file_in_another_encoding_is_told_so(tmp_path):
+    (tmp_path / "wide.toml").write_text(TOML, encoding="utf-16")
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        training.read_config(tmp_path / "wide.toml")

@@ -2,7 +2,7 @@ import pytest
 from small_runs import tiny, train
 
 import interp
-from interp.execution import chunks
+from interp.model.running import chunks
 from training import measures
 
 

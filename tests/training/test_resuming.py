@@ -9,7 +9,7 @@ from small_runs import stored, tiny, train
 import interp
 import training
 from interp import InputError
-from interp.network import attention, embedding
+from interp.model import embedding, layers
 from training import measures
 
 pytestmark = pytest.mark.slow
@@ -46,7 +46,7 @@ def change_processor(monkeypatch):
         weight = embedding.linear_init(*arguments)
         return torch.nn.Parameter(weight.detach().nextafter(torch.ones(())))
 
-    monkeypatch.setattr(attention, "linear_init", linear_init)
+    monkeypatch.setattr(layers, "linear_init", linear_init)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "OTHER")
 
 

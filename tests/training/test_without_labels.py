@@ -8,7 +8,7 @@ from small_runs import tiny, train
 
 import interp
 from interp import InputError
-from interp.analyses import circuits
+from interp.analyses.causal import circuits
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import torch
 import interp
 from interp import InputError
 from interp.interventions.twin import Twin
-from interp.network.points import is_hooked
+from interp.model.hook_points import is_hooked
 
 Z, MLP = "blocks.1.attn.hook_z", "blocks.0.hook_mlp_out"
 

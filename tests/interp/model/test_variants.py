@@ -10,9 +10,9 @@ from variants import MIXTURES, VARIANTS
 
 import interp
 from interp import InputError, limits
-from interp.execution.routes import Route, answer_logits, choose_route
+from interp.model.loss import is_scored
+from interp.model.running.routes import Route, answer_logits, choose_route
 from interp.model.sites import components
-from interp.network.loss import is_scored
 
 close = partial(torch.testing.assert_close, atol=2e-4, rtol=1e-3)
 

@@ -3,8 +3,7 @@ import pandas as pd
 import plain
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from scipy import stats
 
 import interp

@@ -1,0 +1,1 @@
+"""Activations as data: collecting, selecting, splitting and saving them."""

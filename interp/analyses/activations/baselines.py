@@ -1,0 +1,151 @@
+"""Baselines: other activations of the same tokens, for a probe's score to be set against."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Int
+
+from interp.analyses.activations.alignment import differing_columns
+from interp.analyses.activations.matrices import Matrix
+from interp.analyses.activations.reading import read_sites, untrained_like
+from interp.digests import checksum
+from interp.errors import InputError
+from interp.model.sites import find_sites
+from interp.model.transformer import Transformer
+from interp.tasks import Batch
+
+EMBEDDING_SITE = "blocks.0.hook_resid_pre"
+FROM_A_MODEL = ("embedding", "untrained")
+
+# An array, a function of the seed that makes one, or the reason why there is none.
+Source = np.ndarray | Callable[[int], Any] | str
+Transform = Callable[[np.ndarray, pd.DataFrame], tuple[np.ndarray, pd.DataFrame]]
+
+
+@dataclass(frozen=True, eq=False)
+class Baselines:
+    """The baselines of the values that have this `fingerprint`, and of no others.
+
+    Most activations are never probed, so a model's baselines are made on first use.
+    """
+
+    sources: Mapping[str, Source]
+    fingerprint: str
+    _made: dict[tuple[str, int], Any] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, values: np.ndarray, sources: Mapping[str, Source]) -> Baselines:
+        return cls(sources, _fingerprint(values))
+
+    def belong_to(self, values: np.ndarray) -> bool:
+        return self.fingerprint == _fingerprint(values)
+
+    def get(self, name: str, seed: int = 0) -> Any:
+        """The array, or the reason why there is none."""
+        source = self.sources.get(name, "none came with these activations")
+        if not callable(source):
+            return source
+        if (name, seed) not in self._made:
+            try:
+                self._made[name, seed] = source(seed)
+            except InputError as error:
+                self._made[name, seed] = str(error)
+        return self._made[name, seed]
+
+    def select(self, rows: Bool[np.ndarray, " token"]) -> dict[str, Source]:
+        return {
+            name: partial(self._rows, name, rows) if callable(source) else self._rows(name, rows, 0)
+            for name, source in self.sources.items()
+        }
+
+    def _rows(self, name: str, rows: Bool[np.ndarray, " token"], seed: int) -> Any:
+        values = self.get(name, seed)
+        return values if isinstance(values, str) else values[rows]
+
+
+def model_sources(
+    model: Transformer, batch: Batch, site: str, meta: pd.DataFrame
+) -> dict[str, Source]:
+    """For tokens collected at `site`. `model` must be a copy without hooks."""
+    places = meta[["row", "pos"]].to_numpy(dtype=int)
+    sources: dict[str, Source] = {
+        "embedding": partial(_embedding, model, batch, places),
+        "untrained": partial(_untrained, model, batch, site, places),
+    }
+    if changes := model.changes():
+        sources["untrained"] = f"a stock model is not this one untrained, as {changes[0]}"
+    return sources
+
+
+def checked_sources(
+    values: np.ndarray, meta: pd.DataFrame, site: str, model: Transformer, batch: Batch
+) -> dict[str, Source]:
+    """For values that were put together by hand: the model's, if they are the model's too."""
+    try:
+        expected = _read(model, batch, site, meta[["row", "pos"]].to_numpy(dtype=int))
+    except (KeyError, IndexError, TypeError, ValueError):
+        return changed_sources()
+    tolerance = 1e-4 * np.abs(expected).max()
+    if expected.shape != values.shape or not np.allclose(values, expected, 0, tolerance):
+        return changed_sources()
+    return model_sources(model, batch, site, meta)
+
+
+def changed_sources(names: tuple[str, ...] = FROM_A_MODEL) -> dict[str, Source]:
+    reason = "the values are not as collected; change them with acts.map to keep the baselines"
+    return dict.fromkeys(names, reason)
+
+
+def transformed(
+    baseline: Any,
+    transform: Transform,
+    before: tuple[np.ndarray, pd.DataFrame],
+    after: tuple[np.ndarray, pd.DataFrame],
+) -> Source:
+    """A baseline through the function that took `before` to `after`, if that can be trusted."""
+    if isinstance(baseline, str):
+        return baseline
+    values_before, meta_before = before
+    values_after, meta_after = after
+    try:
+        values, meta = transform(baseline, meta_before)
+    except Exception as error:  # a user's function, on an array that may have another width
+        return f"map's function fails on it ({type(error).__name__}: {error})"
+    if len(meta) != len(meta_after) or differing_columns(meta, meta_after):
+        return "map's function gives it other lines; seed any random draw inside the function"
+    if np.array_equal(values, values_after) and not np.array_equal(baseline, values_before):
+        return "map's function gives the same result whatever values it is passed"
+    return values
+
+
+def _embedding(
+    model: Transformer, batch: Batch, places: Int[np.ndarray, "token 2"], seed: int
+) -> Matrix:
+    return _read(model, batch, EMBEDDING_SITE, places)
+
+
+def _untrained(
+    model: Transformer, batch: Batch, site: str, places: Int[np.ndarray, "token 2"], seed: int
+) -> Matrix:
+    return _read(untrained_like(model, seed), batch, site, places)
+
+
+def _read(
+    model: Transformer, batch: Batch, site: str, places: Int[np.ndarray, "token 2"]
+) -> Matrix:
+    """The site's activations at each (row, pos), in that order."""
+    mask = np.zeros(tuple(batch.tokens.shape), dtype=bool)
+    mask[tuple(places.T)] = True
+    (values,) = read_sites(model, batch, find_sites(model, site), mask).values()
+    line = mask.cumsum().reshape(mask.shape) - 1
+    return values[line[tuple(places.T)]]
+
+
+def _fingerprint(values: np.ndarray) -> str:
+    return checksum(str(values.shape), values)

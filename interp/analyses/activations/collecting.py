@@ -1,0 +1,150 @@
+"""Collect a sortlens model's activations, with a line of `batch.meta` for each."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from interp import limits
+from interp.analyses.activations.baselines import FROM_A_MODEL, Baselines, Source, model_sources
+from interp.analyses.activations.core import Activations
+from interp.analyses.activations.matrices import as_matrix
+from interp.analyses.activations.reading import check_size, flat, read_sites, untrained_like
+from interp.analyses.activations.splits import Ties, prefixes
+from interp.errors import InputError
+from interp.evaluation.conditions import measured_on
+from interp.model.hook_names import is_attention_map
+from interp.model.network import check_batch, require_unchanged
+from interp.model.running.recording import record
+from interp.model.sites import Site, SiteNames, find_sites
+from interp.model.transformer import Transformer
+from interp.tasks import Batch, Roles
+
+
+def collect(model: Transformer, batch: Batch, site: str, role: Roles = None) -> Activations:
+    """Read one site's activations at each token of a batch, under teacher forcing.
+
+    Args:
+        model: It runs with whatever hooks and interventions are on it.
+        batch: The rows to run.
+        site: A hook's name, or a component such as "L1H2", which gives that head's `hook_z`. A hook
+            with a head axis gives its heads side by side.
+        role: Keep only tokens with this role, or with any of a list. By default, all but padding.
+
+    Returns:
+        `values` of shape [tokens, width], and the line of `batch.meta` for each token.
+
+    Raises:
+        InputError: For an attention map, an unknown site or role, or too many values to hold.
+
+    Examples:
+        >>> import interp
+        >>> model = interp.load("six-task")
+        >>> batch = model.suite.sample(4, length=10, task="copy")
+        >>> collect(model, batch, "blocks.0.hook_resid_post", role="output").values.shape
+        (40, 192)
+    """
+    if not isinstance(site, str):
+        raise InputError(
+            f"collect takes one site's name, not {site!r}. For several, use collect_many."
+        )
+    return collect_many(model, batch, site, role)[site]
+
+
+def collect_many(
+    model: Transformer, batch: Batch, sites: SiteNames, role: Roles = None
+) -> dict[str, Activations]:
+    """`collect` for several sites, from one pass.
+
+    Args:
+        model: It runs with whatever hooks and interventions are on it.
+        batch: The rows to run.
+        sites: Names of hooks or components.
+        role: Keep only tokens with this role, or with any of a list. By default, all but padding.
+
+    Returns:
+        The activations, by site.
+
+    Raises:
+        InputError: For an attention map, an unknown site or role, or too many values to hold.
+    """
+    check_batch(model, batch)
+    chosen_sites = find_sites(model, sites)
+    for site in chosen_sites:
+        if is_attention_map(site.hook):
+            raise InputError(f"{site.name} has no fixed width. Use score_heads or attention_maps.")
+    n_tokens = _count_tokens(batch, role)
+    if n_tokens == 0:
+        raise InputError(f"No token in this batch has role {role!r}. Choose another role.")
+    clean = _copy_if_possible(model)
+    example_model = untrained_like(model, seed=0) if clean is None else clean
+    check_size(n_tokens, _total_width(example_model, batch, chosen_sites))
+
+    mask = batch.mask(role).numpy()
+    matrices = read_sites(model, batch, chosen_sites, mask)
+    meta = batch.meta[mask[batch.mask().numpy()]].reset_index(drop=True)
+    origin: dict[str, Any] = {"model": clean, "batch": batch, "suite": model.suite}
+    origin |= {"intervention": model.intervention, "measured_on": measured_on(model, batch)}
+    origin["_ties"] = Ties.of_seen(prefixes(batch.tokens.numpy())[mask])
+
+    collected = {}
+    for site, values in matrices.items():
+        sources: dict[str, Source] = dict.fromkeys(FROM_A_MODEL, "the model cannot be copied")
+        if clean is not None:
+            sources = model_sources(clean, batch, site.name, meta)
+        baselines = Baselines.of(values, sources)
+        collected[site.name] = Activations(
+            values, meta.copy(), site.name, _baselines=baselines, **origin
+        )
+    return collected
+
+
+def input_embeddings(model: Transformer) -> Activations:
+    """The embedding of every pair of an item and a label, from the weights.
+
+    Args:
+        model: Its embeddings must be the stock ones.
+
+    Returns:
+        A row for each pair, which is 6,250 in the paper's suite. `meta` has the features, `label`
+        and `item`.
+
+    Raises:
+        InputError: If the embeddings' code was changed, or the pairs are too many to hold.
+    """
+    require_unchanged(model, "input_embeddings", ["embed", "pos_embed"])
+    vocab = model.suite.vocab
+    size = vocab.size * (model.cfg.d_model + vocab.n_units)
+    limits.check_size("The embeddings", size, limits.STORED_VALUES, "Collect a sample instead.")
+    tokens = torch.arange(vocab.first_item, vocab.size)
+    embeddings = vocab.multi_hot(tokens) @ model.unit_embeddings.detach().cpu().float()
+    fields = pd.DataFrame(vocab.decode(tokens).numpy(), columns=list(vocab.fields))
+    meta = fields.drop(columns="kind").assign(item=np.arange(len(tokens)) // vocab.n_labels)
+    values = as_matrix(embeddings, "The embeddings")
+    clean = _copy_if_possible(model)
+    clean = None if clean is None else clean.cpu()
+    origin: dict[str, Any] = {"suite": model.suite, "measured_on": measured_on(model)}
+    return Activations(values, meta, "input embeddings", model=clean, **origin)
+
+
+def _count_tokens(batch: Batch, role: Roles) -> int:
+    """From one row of each length, so that a batch too large to collect is never built."""
+    _, examples, repeats = np.unique(batch.lengths, return_index=True, return_counts=True)
+    return int(batch[examples].mask(role).sum(1).numpy() @ repeats)
+
+
+def _total_width(model: Transformer, batch: Batch, sites: Sequence[Site]) -> int:
+    """Of those sites that `model` has. A stock model lacks the ones that a user has added."""
+    model.refresh_hook_points()
+    known = [site for site in sites if site.hook in model.hook_dict]
+    example = record(model, batch[0].tokens, [site.hook for site in known]) if known else {}
+    return sum(flat(site, example[site.hook][0]).shape[1] for site in known)
+
+
+def _copy_if_possible(model: Transformer) -> Transformer | None:
+    try:
+        return model.copy()
+    except InputError:
+        return None

@@ -1,0 +1,1 @@
+"""What do heads attend to, and why?"""

@@ -1,0 +1,253 @@
+"""What heads attend to: scores on named relations, and maps in the order of the answer."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from interp import limits
+from interp.errors import InputError, check_choice
+from interp.evaluation.conditions import with_conditions
+from interp.evaluation.summary import summarize
+from interp.model.network import check_batch
+from interp.model.running.recording import Recorded, record, record_chunks
+from interp.model.running.routes import choose_route
+from interp.model.sites import Site, SiteNames, find_heads, heads as all_heads
+from interp.model.transformer import Transformer
+from interp.tasks import NA, Batch, Relation, Roles
+from interp.tasks.relations import Relations, find_relations
+from interp.tasks.text import token_names
+
+
+def score_heads(
+    model: Transformer,
+    batch: Batch,
+    relations: Relations | None = None,
+    *,
+    role: Roles = "predicting",
+    seed: int = 0,
+) -> pd.DataFrame:
+    """Measure the attention that each head gives to each relation, per task.
+
+    A query counts only if some key stands in the relation to it, so tasks without groups have no
+    group lines. Queries are averaged within a row, and then the rows, so that every length counts
+    alike.
+
+    Args:
+        model: It runs with whatever hooks and interventions are on it.
+        batch: The rows to run, teacher-forced.
+        relations: Relations, or their names. By default, every registered one.
+        role: Which queries count.
+        seed: For the intervals.
+
+    Returns:
+        The columns of `summarize`, with a line per `task`, `head` and `relation`. `uniform` is what
+        a head would score by attending evenly to all that it can see, and `uses_answer` says
+        whether the relation is computed from the true answer.
+
+    Raises:
+        InputError: For an unknown relation, or if no query has a key in any of them.
+
+    Examples:
+        >>> import interp
+        >>> model = interp.constructed_model()
+        >>> scores = score_heads(model, model.suite.sample(4, length=8, task="copy"), "next_item")
+        >>> scores.set_index("head")["mean"].idxmax()
+        'L1H1'
+    """
+    chosen_relations = find_relations(relations)
+    heads = find_heads(model, all_heads(model))
+    tables = []
+    for rows, part, recorded in record_chunks(model, batch, map(_pattern_hook, heads)):
+        patterns = _patterns(recorded, heads)
+        for relation in chosen_relations:
+            mask = torch.from_numpy(relation.mask(part.layout)) & part.mask(role)[:, :, None]
+            by_head, uniform = _mean_attention(patterns, mask)
+            lines = part.rows.set_axis(rows).assign(relation=relation.name, uniform=uniform.numpy())
+            for site, attention in zip(heads, by_head, strict=True):
+                tables.append(lines.assign(head=site.name, attention=attention.numpy()))
+    table = pd.concat(tables).sort_index(kind="stable")
+    if table["uniform"].isna().all():
+        raise InputError(f"No query with role {role!r} has a key in these relations. Change one.")
+
+    keys = ["task", "head", "relation"]
+    summary = summarize(with_conditions(table, model, batch), keys, "attention", seed=seed)
+    summary = summary[summary["sequences"] > 0].join(table.groupby(keys)["uniform"].mean(), on=keys)
+    uses_answer = {
+        relation.name: relation.uses_answer(model.suite) for relation in chosen_relations
+    }
+    return summary.assign(uses_answer=summary["relation"].map(uses_answer)).reset_index(drop=True)
+
+
+def attention_to(
+    model: Transformer, batch: Batch, relation: str | Relation, *, role: Roles = "predicting"
+) -> pd.DataFrame:
+    """Measure each head's attention on one relation, at each token.
+
+    A mean over these lines weights each token alike, so long rows count for more. `score_heads`
+    weights each row alike: to get its figure, average within `row` first.
+
+    Args:
+        model: It runs with whatever hooks and interventions are on it.
+        batch: The rows to run, teacher-forced.
+        relation: A relation, or its name.
+        role: Which queries to give lines for.
+
+    Returns:
+        The lines of `batch.meta` with `role`, and a column per head. That is NaN where no key
+        stands in the relation.
+
+    Raises:
+        InputError: For several relations or an unknown one, or a batch too large to hold.
+    """
+    if isinstance(relation, list | tuple):
+        raise InputError("attention_to takes one relation. For several, use score_heads.")
+    (chosen_relation,) = find_relations(relation)
+    heads = find_heads(model, all_heads(model))
+    check_batch(model, batch)
+    size = len(batch) * int(batch.suite.row_size(batch.lengths).max()) * len(heads)
+    limits.check_size("The attention scores", size, limits.STORED_VALUES, "Use a smaller batch.")
+
+    sums = torch.zeros(*batch.tokens.shape, len(heads))
+    for rows, part, recorded in record_chunks(model, batch, map(_pattern_hook, heads)):
+        mask = torch.from_numpy(chosen_relation.mask(part.layout))
+        on_keys = (_patterns(recorded, heads) * mask[:, None]).sum(-1)
+        on_keys = on_keys.masked_fill(~mask.any(-1)[:, None], torch.nan)
+        sums[rows, : mask.shape[1]] = on_keys.mT.float()
+
+    has_role = batch.mask(role)
+    table = batch.meta[has_role[batch.mask()].numpy()].reset_index(drop=True)
+    table[[site.name for site in heads]] = sums[has_role].numpy()
+    table["uses_answer"] = chosen_relation.uses_answer(model.suite)
+    return with_conditions(table, model, batch)
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionMaps:
+    """One row's attention, with queries and keys in the same order.
+
+    Attributes:
+        patterns: [head, query, key]. Index `i` on either axis is position `positions[i]`.
+        heads: The heads' names.
+        tokens: The tokens' names, in the order of the axes.
+        meta: Their lines of `batch.meta`.
+        group_starts: The name of the group that begins at an index, among inputs and outputs.
+        order: Whether the input items are in "input" or in "output" order.
+        intervention: What was being done to the model.
+    """
+
+    patterns: Float[np.ndarray, "head query key"]
+    heads: list[str]
+    tokens: list[str]
+    meta: pd.DataFrame
+    group_starts: dict[int, str]
+    order: str
+    intervention: str
+
+    @property
+    def positions(self) -> np.ndarray:
+        """The position in the row of each index of the axes."""
+        return self.meta["pos"].to_numpy()
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A line per head, query and key, which are given by position."""
+        levels = [self.heads, self.positions, self.positions]
+        index = pd.MultiIndex.from_product(levels, names=["head", "query", "key"])
+        return pd.DataFrame({"attention": self.patterns.ravel()}, index).reset_index()
+
+
+def attention_maps(
+    model: Transformer,
+    batch: Batch,
+    row: int = 0,
+    *,
+    order: str = "output",
+    heads: SiteNames | None = None,
+) -> AttentionMaps:
+    """Read one row's attention patterns, for `plot_attention`.
+
+    Args:
+        model: It runs with whatever hooks and interventions are on it.
+        batch: The rows to choose from.
+        row: Which of them.
+        order: With "output", the input items are put in the answer's order, so that attention to
+            the next item is a diagonal. With "input" they stay as they are.
+        heads: Names such as "L1H0". By default, all.
+
+    Returns:
+        The maps.
+
+    Raises:
+        InputError: For a row that the batch does not have, or an unknown head.
+    """
+    check_batch(model, batch)
+    check_choice("order", order, ["input", "output"])
+    if not isinstance(row, int | np.integer) or not 0 <= row < len(batch):
+        raise InputError(f"Row {row!r} is not in this batch. Choose from 0 to {len(batch) - 1}.")
+    sites = find_heads(model, all_heads(model) if heads is None else heads)
+
+    patterns = _patterns_of_row(model, batch, row, sites).float().cpu().numpy()
+    one_row = batch[row]
+    positions = _positions(one_row, order)
+    return AttentionMaps(
+        patterns=patterns[:, positions][:, :, positions],
+        heads=[site.name for site in sites],
+        tokens=token_names(batch.suite, one_row.tokens[0, positions]),
+        meta=one_row.meta.iloc[positions].reset_index(drop=True).assign(row=row),
+        group_starts=_group_starts(one_row, positions) if order == "output" else {},
+        order=order,
+        intervention=model.intervention,
+    )
+
+
+def _mean_attention(
+    patterns: Float[Tensor, "batch head query key"], mask: Bool[Tensor, "batch query key"]
+) -> tuple[Float[Tensor, "head batch"], Float[Tensor, " batch"]]:
+    """Each head's attention inside `mask`, and a uniform head's, per query that has a key there."""
+    n_queries = mask.any(2).sum(1)
+    n_visible_keys = torch.arange(1, patterns.shape[-1] + 1)
+    totals = (patterns.flatten(2) @ mask.flatten(1)[:, :, None].to(patterns))[..., 0]
+    uniform_totals = (mask.sum(2) / n_visible_keys).sum(1)
+    return totals.T / n_queries, uniform_totals / n_queries
+
+
+def _patterns_of_row(
+    model: Transformer, batch: Batch, row: int, heads: list[Site]
+) -> Float[Tensor, "head query key"]:
+    hooks = [_pattern_hook(site) for site in heads]
+    if choose_route(model, "record").calls_forward:  # a user's hook may count on the whole batch
+        recorded, line = record(model, batch.tokens, hooks), row
+    else:
+        recorded, line = record(model, batch[row].tokens, hooks, np.array([row])), 0
+    return torch.stack([recorded[_pattern_hook(site)][line, site.head] for site in heads])
+
+
+def _positions(one_row: Batch, order: str) -> Int[np.ndarray, " pos"]:
+    """The row's positions, with its input items in this order."""
+    positions = np.arange(one_row.tokens.shape[1])
+    if order == "output":
+        is_input = one_row.layout.mask("input")[0]
+        ranks = one_row.layout["rank"][0, is_input]
+        positions[is_input] = positions[is_input][ranks.argsort()]
+    return positions
+
+
+def _group_starts(one_row: Batch, positions: Int[np.ndarray, " pos"]) -> dict[int, str]:
+    """Each group's name, by the index into `positions` at which it begins."""
+    task = one_row.suite.tasks[one_row.task[0]]
+    value_names = one_row.suite.vocab.value_names
+    group = one_row.layout["group"][0, positions]
+    starts = np.flatnonzero((group != NA) & (np.diff(group, prepend=NA) != 0))
+    return {int(index): value_names[str(task.group_by)][group[index]] for index in starts}
+
+
+def _patterns(recorded: Recorded, heads: list[Site]) -> Float[Tensor, "batch head query key"]:
+    return torch.stack([recorded[_pattern_hook(site)][:, site.head] for site in heads], dim=1)
+
+
+def _pattern_hook(site: Site) -> str:
+    return f"blocks.{site.layer}.attn.hook_pattern"

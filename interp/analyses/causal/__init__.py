@@ -1,0 +1,1 @@
+"""Which parts make the answer?"""

@@ -1,0 +1,276 @@
+"""What ablating or patching each component does to the answer."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from interp.analyses.causal.gradients import estimate_rises
+from interp.errors import InputError, check_choice, check_choices
+from interp.evaluation.answers import MODES, decode_answers
+from interp.evaluation.conditions import with_conditions
+from interp.evaluation.intervals import UNBOUNDED
+from interp.evaluation.pairs import LOG_PROBS, PAIR_METRICS, differing_steps, pair_scores
+from interp.evaluation.scores import evaluate
+from interp.evaluation.summary import summarize
+from interp.interventions.ablation import ablate
+from interp.interventions.patching import (
+    check_is_patched_from,
+    check_pairs,
+    find_receivers,
+    find_senders,
+    patch,
+    patch_note,
+    patch_path,
+)
+from interp.interventions.replacing import chosen_roles
+from interp.limits import check_whole
+from interp.model.sites import Site, SiteNames, components, find_components, find_sites
+from interp.model.transformer import Transformer
+from interp.tasks import Batch, Pairs, Roles
+
+_STEPS = 8
+
+
+def ablation_effects(
+    model: Transformer,
+    batch: Batch,
+    sites: SiteNames | None = None,
+    *,
+    mode: str | Iterable[str] = "teacher",
+    seed: int = 0,
+    **options: Any,
+) -> pd.DataFrame:
+    """The drop in each score when one head or MLP at a time is ablated.
+
+    Args:
+        model: The model. Interventions that are on stay on.
+        batch: The rows to score.
+        sites: Heads and MLPs. By default, all.
+        mode: One of `evaluate`'s modes, or several.
+        seed: For the ablation and the intervals.
+        **options: Passed to `ablate`.
+
+    Returns:
+        A line per `component`, `task`, `metric` and `mode`. `mean`, `low` and `high` describe the
+        drop, taken row by row, and `baseline` is the score without the ablation.
+
+    Raises:
+        InputError: For an unknown site or mode, or an option that `ablate` refuses.
+    """
+    ablated = find_components(model, components(model) if sites is None else sites)
+    summaries = []
+    for mode_name in check_choices("mode", mode, MODES):
+        intact = evaluate(model, batch, mode_name)
+        metrics = list(intact.filter(["item_accuracy", "label_accuracy", "exact", "log_prob"]))
+        for site in ablated:
+            with ablate(model, site.name, seed=seed, **options):
+                drops = evaluate(model, batch, mode_name).assign(component=site.name)
+            drops[metrics] = intact[metrics].astype(float) - drops[metrics].astype(float)
+            summaries.append(_summarize_changes(drops, intact, metrics, seed))
+    return _labelled(summaries, "drop")
+
+
+def evaluate_pairs(
+    model: Transformer, pairs: Pairs, *, at: str = "first", by_step: bool = False
+) -> pd.DataFrame:
+    """Teacher-force `pairs.base`, and score it against both answers at the step where they part.
+
+    Args:
+        model: The model, usually under a patch.
+        pairs: From `model.suite.pairs`.
+        at: "first" is the first item at which the answers differ. Up to there, the model has been
+            fed items of both. "every" adds the later ones, at which it has been fed the base's.
+        by_step: Give a line for each `row` and `step` that is scored. It merges with
+            `pairs.source.deciding_keys()`.
+
+    Returns:
+        A line per row, with its means over those steps, or NaN if the answers do not differ.
+        `base_accuracy` and `source_accuracy` need the whole item and its label. `log_prob_diff` is
+        `source_log_prob` less `base_log_prob`. `paired_by` says what the pairs differ in.
+
+    Raises:
+        InputError: If the pairs are of another suite or not those of the patch that is on, or if
+            the logits hold NaN.
+    """
+    check_pairs(model, pairs)
+    check_is_patched_from(model, pairs)
+    return _pair_table(model, pairs, at, by_step)
+
+
+def _pair_table(model: Transformer, pairs: Pairs, at: str, by_step: bool = False) -> pd.DataFrame:
+    check_choice("at", at, ["first", "every"])
+    rows = pairs.base.rows.assign(source_task=pairs.source.rows["task"])
+    if by_step:
+        table = rows.join(_scores_by_step(model, pairs, at), how="inner").reset_index()
+    else:
+        table = rows.join(_scores_by_row(model, pairs, at))
+    mode = "teacher" if at == "first" else "teacher, at every differing step"
+    return with_conditions(table.assign(paired_by=pairs.change), model, pairs.base, mode)
+
+
+def _scores_by_row(model: Transformer, pairs: Pairs, at: str) -> pd.DataFrame:
+    columns = np.empty((len(pairs.base), len(PAIR_METRICS)))
+    for answers in decode_answers(model, pairs.base, "teacher"):
+        base, source = pairs.base[answers.rows].tokens, pairs.source[answers.rows].tokens
+        scores = pair_scores(model, answers.logits, base, source, at)
+        columns[answers.rows] = torch.stack(list(scores.values()), dim=1).numpy()
+    return pd.DataFrame(columns, columns=PAIR_METRICS)
+
+
+def _scores_by_step(model: Transformer, pairs: Pairs, at: str) -> pd.DataFrame:
+    parts = []
+    for answers in decode_answers(model, pairs.base, "teacher"):
+        base, source = pairs.base[answers.rows].tokens, pairs.source[answers.rows].tokens
+        steps = differing_steps(model, answers.logits, base, source, at)
+        scores = dict(zip(PAIR_METRICS, steps.scores.numpy(), strict=True))
+        columns = {"row": answers.rows[steps.row.numpy()], "step": steps.step.numpy()} | scores
+        parts.append(pd.DataFrame(columns))
+    return pd.concat(parts).sort_values(["row", "step"]).set_index("row")
+
+
+def patching_effects(
+    model: Transformer,
+    pairs: Pairs,
+    sites: SiteNames | None = None,
+    *,
+    to: SiteNames | None = None,
+    role: Roles = None,
+    at: str = "first",
+    method: str = "exact",
+    steps: int | None = None,
+    along: str | None = None,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """The rise in each of `evaluate_pairs`'s scores when one site at a time is patched.
+
+    docs/interventions.md says how well the estimates rank the exact effects, and at what cost.
+
+    Args:
+        model: The model. Interventions that are on stay on.
+        pairs: From `model.suite.pairs`.
+        sites: What `patch` takes, or with `to`, what `patch_path` takes as senders. By default,
+            every head and MLP, or every sender that comes before a receiver.
+        to: Patch only each site's direct path to these receivers.
+        role: Patch only the positions with this role, or with any of several.
+        at: The steps to score, as in `evaluate_pairs`.
+        method: "exact" runs each patch. "gradient" estimates them all from the slope at the base.
+            "integrated" averages that slope over several points between base and source.
+        steps: For "integrated", the number of points. By default 8.
+        along: For "integrated", what moves from base to source. With "site", the default, each
+            site does in turn, and the estimate tends to the exact effect as `steps` grows. With
+            "input", the embeddings do: all sites share those passes, but it does not tend to it.
+        seed: For the intervals.
+
+    Returns:
+        A line per `component`, `task` and `metric`. `mean`, `low` and `high` describe the rise,
+        taken row by row, and `baseline` is the score without patching. An estimate says that it is
+        one in `effect`, `intervention` and `method`. It has no accuracies, which have no gradient,
+        and its interval covers the choice of sequences but not its own error.
+
+    Raises:
+        InputError: For an unknown site, receiver or method; for `steps` or `along` with another
+            method; if no pair's answers differ; or if no gradient reaches the sites.
+
+    Examples:
+        >>> import interp
+        >>> model = interp.constructed_model()
+        >>> pairs = model.suite.pairs(model.suite.sample(4, length=5), "task")
+        >>> effects = interp.patching_effects(model, pairs, "L0H0", method="gradient")
+        >>> set(effects["effect"]), effects["metric"].unique().tolist()
+        ({'estimated rise'}, ['base_log_prob', 'source_log_prob', 'log_prob_diff'])
+    """
+    along, steps = _check_method(method, along, steps)
+    if to is None:
+        patched = find_sites(model, components(model) if sites is None else sites)
+    else:
+        patched = find_senders(model, sites, to)
+    check_pairs(model, pairs)
+    intact = _pair_table(model, pairs, at)
+    if intact["log_prob_diff"].isna().all():
+        raise InputError("The two answers are the same in every pair. Sample longer sequences.")
+
+    if method == "exact":
+        metrics, effect = PAIR_METRICS, "rise"
+        rises = _exact_rises(model, pairs, patched, to, role, at, intact)
+    else:
+        metrics, effect = LOG_PROBS, "estimated rise"
+        rises = _estimated_rises(model, pairs, patched, to, role, at, intact, along, steps)
+    summaries = [_summarize_changes(table, intact, metrics, seed) for table in rises]
+    return _labelled(summaries, effect).assign(method=method)
+
+
+def _check_method(method: str, along: str | None, steps: int | None) -> tuple[str | None, int]:
+    """The line to integrate along, if any, and the number of points on it."""
+    check_choice("method", method, ["exact", "gradient", "integrated"])
+    if method != "integrated":
+        if steps is not None or along is not None:
+            raise InputError(f"method={method!r} takes no steps or along. Pass 'integrated'.")
+        return None, 1
+    along = "site" if along is None else along
+    check_choice("along", along, ["site", "input"])
+    return along, check_whole("steps", _STEPS if steps is None else steps)
+
+
+def _exact_rises(
+    model: Transformer,
+    pairs: Pairs,
+    sites: Sequence[Site],
+    to: SiteNames | None,
+    role: Roles,
+    at: str,
+    intact: pd.DataFrame,
+) -> Iterator[pd.DataFrame]:
+    for site in sites:
+        with (
+            patch(model, pairs, site.name, role=role)
+            if to is None
+            else patch_path(model, pairs, site.name, to, role=role)
+        ):
+            rises = evaluate_pairs(model, pairs, at=at).assign(component=site.name)
+        rises[PAIR_METRICS] -= intact[PAIR_METRICS]
+        yield rises
+
+
+def _estimated_rises(
+    model: Transformer,
+    pairs: Pairs,
+    sites: Sequence[Site],
+    to: SiteNames | None,
+    role: Roles,
+    at: str,
+    intact: pd.DataFrame,
+    along: str | None,
+    steps: int,
+) -> Iterator[pd.DataFrame]:
+    estimates = estimate_rises(model, pairs, sites, to, role, along, steps, at)
+    estimates[:, intact["log_prob_diff"].isna()] = np.nan
+    estimator = f"{steps} gradients along the {along}" if along else "the gradient"
+    roles = chosen_roles(model.suite, role)
+    receivers = [] if to is None else find_receivers(model, to)
+    already_on = [] if model.intervention == "none" else [model.intervention]
+    for site, by_row in zip(sites, estimates, strict=True):
+        # A name of its own, so that `summarize` never pools an estimate with an exact effect.
+        note = f"{patch_note(pairs, [site], roles, receivers)}, estimated from {estimator}"
+        rises = intact.assign(component=site.name, intervention="; ".join([*already_on, note]))
+        rises[LOG_PROBS] = by_row
+        yield rises
+
+
+def _summarize_changes(
+    changes: pd.DataFrame, intact: pd.DataFrame, metrics: list[str], seed: int
+) -> pd.DataFrame:
+    # A change can have either sign, though a sample may show only one.
+    bounds = {name: UNBOUNDED if "log_prob" in name else (-1.0, 1.0) for name in metrics}
+    summary = summarize(changes, ["component", "task"], metrics, bounds=bounds, seed=seed)
+    baseline = intact.groupby("task")[metrics].mean().rename_axis(columns="metric").stack()
+    return summary.join(baseline.rename("baseline"), on=["task", "metric"])
+
+
+def _labelled(summaries: list[pd.DataFrame], effect: str) -> pd.DataFrame:
+    """Say beside `mean` that it is no score, and which way it counts."""
+    table = pd.concat(summaries, ignore_index=True)
+    table.insert(table.columns.get_loc("mean"), "effect", effect)
+    return table

@@ -1,0 +1,1 @@
+"""Why did one step go as it did?"""

@@ -1,0 +1,81 @@
+"""Try each repair of each head, and rank them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.analyses.explain.one_row import RowRunner, has_stock_code, judge
+from interp.errors import InputError, check_type
+from interp.interventions.repairs import Repair, Step, attention_repairs, restoring
+from interp.model.hook_points import editing, is_hooked
+from interp.model.running.recording import record
+from interp.model.sites import Site, heads
+from interp.model.transformer import Transformer
+
+_REPAIR_COLUMNS = ["head", "repair", "uses_answer", "predicted", "right", "probability", "mends"]
+
+
+def check_healthy(model: Transformer, healthy: Transformer) -> None:
+    check_type(healthy, Transformer, "a model as healthy")
+    is_alike = (healthy.suite, healthy.architecture) == (model.suite, model.architecture)
+    if not is_alike or heads(healthy) != heads(model):
+        raise InputError(
+            "The healthy model has another suite or architecture. Pass this model as it was before "
+            "it was changed."
+        )
+    if not (has_stock_code(model) and has_stock_code(healthy)):
+        raise InputError("Heads are restored only in models of stock layers. Leave healthy out.")
+
+
+def list_repairs(
+    runner: RowRunner, step: Step, sites: Sequence[Site], healthy: Transformer | None
+) -> list[Repair]:
+    model = runner.model
+    if healthy is None and is_hooked(model) and has_stock_code(model):
+        healthy = model
+    restorings = [] if healthy is None else _restorings(runner, step, sites, healthy.copy())
+    return [*restorings, *(repair for site in sites for repair in attention_repairs(site, step))]
+
+
+def try_repairs(runner: RowRunner, repairs: Sequence[Repair], confidence: float) -> pd.DataFrame:
+    """Those that mend come first: restorings, then those without the answer, then the rest."""
+    lines = []
+    for repair in repairs:
+        with repair.on(runner.model):
+            logits = runner.logits()[repair.step.pos]
+        line = {"head": repair.head, "repair": repair.name, "uses_answer": repair.uses_answer}
+        lines.append(line | judge(runner.model, logits, repair.step.wanted_token))
+    table = pd.DataFrame(lines, columns=_REPAIR_COLUMNS)
+    table = table.astype({"uses_answer": bool, "right": bool, "probability": float})
+    table["mends"] = table["right"] & (table["probability"] >= confidence)
+    # The first of these that holds gives a repair its rank. A restoring that mends gets 0.
+    conditions = [~table["mends"], table["uses_answer"], table["repair"] != "restore"]
+    rank = np.select(conditions, [3, 2, 1], default=0)
+    return table.iloc[np.lexsort([-table["probability"], rank])].reset_index(drop=True)
+
+
+def _restorings(
+    runner: RowRunner, step: Step, sites: Sequence[Site], healthy: Transformer
+) -> list[Repair]:
+    layers = dict.fromkeys(site.layer for site in sites)
+    lost = {layer: _lost_results(runner, step, layer, healthy) for layer in layers}
+    return [restoring(site, step, lost[site.layer][:, site.head]) for site in sites]
+
+
+def _lost_results(
+    runner: RowRunner, step: Step, layer: int, healthy: Transformer
+) -> Float[Tensor, "key head d_model"]:
+    """What the healthy heads would write, less what the model's heads do write.
+
+    Both read the model's own stream, so restoring one head cannot undo an earlier head's fault.
+    """
+    stream, z = f"blocks.{layer}.hook_resid_pre", f"blocks.{layer}.attn.hook_z"
+    result = f"blocks.{layer}.attn.hook_result"
+    seen = runner.record([stream, result if runner.model.cfg.use_attn_result else z], step)
+    written = seen[result] if result in seen else runner.model.blocks[layer].attn.results(seen[z])
+    with editing(healthy, {stream: lambda replaced, _: seen[stream][None].to(replaced)}):
+        healthy_z = record(healthy, step.tokens[None], [z])[z][0].cpu()
+    return healthy.blocks[layer].attn.results(healthy_z) - written

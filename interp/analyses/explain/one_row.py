@@ -1,0 +1,89 @@
+"""Run one row of a batch, and say in words what the model predicts."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from interp.errors import InputError
+from interp.evaluation.scores import item_fields
+from interp.interventions.repairs import Step
+from interp.model.hook_names import positions_first
+from interp.model.running.decoding import check_logits
+from interp.model.running.recording import Recorded, record, widened
+from interp.model.running.routes import choose_route, forward_logits
+from interp.model.transformer import Transformer
+from interp.tasks import Batch
+from interp.tasks.text import token_names
+
+Logits = Float[Tensor, " d_out"]
+
+
+@dataclass
+class RowRunner:
+    """Runs one row: alone, or inside its batch if a user's hook or code may count on the rest."""
+
+    model: Transformer
+    batch: Batch
+    row: int
+
+    def __post_init__(self) -> None:
+        needs_batch = choose_route(self.model, "record").calls_forward
+        self._rows = np.arange(len(self.batch)) if needs_batch else np.array([self.row])
+        self._line = self.row if needs_batch else 0
+        self._tokens = self.batch[self._rows].tokens.to(self.model.cfg.device)
+        self._size = self.batch.suite.row_size(int(self.batch.lengths[self.row]))
+
+    def logits(self) -> Float[Tensor, "pos d_out"]:
+        logits = forward_logits(self.model, self._tokens, self._rows)[self._line, : self._size]
+        return check_logits(self.model, widened(logits).cpu())
+
+    def repeatable_logits(self) -> Float[Tensor, "pos d_out"]:
+        first, second = self.logits(), self.logits()
+        if not torch.allclose(first, second, atol=1e-4):
+            raise InputError(
+                "This model gives other logits each time it runs, so a repair could mend a step by "
+                "luck. Call model.eval(), or seed the noise anew in each pass."
+            )
+        return first
+
+    def record(self, hooks: Iterable[str], step: Step) -> Recorded:
+        """Activations as [pos, ...], up to the step's position."""
+        recorded = record(self.model, self._tokens, hooks, self._rows)
+        return {
+            hook: positions_first(hook, activation)[self._line, : step.pos + 1].cpu()
+            for hook, activation in recorded.items()
+        }
+
+
+def judge(model: Transformer, logits: Logits, wanted_token: int) -> dict[str, object]:
+    """The item that `logits` predict, whether it is the wanted one, and that one's probability."""
+    vocab, wanted = model.suite.vocab, torch.tensor(wanted_token)
+    count = len(item_fields(model))
+    predicted = vocab.best_values(logits)[:count]
+    return {
+        "predicted": _item_name(model, predicted),
+        "right": torch.equal(predicted, vocab.decode(wanted)[:count]),
+        "probability": vocab.log_probs(logits, wanted)[:count].sum().exp().item(),
+    }
+
+
+def has_stock_code(model: Transformer) -> bool:
+    return not any(change.code for change in model.changes())
+
+
+def token_name(model: Transformer, token: int) -> str:
+    vocab = model.suite.vocab
+    if token < vocab.first_item:
+        return token_names(model.suite, torch.tensor([token]))[0]
+    return _item_name(model, vocab.decode(torch.tensor(token))[: len(item_fields(model))])
+
+
+def _item_name(model: Transformer, values: Tensor) -> str:
+    """As `to_str_tokens` writes it, but with a label only if the model has labels."""
+    features = model.suite.features
+    words = [feature.values[value] for feature, value in zip(features, values, strict=False)]
+    return " ".join(words + [f"#{label}" for label in values[len(features) :].tolist()])

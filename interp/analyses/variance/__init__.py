@@ -1,0 +1,1 @@
+"""How much room does each factor take?"""

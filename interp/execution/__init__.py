@@ -1,1 +1,0 @@
-"""Running a model on a batch: by which route, in which chunks, and a token at a time."""

@@ -1,0 +1,121 @@
+"""Check what a caller gives the model, and turn it into tokens."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from interp.errors import InputError
+from interp.model.network import Network, require_unchanged
+from interp.model.passes import Pass, current_pass
+from interp.tasks import PAD, Batch, Suite, text
+
+Input = Tensor | np.ndarray | Batch | str | Sequence[str]
+
+
+def is_text(input: object) -> bool:
+    if isinstance(input, Sequence) and not isinstance(input, str):
+        return all(isinstance(row, str) for row in input)
+    return isinstance(input, str)
+
+
+def parse_texts(suite: Suite, input: str | Sequence[str]) -> Int[Tensor, "batch pos"]:
+    texts = [input] if isinstance(input, str) else list(input)
+    if not texts or not is_text(texts):
+        raise InputError("Pass a tensor of token ids, or text.")
+    rows = [text.parse_tokens(suite, row) for row in texts]
+    return nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+
+def check_ids(suite: Suite, ids: Any) -> Int[Tensor, "*shape"]:
+    """Token ids of any shape, from a tensor, an array, a list or a number."""
+    try:
+        tokens = torch.as_tensor(ids)
+    except (TypeError, ValueError, RuntimeError):
+        kind = type(ids).__name__
+        raise InputError(f"Pass a tensor of token ids, or text, not this {kind}.") from None
+    suite.vocab.check(tokens)
+    return tokens.long()
+
+
+def check_rows(suite: Suite, ids: Any) -> Int[Tensor, "batch pos"]:
+    tokens = check_ids(suite, ids)
+    if tokens.ndim not in (1, 2):
+        raise InputError(f"Tokens are [batch, pos], not of shape {tuple(tokens.shape)}.")
+    return tokens if tokens.ndim == 2 else tokens[None]
+
+
+def check_padding(
+    tokens: Int[Tensor, "batch pos"], attention_mask: Bool[Tensor, "batch pos"] | None
+) -> None:
+    """Padding that a real token could attend to would pass for a token."""
+    is_real = tokens != PAD
+    visible_padding = ~is_real if attention_mask is None else ~is_real & attention_mask
+    if (is_real & (visible_padding.cumsum(1) > 0)).any():
+        raise InputError(
+            "A real token follows padding (id 0). Pad on the right. Only a plain call of the model "
+            "takes other padding, with an attention_mask that hides it."
+        )
+
+
+def check_attention_mask(mask: Any, like: Tensor) -> Bool[Tensor, "batch pos"] | None:
+    """`like` is the tokens or the stream that the mask goes with."""
+    if mask is None:
+        return None
+    mask = torch.atleast_2d(torch.as_tensor(mask, device=like.device))
+    if mask.shape != like.shape[:2] or not ((mask == 0) | (mask == 1)).all():
+        raise InputError(
+            f"attention_mask needs a 0 or a 1 for each token, so shape {tuple(like.shape[:2])}. "
+            f"It has shape {tuple(mask.shape)}, and values from {mask.min()} to {mask.max()}."
+        )
+    return mask.bool()
+
+
+def check_text_options(input: object, prepend_bos: bool | None, padding_side: str | None) -> None:
+    """As in HookedTransformer, these say how text is read. Tokens are taken as they are."""
+    if prepend_bos and is_text(input):
+        raise InputError("There is no BOS token to prepend. Leave prepend_bos false.")
+    if padding_side not in (None, "right"):
+        raise InputError(
+            "Rows are padded on the right, where roles expect it. To run tokens that you have "
+            "padded on the left, pass attention_mask to the model."
+        )
+
+
+def pass_over_tokens(model: Network, input: Input, attention_mask: Any) -> Pass:
+    masked = {} if attention_mask is None else {"attention_mask": attention_mask}
+    tokens, outer = model.as_tokens(input, **masked), current_pass()
+    # The library says in this way which rows it has given to a forward of the user's.
+    rows = outer.rows if outer.tokens is input else None
+    return Pass(model.suite, tokens, rows, attention_mask=_mask(model, attention_mask, tokens))
+
+
+def pass_over_stream(
+    model: Network, stream: Any, tokens: Tensor | None, attention_mask: Any
+) -> tuple[Float[Tensor, "batch pos d_model"], Pass]:
+    if not (isinstance(stream, Tensor) and stream.shape[2:] == (model.cfg.d_model,)):
+        raise InputError("With start_at_layer, pass the residual stream: [batch, pos, d_model].")
+    tokens = None if tokens is None else model.as_tokens(tokens, attention_mask)
+    if tokens is not None and tokens.shape != stream.shape[:2]:
+        raise InputError(
+            f"Tokens of shape {tuple(tokens.shape)} do not go with a stream of shape "
+            f"{tuple(stream.shape)}. Pass the tokens that it came from."
+        )
+    mask = _mask(model, attention_mask, stream)
+    # A copy, so that a hook's edit in place does not reach the caller's tensor.
+    return stream.clone(), Pass(model.suite, tokens, attention_mask=mask)
+
+
+def _mask(model: Network, attention_mask: Any, like: Tensor) -> Bool[Tensor, "batch pos"] | None:
+    if attention_mask is not None:
+        require_unchanged(model, "attention_mask", ["attn"])
+    return check_attention_mask(attention_mask, like)
+
+
+def without_hidden(
+    tokens: Int[Tensor, "batch pos"], attention_mask: Bool[Tensor, "batch pos"] | None
+) -> Int[Tensor, "batch pos"]:
+    return tokens if attention_mask is None else tokens.masked_fill(~attention_mask, PAD)

@@ -1,0 +1,1 @@
+"""HookedTransformer's surface, as functions that `Transformer` takes for its methods."""

@@ -1,1 +1,0 @@
-"""What the model computes: its layers, its hook points and its forward pass."""

@@ -1,0 +1,1 @@
+"""Experiments, and the reports that they write."""

@@ -1,0 +1,78 @@
+"""An unfinished run's weights, optimizer state and progress."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from interp.digests import checksum
+from interp.errors import InputError
+from interp.files import write_file
+from interp.model.transformer import Transformer
+from interp.runs import old_formats
+
+CHECKPOINT = "checkpoint.safetensors"
+
+
+@dataclass
+class Progress:
+    """What a run has done so far, apart from its tensors."""
+
+    step: int = 0
+    seconds: float = 0.0
+    curves: list[dict[str, Any]] = field(default_factory=list)
+    best_step: int = 0
+    # At `step`, before its update. Format 1 lacks it.
+    loss: float | None = None
+
+
+def write_checkpoint(
+    folder: Path, run_id: str, state: dict[str, Tensor], progress: Progress
+) -> None:
+    # Clones, because safetensors refuses weights that are tied.
+    tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
+    notes = {"run": run_id, "progress": json.dumps(vars(progress))}
+    notes["contents_sha256"] = _contents_checksum(tensors, notes)
+    write_file(folder / CHECKPOINT, safetensors.torch.save(tensors, notes))
+
+
+def read_checkpoint(
+    folder: Path, run_id: str | None = None
+) -> tuple[dict[str, Tensor], Progress] | None:
+    """With a `run_id`, the checkpoint must be that run's."""
+    path = folder / CHECKPOINT
+    if not path.exists():
+        return None
+    remedy = "Restore it, or delete it to train this run again from the start."
+    try:
+        with safe_open(path, "pt") as file:
+            notes, names = file.metadata() or {}, file.keys()
+            state = {name: file.get_tensor(name).clone() for name in names}
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is damaged ({error}). {remedy}") from None
+    if run_id is not None and notes.get("run") != run_id:
+        raise InputError(f"{path} belongs to another run. {remedy}")
+    is_whole = notes.get("contents_sha256") == _contents_checksum(state, notes)
+    if not (is_whole or old_formats.is_whole_checkpoint(state, notes)):
+        raise InputError(f"{path} is damaged (its checksum differs). {remedy}")
+    return state, Progress(**old_formats.upgraded_progress(json.loads(notes["progress"])))
+
+
+def frozen_in_checkpoint(folder: Path, model: Transformer, unknown: list[str]) -> list[str]:
+    """The weights that a format-1 run has never updated, or `unknown` before its first step."""
+    state, progress = read_checkpoint(folder) or ({}, Progress())
+    if progress.step == 0:
+        return unknown
+    updated = {key.split("/")[1] for key in state if key.startswith("optimizer/")}
+    return [name for name, _ in model.named_parameters() if name not in updated]
+
+
+def _contents_checksum(tensors: dict[str, Tensor], notes: dict[str, str]) -> str:
+    parts: list[str | Tensor] = [notes.get("progress", "")]
+    for name, tensor in sorted(tensors.items()):
+        parts += [f"{name} {tensor.dtype} {list(tensor.shape)}", tensor]
+    return checksum(*parts)

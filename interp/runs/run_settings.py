@@ -1,0 +1,85 @@
+"""A run's settings, flat and comparable, and those that vary among runs as columns."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from interp.digests import checksum
+from interp.runs.old_formats import began_from_own_weights
+from interp.runs.storage import Record, hooks_and_frozen
+
+OWN_WEIGHTS = "own weights"
+# The tables use these keys' names for something else.
+_RENAMED = {key: f"recipe_{key}" for key in ("steps", "lengths", "precision")}
+
+
+def column_name(key: str) -> str:
+    return _RENAMED.get(key, key)
+
+
+def model_settings(record: Record) -> dict[str, Any]:
+    """By column: everything that sets a run apart, but for its name, seed and recipe."""
+    training = record["training"]
+    settings = record["suite"] | record["architecture"]
+    # Of a task that is a function, only the checksum says which function it was.
+    rules = record["rules"]
+    settings["tasks"] = [task | {"rule": rules.get(task["name"])} for task in settings["tasks"]]
+    settings |= {key: training[key] for key in ("longer_lengths", "test_rows", "decoded_rows")}
+    start = training["start_from"]
+    if began_from_own_weights(record):
+        initial = record["conditions"]["initial_weights_sha256"]
+        was_trained = len(record.get("history", ())) > 1
+        start = {"source": "own model" if was_trained else OWN_WEIGHTS, "weights_sha256": initial}
+    return settings | {"start_from": start, "trained_under": hooks_and_frozen(record) or None}
+
+
+def recipe_settings(record: Record) -> dict[str, Any]:
+    recipe = record["training"]["recipe"]
+    return {column_name(key): value for key, value in recipe.items() if key != "name"}
+
+
+def identity(value: Any) -> str:
+    """Equal for equal settings. A start is its weights, wherever they were read from."""
+    if isinstance(value, dict) and "weights_sha256" in value:
+        return value["weights_sha256"]
+    return checksum(json.dumps(value, sort_keys=True).encode())
+
+
+def varying(
+    settings: Mapping[tuple[str, str, int], dict[str, Any]], recipe_columns: set[str]
+) -> pd.DataFrame:
+    """A line per run. A recipe's setting counts only if it varies under one recipe's name."""
+    columns = {}
+    for name in dict.fromkeys(name for of_run in settings.values() for name in of_run):
+        values = [of_run.get(name) for of_run in settings.values()]
+        groups = [recipe if name in recipe_columns else "" for _, recipe, _ in settings]
+        values_by_group = set(zip(groups, map(identity, values), strict=True))
+        if len(values_by_group) > len(set(groups)):
+            columns[name] = _distinct_cells(values)
+    return pd.DataFrame(columns, pd.MultiIndex.from_tuples(settings))
+
+
+def as_cell(value: Any) -> str | float:
+    """A number, a flag or text. Never NA, whose lines `groupby` would drop."""
+    if value in (None, [], ()):
+        return "none"
+    if isinstance(value, list):
+        return ", ".join(str(as_cell(part)) for part in value)
+    if isinstance(value, dict):
+        return value["name"] if "name" in value else value["source"]
+    return value
+
+
+def _distinct_cells(values: list[Any]) -> list[str | float]:
+    """Values that would read alike, such as two tasks of one name, get part of a checksum too."""
+    identities, cells = [identity(value) for value in values], dict[str, str | float]()
+    for key, value in zip(identities, values, strict=True):
+        cells.setdefault(key, as_cell(value))
+    times_read = Counter(map(str, cells.values()))
+    for key, cell in cells.items():
+        if times_read[str(cell)] > 1:
+            cells[key] = f"{cell} #{key[:8]}"
+    return [cells[key] for key in identities]

@@ -1,0 +1,96 @@
+"""A measurement repeated on every snapshot of a run."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from interp.errors import InputError
+from interp.files import PathLike, with_index_as_columns
+from interp.model.transformer import Transformer
+from interp.runs.storage import RECORD, SNAPSHOTS, find_run, load, read_record
+
+
+def over_training(
+    run: PathLike,
+    measure: Callable[[Transformer], pd.DataFrame | pd.Series | Mapping[str, Any]],
+    *,
+    device: str | torch.device = "cpu",
+    bare_weights: bool = False,
+) -> pd.DataFrame:
+    """Measure every snapshot of a run, to see when something forms.
+
+    Draw the batch outside `measure`, so that every snapshot gets the same one:
+
+        batch = interp.load("runs/mine").suite.sample(100, length=20)
+        table = interp.over_training("runs/mine", lambda model: interp.evaluate(model, batch))
+
+    Args:
+        run: The folder of a run that was trained with `snapshot_every`. It may be unfinished.
+        measure: Gets each snapshot's model, and returns a table. A dict of numbers, or a Series
+            without a name, counts as a table of one line.
+        device: Where the models are loaded, one at a time.
+        bare_weights: As for `load`. Put the run's hooks on again inside `measure`.
+
+    Returns:
+        The tables, one below the other in the order of training. The first column is `step`, the
+        number of updates that the snapshot has had. An index of names becomes columns.
+
+    Raises:
+        InputError: If the run has no snapshots, or one is damaged or from another run; or if
+            `measure` returns no table, or one that has a column `step` already.
+    """
+    if not callable(measure):
+        raise InputError(f"Pass a function of the model as measure, not {type(measure).__name__}.")
+    tables = []
+    for step, snapshot in _snapshots(find_run(run)).items():
+        model = load(snapshot, device, bare_weights=bare_weights)
+        try:
+            table = _as_table(measure(model))
+        except Exception as error:
+            error.add_note(f"While measuring the snapshot of step {step}.")
+            raise
+        table.insert(0, "step", step)
+        tables.append(table)
+    return pd.concat(tables, ignore_index=True)
+
+
+def _snapshots(folder: Path) -> dict[int, Path]:
+    """Folders by step. One whose writing was interrupted has no record yet, and is left out."""
+    run, by_step = read_record(folder), {}
+    for path in (folder / SNAPSHOTS).glob(f"step-*/{RECORD}"):
+        snapshot = read_record(path.parent)
+        if "step" not in snapshot or _identity(snapshot) != _identity(run):
+            raise InputError(f"{path.parent} is a snapshot of another run. Move it elsewhere.")
+        by_step[snapshot["step"]] = path.parent
+    if not by_step:
+        raise InputError(
+            f"{folder} has no snapshots. Pass the folder of a run that was trained with "
+            "snapshot_every=100 or snapshot_every='log'."
+        )
+    return dict(sorted(by_step.items()))
+
+
+def _identity(record: Mapping[str, Any]) -> list[object]:
+    training = record.get("training", {})
+    start = record.get("conditions", {}).get("initial_weights_sha256")
+    return [start, training.get("seed"), training.get("recipe")]
+
+
+def _as_table(measurement: object) -> pd.DataFrame:
+    is_one_line = isinstance(measurement, pd.Series) and measurement.name is None
+    if is_one_line or isinstance(measurement, Mapping):
+        measurement = pd.DataFrame([measurement])
+    if not isinstance(measurement, pd.DataFrame | pd.Series):
+        raise InputError(
+            f"measure must return a table or a dict of numbers, not {type(measurement).__name__}."
+        )
+    table = with_index_as_columns(measurement)
+    if "step" in table:
+        raise InputError(
+            "The table that measure returns has a column 'step', which the training step needs. "
+            "Rename it there: table.rename(columns={'step': 'answer_step'})."
+        )
+    return table

@@ -1,0 +1,178 @@
+"""Heat maps of means: effects, attributions, attention scores and similarities."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from interp.views import words
+from interp.views.figures import facets, marks
+from interp.views.figures.facets import Metrics
+from interp.views.figures.panels import PanelNeeds, Panels, Size, Target, panels
+
+
+def plot_effects(
+    effects: pd.DataFrame, metric: Metrics = None, *, size: Size = None, ax: Target = None
+) -> Figure:
+    """Components by tasks, with a panel for each mode and metric, and a scale for each metric.
+
+    Args:
+        effects: What `ablation_effects` or `patching_effects` returned.
+        metric: The metrics to draw. By default item accuracy, or for patching "log_prob_diff".
+        size: The figure's (width, height) in inches.
+        ax: Axes to draw in: one for each panel, or one to divide.
+
+    Returns:
+        The figure.
+
+    Raises:
+        InputError: For an unknown metric, or if two lines share a cell.
+    """
+    facets.require(effects, "metric", "mean", "component", "task")
+    # A table of patches has the one, and a table of ablations the other.
+    default = [
+        name for name in ("log_prob_diff", "item_accuracy") if name in set(effects["metric"])
+    ]
+    effects = facets.with_metrics(effects, metric or default or None)
+    if "effect" in effects:
+        names = facets.names("metric", effects["metric"])
+        effects = effects.assign(metric=effects["effect"].astype(str) + " in " + names)
+    if "method" in effects:  # which ablations lack
+        effects = effects.assign(method=effects["method"].fillna("exact"))
+    is_estimated = "method" in effects and (effects["method"] != "exact").any()
+    by = ["mode", "method", "metric"] if is_estimated else ["mode", "metric"]
+    parts = facets.split(effects, by, ["component", "task"])
+    grids = _grids(effects, parts, "component", "task")
+
+    metrics = [part.names["metric"] for part in parts]
+    needs = needs_of_grids(grids, n_scales=len(set(metrics)))
+    with panels([part.title() for part in parts], needs, size, ax) as page:
+        for name in dict.fromkeys(metrics):
+            chosen = [index for index, other in enumerate(metrics) if other == name]
+            end = max(marks.largest(grids[index]) for index in chosen)
+            axes = [page.axes[index] for index in chosen]
+            images = [marks.heatmap(page.axes[i], grids[i], -end, end) for i in chosen]
+            page.colorbar(images[0], axes)
+        _name_outer(page, grids[0])
+    return page.figure
+
+
+def plot_attribution(attribution: pd.DataFrame, *, size: Size = None, ax: Target = None) -> Figure:
+    """Components by tasks, with a panel for each field, all on one scale.
+
+    Args:
+        attribution: What `logit_attribution` returned.
+        size: The figure's (width, height) in inches.
+        ax: Axes to draw in: one for each panel, or one to divide.
+
+    Returns:
+        The figure.
+
+    Raises:
+        InputError: For another table, or if two lines share a cell.
+    """
+    facets.require(attribution, "component", "task", "mean")
+    parts = facets.split(attribution, ["field"], ["component", "task"])
+    grids = _grids(attribution, parts, "component", "task")
+    end = marks.largest(attribution["mean"])
+    with panels([part.title() for part in parts], needs_of_grids(grids), size, ax) as page:
+        _draw_on_one_scale(page, grids, -end, end, "added to the right logit", decimals=1)
+    return page.figure
+
+
+def plot_head_scores(scores: pd.DataFrame, *, size: Size = None, ax: Target = None) -> Figure:
+    """Heads by relations, above what uniform attention would score, with a panel for each task.
+
+    Args:
+        scores: What `score_heads` returned.
+        size: The figure's (width, height) in inches.
+        ax: Axes to draw in: one for each panel, or one to divide.
+
+    Returns:
+        The figure. A cell is grey where a task has no such relation.
+
+    Raises:
+        InputError: For another table, or if two lines share a cell.
+    """
+    facets.require(scores, "task", "head", "relation", "mean", "uniform", "uses_answer")
+    uniform = scores.drop_duplicates(
+        list(scores.filter(["task", "relation", "model", "intervention", "sample"]))
+    )
+    both = pd.concat([scores, uniform.assign(head="uniform", mean=uniform["uniform"])])
+    parts = facets.split(both, ["task"], ["head", "relation"])
+    marked = {words.value("relation", name) for name in scores["relation"][scores["uses_answer"]]}
+    grids = [
+        cells.rename(columns={name: f"{name} *" for name in marked})
+        for cells in _grids(both, parts, "head", "relation")
+    ]
+    with panels([part.title() for part in parts], needs_of_grids(grids), size, ax) as page:
+        _draw_on_one_scale(page, grids, 0, 1, "attention")
+        if marked:
+            page.note("* computed from the true answer")
+    return page.figure
+
+
+def plot_task_similarity(
+    similarity: pd.DataFrame, *, size: Size = None, ax: Target = None
+) -> Figure:
+    """The cosine between each two tasks' embeddings.
+
+    Args:
+        similarity: What `task_similarity` returned.
+        size: The figure's (width, height) in inches.
+        ax: The axes to draw in.
+
+    Returns:
+        The figure.
+
+    Raises:
+        InputError: For another table, or if two lines share a cell.
+    """
+    facets.require(similarity, "task", "other", "cosine")
+    similarity = similarity.assign(mean=similarity["cosine"])
+    parts = facets.split(similarity, [], ["task", "other"])
+    grids = _grids(similarity, parts, "task", "other")
+    titles = [part.title() or "task embeddings" for part in parts]
+    with panels(titles, needs_of_grids(grids, row_height=0.3), size, ax) as page:
+        _draw_on_one_scale(page, grids, -1, 1, "cosine similarity")
+    return page.figure
+
+
+def needs_of_grids(
+    grids: Sequence[pd.DataFrame], n_scales: int = 1, row_height: float = 0.17
+) -> PanelNeeds:
+    n_rows, n_columns = (max(cells.shape[side] for cells in grids) for side in (0, 1))
+    return PanelNeeds(
+        width=max(0.19 * n_columns, 1.2) + 0.45 * (n_scales > 1),
+        height=max(row_height * n_rows, 0.7) + 0.35,
+        beside=max(marks.room_for(list(cells.index)) for cells in grids) + 0.55,
+        below=0.7 * max(marks.room_for(list(cells.columns)) for cells in grids) + 0.2,
+        widest=max(0.42 * n_columns, 2.2),
+    )
+
+
+def _grids(table: pd.DataFrame, parts: list[facets.Part], y: str, x: str) -> list[pd.DataFrame]:
+    """Each part's means, all with the same rows and columns, which are named in words."""
+    rows, columns = table[y].unique(), table[x].unique()
+    return [
+        facets.grid(part.table, y, x, "mean")
+        .reindex(index=rows, columns=columns)
+        .set_axis(facets.names(y, rows))
+        .set_axis(facets.names(x, columns), axis=1)
+        for part in parts
+    ]
+
+
+def _draw_on_one_scale(
+    page: Panels, grids: list[pd.DataFrame], low: float, high: float, label: str, decimals: int = 2
+) -> None:
+    for axis, cells in zip(page.axes, grids, strict=True):
+        image = marks.heatmap(axis, cells, low, high, decimals)
+    page.colorbar(image, page.axes, label)
+    _name_outer(page, grids[0])
+
+
+def _name_outer(page: Panels, cells: pd.DataFrame) -> None:
+    for axis in page.axes:
+        marks.name_x(page, axis, list(cells.columns), show=page.is_bottom(axis))
+        marks.name_y(axis, list(cells.index), show=page.is_left(axis))

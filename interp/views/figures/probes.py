@@ -1,0 +1,146 @@
+"""Plots of probes' scores. Accuracy and r2 never share a panel."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from interp.errors import InputError
+from interp.views import words
+from interp.views.figures import facets, marks, style
+from interp.views.figures.heatmaps import needs_of_grids
+from interp.views.figures.panels import PanelNeeds, Size, Target, entry, panels
+
+_METRICS = ("accuracy", "r2")
+_BASELINES = {
+    "embedding": "embeddings",
+    "untrained": "untrained model",
+    "control": "control task",
+    "chance": "chance",
+}
+_NOT_BASELINES = (*_METRICS, "low", "high", "task", "target", "train_task", "train_target")
+
+
+def plot_probes(probes: pd.DataFrame, *, size: Size = None, ax: Target = None) -> Figure:
+    """Each probe's score with its interval, beside its baselines.
+
+    Args:
+        probes: What `probe`, `cross_decode` or `sweep_probes` returned. With several sites, they
+            run along the x axis, and each task and target gets a panel.
+        size: The figure's (width, height) in inches.
+        ax: Axes to draw in: one for each panel, or one to divide.
+
+    Returns:
+        The figure.
+
+    Raises:
+        InputError: For a table without scores.
+    """
+    by_metric = _by_metric(probes)
+    is_swept = probes["site"].nunique() > 1
+    by = ["role", "task", "target"] if is_swept else ["role", "site"]
+    cell = ["site", "task", "target"]
+    parts = [
+        (name, part) for name, lines in by_metric.items() for part in facets.split(lines, by, cell)
+    ]
+    names = [
+        facets.names("site", part.table["site"]) if is_swept else list(_questions(part.table))
+        for _, part in parts
+    ]
+    are_alike = all(other == names[0] for other in names)
+    below = 0.7 * max(map(marks.room_for, names))
+    needs = PanelNeeds(
+        width=max(1.4, 0.28 * max(map(len, names))),
+        height=(1.8 if len(parts) < 3 else 1.4) + below * (not are_alike),
+        below=0.45 + below * are_alike,
+    )
+    with panels([part.title() for _, part in parts], needs, size, ax) as page:
+        page.share("y" if len(by_metric) == 1 else "")
+        baselines = _baseline_names(probes)
+        for axis, (metric, part), along in zip(page.axes, parts, names, strict=True):
+            entries = _draw_probes(axis, part.table, metric, baselines)
+            marks.name_x(page, axis, along, show=page.is_bottom(axis) or not are_alike)
+            if page.is_left(axis) or len(by_metric) > 1:
+                page.label_y(axis, words.value("metric", metric))
+        page.legend(entries)
+    return page.figure
+
+
+def plot_cross_decoding(matrix: pd.DataFrame, *, size: Size = None, ax: Target = None) -> Figure:
+    """What each probe was trained on, by what it was tested on.
+
+    Args:
+        matrix: What `cross_decoding_matrix` returned.
+        size: The figure's (width, height) in inches.
+        ax: Axes to draw in: one for accuracy and one for r2, if the table has both.
+
+    Returns:
+        The figure.
+
+    Raises:
+        InputError: For another table, or if two lines share a cell.
+    """
+    grids = {}
+    for metric, table in _by_metric(matrix).items():
+        facets.require(table, "train_task", "train_target")
+        named = table.assign(trained=_questions(table, "train_"), tested=_questions(table))
+        for part in facets.split(named, [], ["trained", "tested"]):
+            name = words.value("metric", metric)
+            grids[part.title(), name] = facets.grid(part.table, "trained", "tested", metric)
+    needs = needs_of_grids(list(grids.values()))
+    needs = replace(needs, height=needs.height + needs.below, below=0.1, columns=1)
+    with panels([title for title, _ in grids], needs, size, ax) as page:
+        for axis, ((_, metric), cells) in zip(page.axes, grids.items(), strict=True):
+            image = marks.heatmap(axis, cells, 0, 1)
+            page.colorbar(image, [axis], metric, extend="min" if cells.min(axis=None) < 0 else None)
+            marks.name_x(page, axis, list(cells.columns))
+            marks.name_y(axis, list(cells.index))
+            axis.set(xlabel="tested on", ylabel="trained on")
+    return page.figure
+
+
+def _draw_probes(
+    axis: Axes, scores: pd.DataFrame, metric: str, baselines: list[str]
+) -> list[tuple[str, Line2D]]:
+    places = np.arange(len(scores))
+    look: style.Look = {"marker": "o", "color": style.color(0), "label": "probe"}
+    entries = [("probe", marks.dots(axis, places - 0.15, scores[metric], scores, **look))]
+    for index, column in enumerate(baselines, start=1):
+        name = _BASELINES.get(column, column)
+        beside = places - 0.1 + 0.4 * index / len(baselines)
+        look = {"marker": style.marker(index), "color": style.color(index), "label": entry(name)}
+        (line,) = axis.plot(beside, marks.numbers(scores[column]), ls="", mfc="none", **look)
+        entries.append((name, line))
+    if metric == "accuracy":
+        axis.set_ylim(0, 1.05)
+    return entries
+
+
+def _by_metric(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    facets.require(table, "task", "target", "site")
+    parts = {metric: table[table[metric].notna()] for metric in _METRICS if metric in table}
+    parts = {metric: part for metric, part in parts.items() if len(part)}
+    if not parts:
+        raise InputError("This table has no accuracy or r2. Pass the scores of a probe.")
+    return parts
+
+
+def _baseline_names(probes: pd.DataFrame) -> list[str]:
+    """The usual ones, then a user's own, which stand between `high` and `train_tokens`.
+
+    Joining tables puts those of the later ones last, with NaN in the first table's lines.
+    """
+    columns = list(probes.columns)
+    has_both = "high" in columns and "train_tokens" in columns
+    between = columns[columns.index("high") : columns.index("train_tokens")] if has_both else []
+    joined = [name for name in probes.select_dtypes("float") if pd.isna(probes[name].iloc[0])]
+    names = dict.fromkeys([*_BASELINES, *between, *joined])
+    names_with_scores = [name for name in names if name in probes and probes[name].notna().any()]
+    return [name for name in names_with_scores if name not in _NOT_BASELINES]
+
+
+def _questions(table: pd.DataFrame, prefix: str = "") -> pd.Series:
+    return table[f"{prefix}task"].map(str) + ": " + table[f"{prefix}target"].map(str)

@@ -1,0 +1,1 @@
+"""Interactive pages, in circuitsvis."""
