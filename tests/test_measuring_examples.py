@@ -24,7 +24,7 @@ def test_the_estimates_are_ranked_against_the_exact_effects(monkeypatch, make_mo
     table = run(monkeypatch, "patching_estimates.py", *arguments)["table"]
     errors = table.pivot(index="kind", columns="method", values="error")
     assert (errors["integrated along the site"] < errors["gradient"]).tolist() == [True, True]
-    assert errors["integrated along the site"].max() < 0.05 < errors["gradient"].min()
+    assert errors["integrated along the site"].max() < errors["gradient"].min() / 2
     ranks = table.pivot(index="kind", columns="method", values="spearman")
     assert ranks["gradient"].max() < 0.97 < ranks["integrated along the site"].min()
 

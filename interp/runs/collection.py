@@ -251,7 +251,7 @@ def _parse_table(path: Path, content: bytes) -> pd.DataFrame:
     remedy = "Copy the folder again, and edit only a copy of the table."
     options = {"dtype": numbers | {"task": str}, "keep_default_na": False, "na_values": [""]}
     try:
-        table = pd.read_csv(io.BytesIO(content), float_precision="round_trip", **options)
+        table = pd.read_csv(io.BytesIO(content), **options)
     except ValueError as error:
         raise InputError(f"{path} is damaged ({str(error).strip()}). {remedy}") from None
     for column in [*_TABLE_KEYS[path.name], *numbers]:

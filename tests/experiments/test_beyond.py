@@ -43,6 +43,7 @@ def test_mistakes_inside_a_group_are_counted_by_their_gap():
     assert 0 < counted["wrong"] < counted["steps"]
 
 
+@pytest.mark.slow
 def test_the_record_of_ten_times_holds_what_the_shipped_model_gives():
     recorded = ten_times._read(ten_times.RECORD, interp.Runs()).query("seed == 0 and length == 50")
     measured = ten_times.at_length(interp.load("six-task-250"), 50)

@@ -6,6 +6,7 @@ import pytest
 import interp
 
 
+@pytest.mark.slow
 def test_slow_libraries_wait_for_first_use_and_leave_the_random_state_alone():
     script = """
 import random, sys, pandas, transformer_lens

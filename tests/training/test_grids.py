@@ -32,7 +32,8 @@ def test_a_grid_trains_each_point_and_runs_keeps_them_apart(tmp_path):
 
     runs, source = interp.Runs(tmp_path), outcomes["start_from"][1]
     columns = ["held_out", "start_from", "optimizer", "recipe_steps", "clip_norm"]
-    assert runs.settings.set_index("name").drop(columns=["recipe", "seed"]).T.to_dict("list") == {
+    assert set(runs.settings) == {"name", "recipe", "seed", *columns}
+    assert runs.settings.set_index("name")[columns].T.to_dict("list") == {
         "by hand": ["none", source, "adamw", 2, "none"],
         outcomes["name"][0]: ["none", "none", "adamw", 2, "none"],
         outcomes["name"][1]: ["none", source, "adamw", 2, "none"],

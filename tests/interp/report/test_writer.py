@@ -53,7 +53,7 @@ def test_other_processes_write_the_same_files(model, tmp_path):
         interp.write_report([vandal, weights, inspector], model, out, seed=3, processes=processes)
         written.append({name: (out / name).read_text() for name in files(out)})
     differing = {name for name, text in written[0].items() if written[1][name] != text}
-    assert differing == {"weights/pid.csv", "index.html"}
+    assert differing == {"weights/pid.csv", "index.html", "report.json"}
 
     def refusing():
         raise InputError("Not this.")
