@@ -8,7 +8,9 @@ theme:
   navigation_depth: 2
 extra_css: [site.css]
 hooks: [docs/site.py]
-exclude_docs: site.py
+exclude_docs: |
+  site.py
+  borrowed.py
 validation:
   omitted_files: warn
   anchors: warn
@@ -26,6 +28,7 @@ plugins:
           options:
             docstring_section_style: list
             docstring_options: { warn_missing_types: false }
+            extensions: [docs/borrowed.py]
             filters: ["!^_"]
             inherited_members: true
             members_order: source

@@ -26,7 +26,7 @@ def test_the_estimates_are_ranked_against_the_exact_effects(monkeypatch, make_mo
     assert (errors["integrated along the site"] < errors["gradient"]).tolist() == [True, True]
     assert errors["integrated along the site"].max() < errors["gradient"].min() / 2
     ranks = table.pivot(index="kind", columns="method", values="spearman")
-    assert ranks["gradient"].max() < 0.97 < ranks["integrated along the site"].min()
+    assert ranks["gradient"].max() < 0.98 < ranks["integrated along the site"].min()
 
 
 def test_repairs_are_counted(monkeypatch):

@@ -31,13 +31,13 @@ def test_a_grid_trains_each_point_and_runs_keeps_them_apart(tmp_path):
     train(other.replace(suite=other.suite.replace(held_out="red")), out=tmp_path / "other")
 
     runs, source = interp.Runs(tmp_path), outcomes["start_from"][1]
-    columns = ["held_out", "start_from", "optimizer", "recipe_steps", "clip_norm"]
+    columns = ["held_out", "start_from", "recipe_steps", "optimizer", "clip_norm"]
     assert set(runs.settings) == {"name", "recipe", "seed", *columns}
     assert runs.settings.set_index("name")[columns].T.to_dict("list") == {
-        "by hand": ["none", source, "adamw", 2, "none"],
-        outcomes["name"][0]: ["none", "none", "adamw", 2, "none"],
-        outcomes["name"][1]: ["none", source, "adamw", 2, "none"],
-        "other": ["red", "none", "soap", 3, 1.0],
+        "by hand": ["none", source, 2, "adamw", "none"],
+        outcomes["name"][0]: ["none", "none", 2, "adamw", "none"],
+        outcomes["name"][1]: ["none", source, 2, "adamw", "none"],
+        "other": ["red", "none", 3, "soap", 1.0],
     }
     for table in (runs.table, runs.metrics, runs.curves, runs.scores):
         assert list(table)[-5:] == columns

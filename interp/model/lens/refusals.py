@@ -51,13 +51,13 @@ def add_to(kind: type[Network]) -> None:
         setattr(kind, name, refusing(f"{name} does not apply to this model. {reason}"))
 
 
-def refusing(message: str) -> Any:
+def refusing(message: str) -> staticmethod:
     """Stands in for a method, on a class or on its objects."""
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(message)
 
-    return refuse
+    return staticmethod(refuse)
 
 
 def explain_absence(model: Network, name: str) -> None:
