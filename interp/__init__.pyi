@@ -24,6 +24,7 @@ from .analyses.causal.effects import (
     evaluate_pairs as evaluate_pairs,
     patching_effects as patching_effects,
 )
+from .analyses.causal.erasure import erase as erase, erasure_effects as erasure_effects
 from .analyses.explain.step import explain as explain
 from .analyses.geometry import (
     compare_representations as compare_representations,

@@ -27,7 +27,8 @@ def project_out(
     Args:
         model: The model to edit.
         sites: Names of hooks or components.
-        subspace: One direction, or orthonormal columns of shape [width, rank].
+        subspace: One direction, orthonormal columns of shape [width, rank], or a `Probe`. Another
+            probe can often read what is left: `erase` leaves nothing.
         centre: What the activations are set to along the subspace. With their mean, only their
             variation there is removed.
         role: Edit only tokens with this role, or with any of a list. By default, all.
@@ -51,7 +52,7 @@ class Subspace:
     """One that is being learned is read at every pass, so it follows the optimizer's steps."""
 
     def __init__(self, subspace: Any) -> None:
-        self._given = torch.as_tensor(subspace)
+        self._given = torch.as_tensor(getattr(subspace, "subspace", subspace))  # a Probe has one
         self._is_learned = self._given.requires_grad
         self._at_first = _orthonormal(self._given)
         self.width = len(self._at_first)

@@ -19,6 +19,9 @@ _METRICS = {
     "log_prob_diff": "log probability difference",
     "cosine": "cosine similarity",
     "r2": "R²",
+    "code_length": "code length, bits a row",
+    "roc_auc": "ROC AUC",
+    "roc_auc_ovr": "ROC AUC, one against the rest",
 }
 _VALUES: dict[str, Mapping[str, str]] = {
     "mode": {"teacher": "teacher forcing", "free": "free rollout"},

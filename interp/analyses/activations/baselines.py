@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
 from interp.analyses.activations.alignment import differing_columns
 from interp.analyses.activations.matrices import Matrix
@@ -58,15 +58,17 @@ class Baselines:
                 self._made[name, seed] = str(error)
         return self._made[name, seed]
 
-    def select(self, rows: Bool[np.ndarray, " token"]) -> dict[str, Source]:
+    def changed_by(self, function: Callable[[np.ndarray], np.ndarray]) -> dict[str, Source]:
+        """Each through a function that only picks or arranges rows."""
+        changed = partial(self._changed, function)
         return {
-            name: partial(self._rows, name, rows) if callable(source) else self._rows(name, rows, 0)
+            name: partial(changed, name) if callable(source) else changed(name, 0)
             for name, source in self.sources.items()
         }
 
-    def _rows(self, name: str, rows: Bool[np.ndarray, " token"], seed: int) -> Any:
+    def _changed(self, function: Callable, name: str, seed: int) -> Any:
         values = self.get(name, seed)
-        return values if isinstance(values, str) else values[rows]
+        return values if isinstance(values, str) else function(values)
 
 
 def model_sources(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from interp.analyses.activations import saving
+from interp.analyses.activations import rows, saving
 from interp.analyses.activations.alignment import (
     aligned,
     differing_columns,
@@ -37,7 +38,7 @@ from interp.tasks import Batch, Suite
 _SCORE_COLUMNS = frozenset(
     {"task", "target", "accuracy", "r2", "low", "high", "chance", "control", "probe", "left_out"}
     | {"train_task", "train_target", "train_tokens", "test_tokens", "site", "role", "intervention"}
-    | {"model", "sample"}
+    | {"model", "sample", "scoring", "estimator"}
 )
 
 
@@ -58,7 +59,7 @@ class Activations:
         measured_on: The names of the "model" and the "sample", where they are known.
     """
 
-    values: Float[np.ndarray, "token width"]
+    values: Float[np.ndarray, "token ..."]
     meta: pd.DataFrame
     site: str
     model: Transformer | None = field(default=None, kw_only=True)
@@ -150,7 +151,7 @@ class Activations:
         values, meta = self.values[chosen], self.meta[chosen]
         if is_only_numbered(self.meta):
             meta = meta.reset_index(drop=True)
-        baselines = Baselines.of(values, self.checked_baselines().select(chosen))
+        baselines = Baselines.of(values, self.checked_baselines().changed_by(itemgetter(chosen)))
         ties = self._ties[chosen]
         return replace(self, values=values, meta=meta, _baselines=baselines, _ties=ties)
 
@@ -246,6 +247,40 @@ class Activations:
             mapped = replace(mapped, group=group, _groups=None)
         return replace(mapped, _groups=mapped.groups)
 
+    def by_row(self, **columns: tuple[str, Any]) -> Activations:
+        """Whole lists or prompts as [row, token, width], for a probe that reads all their tokens.
+
+        Shorter rows are padded with zeros on the right, so `x.any(-1)` marks the real tokens.
+
+        Args:
+            **columns: More columns for `meta`, as for pandas' `agg`: `most=("shape", "max")`.
+
+        Returns:
+            Activations with a line of `meta` for each row. It has the columns that are the same
+            throughout every row, each other as `first_` and `last_`, and the count of `tokens`.
+
+        Raises:
+            InputError: If nothing says which row a token is in.
+        """
+        row, meta = rows.row_numbers(self.meta, self.group), self.meta
+        order = np.lexsort([meta["pos"] if "pos" in meta else np.arange(len(meta)), row])
+        pad = partial(rows.padded, order, row[order])
+        values, baselines = pad(self.values), self.checked_baselines()
+        return replace(
+            self,
+            values=values,
+            meta=rows.row_table(meta.iloc[order], row[order], columns),
+            site=f"{self.site}, by row",
+            model=None,
+            item=None,
+            _baselines=Baselines.of(values, baselines.changed_by(pad)),
+            _ties=self._ties[order].of_rows(row[order]),
+        )
+
+    def with_values(self, values: np.ndarray) -> Activations:
+        """For the library: the same rows with other values, and so without baselines."""
+        return replace(self, values=values, _baselines=Baselines.of(values, {}))
+
     def save(self, path: PathLike) -> Path:
         """Write the values, the table and the baselines to one safetensors file, without pickle.
 
@@ -327,7 +362,7 @@ class Activations:
         names = {"site": self.site, "intervention": self.intervention} | self.measured_on
         return table.assign(**{name: names[name] for name in names if name not in table})
 
-    def split(self, fraction: float, seed: int) -> Split:
+    def split(self, fraction: float, seed: int, classes: pd.DataFrame | None = None) -> Split:
         """For the library: rows to train a probe on, and a `fraction` to test it on."""
         if self.groups is None:
             raise InputError(
@@ -335,7 +370,7 @@ class Activations:
                 "interp.collect, or give Activations.from_arrays the group= that keeps related "
                 "rows together. If the rows are independent, that is a column that numbers them."
             )
-        return self._ties.split(self.meta[self.group], self.groups, fraction, seed)
+        return self._ties.split(self.meta[self.group], self.groups, fraction, seed, classes)
 
     def checked_baselines(self) -> Baselines:
         """For the library: the baselines, less any that a change to `values` has made wrong."""

@@ -4,6 +4,7 @@ Groups are dealt out whole. Two more things tie rows together: that the model sa
 to compute them, and that `map` made one row from several groups.
 """
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -28,15 +29,21 @@ _ALL_FOLDS = np.uint8(2**_FOLDS - 1)
 _LEAST_INFLUENCE = 0.25
 # More different numbers than this in one row have not come from the table.
 _FEW_VALUES = 15
+# A class that more than this share of the groups hold is on both sides of any split.
+_COMMON = 0.8
 
 
 @dataclass(frozen=True)
 class Split:
-    """A row may be on neither side. Rows of different `units` are independent, if there are any."""
+    """A row may be on neither side. Rows of different `units` are independent, if there are any.
+
+    `seen` is equal for rows that the model computed from the same tokens.
+    """
 
     is_train: Rows
     is_test: Rows
     units: Units | None
+    seen: Integer[np.ndarray, " token"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +87,7 @@ class Mapped:
             return None
         noise, moves = self._noise(), np.empty((len(self.values), _FOLDS))
         for fold in range(_FOLDS):
-            is_moved = (folds >> fold & 1)[:, None]
+            is_moved = (folds >> fold & 1).reshape(-1, *[1] * (noise.ndim - 1))
             if (result := self._on(self.old_values + noise * is_moved)) is None:
                 return None
             moves[:, fold] = np.linalg.norm(result - self.values, axis=1)
@@ -121,20 +128,33 @@ class Ties:
         seen = pd.util.hash_pandas_object(meta.filter(["text", "pos"]), index=False)
         return cls.of_seen(seen.to_numpy())
 
-    def __getitem__(self, rows: Rows) -> "Ties":
-        return Ties(self.table[rows])
+    def __getitem__(self, rows: np.ndarray) -> "Ties":
+        return Ties(self.table.iloc[rows])
 
-    def split(self, group: pd.Series, groups: pd.Index, fraction: float, seed: int) -> Split:
-        """`group` is each row's. Where none are joined, a batch's test rows are `Batch.split`'s."""
+    def of_rows(self, row: Units) -> "Ties":
+        """For whole rows, whose tokens are in order and numbered by `row`."""
+        by_row = self.table.groupby(row)
+        rules = {"seen": "last", "folds": np.bitwise_or.reduce}
+        columns = {name: by_row[name].agg(rules[name]) for name in self.table}
+        return Ties(pd.DataFrame(columns, index=range(row.max() + 1)))
+
+    def split(
+        self,
+        group: pd.Series,
+        groups: pd.Index,
+        fraction: float,
+        seed: int,
+        classes: pd.DataFrame | None,
+    ) -> Split:
+        """`group` is each row's. `classes` has those of some rows, by their place."""
         if "folds" in self.table:
             return _split_folds(self.table["folds"].to_numpy(), fraction, seed)
         by_group = self._units(group, groups)
         units = by_group.reindex(group.to_numpy()).to_numpy()
-        is_test = np.isin(units, _deal(by_group.max() + 1, fraction, seed))
-        if "seen" not in self.table:
-            return Split(~is_test, is_test, units)
-        seen = self.table["seen"].to_numpy()
-        return Split(~is_test, is_test & ~np.isin(seen, seen[~is_test]), units)
+        strata = _strata(units, by_group.max() + 1, classes)
+        is_test = np.isin(units, _deal(strata, fraction, seed))
+        seen = self.table["seen"].to_numpy() if "seen" in self.table else np.arange(len(units))
+        return Split(~is_test, is_test & ~np.isin(seen, seen[~is_test]), units, seen)
 
     def after(self, mapped: Mapped, group: str, groups: pd.Index | None, new_group: str) -> "Ties":
         """For the rows that `map` has made. `group` and `new_group` name the grouping columns."""
@@ -193,7 +213,7 @@ def prefixes(tokens: Integer[np.ndarray, "batch pos"]) -> UInt64[np.ndarray, "ba
 def _split_folds(folds: Folds, fraction: float, seed: int) -> Split:
     """A row that was made from both sides is left out."""
     in_use = np.flatnonzero(np.unpackbits(np.bitwise_or.reduce(folds)[None], bitorder="little"))
-    tested = np.uint8((1 << in_use[_deal(len(in_use), fraction, seed)]).sum())
+    tested = np.uint8((1 << in_use[_deal(np.zeros(len(in_use), int), fraction, seed)]).sum())
     is_train = (folds & tested) == 0
     is_test = ((folds & ~tested) == 0) & ~is_train
     if not (is_train.any() and is_test.any()):
@@ -202,17 +222,46 @@ def _split_folds(folds: Folds, fraction: float, seed: int) -> Split:
             "many groups, by a draw without a seed, or from other activations than it was passed. "
             "Make each row from one group or two of those, and seed any draw inside the function."
         )
-    return Split(is_train, is_test, None)
+    return Split(is_train, is_test, None, np.arange(len(folds)))
 
 
-def _deal(count: int, fraction: float, seed: int) -> Int[np.ndarray, " tested"]:
+def _strata(units: Units, count: int, classes: pd.DataFrame | None) -> Int[np.ndarray, " unit"]:
+    """Each unit's rarest class, numbered from the rarest. Units with none to spread come last."""
+    if classes is None:
+        return np.zeros(count, int)
+    held = classes.astype(object).set_axis(units[classes.index]).melt(ignore_index=False)
+    kind = held.groupby(["variable", "value"], sort=False).ngroup().to_numpy()
+    pairs = pd.DataFrame({"unit": held.index, "kind": kind}).drop_duplicates()
+    holders = pairs["kind"].value_counts(sort=False).sort_values(kind="stable")
+    uncommon = holders.index[holders <= _COMMON * pairs["unit"].nunique()]
+    rarity = pairs["kind"].map(pd.Series(range(len(uncommon)), uncommon)).fillna(len(uncommon))
+    # Those that a selection has dropped go with the common ones, so most keep one split.
+    return (
+        rarity.groupby(pairs["unit"])
+        .min()
+        .reindex(range(count), fill_value=len(uncommon))
+        .to_numpy(int)
+    )
+
+
+def _deal(
+    strata: Int[np.ndarray, " unit"], fraction: float, seed: int
+) -> Int[np.ndarray, " tested"]:
+    """Each stratum gives its share, and keeps one. With one stratum, these are `Batch.split`'s."""
+    count = len(strata)
     n_tested = round(fraction * count) if 0 < fraction < 1 else 0
     if not 0 < n_tested < count:
         raise InputError(
             f"A fraction of {fraction} of {count} independent groups leaves none on one side. "
             "Sample more, or read later tokens: groups that the model saw alike count as one."
         )
-    return stream(seed, "split").permutation(count)[:n_tested]
+    order, tested = stream(seed, "split").permutation(count), list[int]()
+    for stratum, so_far in enumerate(np.bincount(strata).cumsum()):
+        members = order[strata[order] == stratum]
+        owed = math.ceil(n_tested * so_far / count) - len(tested)
+        tested += members[: max(0, min(owed, len(members) - 1))].tolist()
+    rest = order[~np.isin(order, tested)]
+    return np.array([*tested, *rest[: n_tested - len(tested)]])
 
 
 def _folds_of(units: Units) -> Folds:

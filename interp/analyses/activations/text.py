@@ -29,7 +29,7 @@ from interp.model.hook_points import hook_tables
 from interp.model.network import USER_HOOKS
 from interp.model.transformer import Transformer
 
-Position: TypeAlias = int | Sequence[int] | str | pd.Series | None
+Position: TypeAlias = int | Sequence[int] | slice | str | pd.Series | None
 # Where the hooks come from that a language model needs in order to run.
 _OWN_HOOKS = ("transformers.", "accelerate.", "torch.nn.utils.", "transformer_lens.model_bridge.")
 
@@ -41,6 +41,7 @@ def collect_text(
     position: Position = -1,
     *,
     group: str = "prompt",
+    special_tokens: bool = True,
     prepend_bos: bool | None = None,
     batch_size: int = 16,
 ) -> Activations:
@@ -54,10 +55,11 @@ def collect_text(
         prompts: A table with a "text" column. Its other columns are what probes can decode.
         site: A hook's name. One with a head axis gives its heads side by side.
         position: A token's place, counted from 0 with any BOS token, or from the end if negative.
-            Or a list of places, or None for every token. A Series, or the name of a column, gives
-            each prompt a place of its own.
+            Or a list or a slice of places, or None for every token. A Series, or the name of a
+            column, gives each prompt a place of its own.
         group: The column whose rows a split keeps together. Prompts that are equal up to the token
             that is read stay together too.
+        special_tokens: Keep those such as BOS among the chosen places. The model reads them anyway.
         prepend_bos: Passed to `model.to_tokens`. None is the model's default.
         batch_size: The most prompts in one pass.
 
@@ -78,6 +80,12 @@ def collect_text(
     check_choice("column", group, [*prompts.columns, "pos", "token"])
     tokens = [_tokens(model, text, prepend_bos) for text in prompts["text"]]
     places = _places(prompts, position, [len(ids) for ids in tokens])
+    if not special_tokens:
+        places = [_not_special(model, ids, at) for ids, at in zip(tokens, places, strict=True)]
+    for text in prompts["text"][[not chosen for chosen in places]]:
+        raise InputError(
+            f"No token of the prompt {text[:40]!r} is chosen. Choose more, or drop it."
+        )
 
     is_hooked = bool(_user_hooks(model))
     intervention = getattr(model, "intervention", USER_HOOKS if is_hooked else "none")
@@ -182,8 +190,8 @@ def _tokens(model: Any, text: str, prepend_bos: bool | None) -> Int[Tensor, " po
 
 def _places(prompts: pd.DataFrame, position: Position, lengths: list[int]) -> list[list[int]]:
     """Each prompt's chosen positions, counted from its start."""
-    if position is None:
-        return [list(range(length)) for length in lengths]
+    if position is None or isinstance(position, slice):
+        return [list(range(length)[position or slice(None)]) for length in lengths]
     asked: list[list[Any]]
     if isinstance(position, str):
         check_choice("column of positions", position, prompts.columns)
@@ -192,7 +200,7 @@ def _places(prompts: pd.DataFrame, position: Position, lengths: list[int]) -> li
         by_prompt = aligned(position.rename(None), prompts, "The column of positions")
         asked = [[place] for place in by_prompt.tolist()]
     else:
-        asked = [np.ravel(position).tolist()] * len(prompts)
+        asked = [np.ravel(np.array(position)).tolist()] * len(prompts)
 
     places = []
     for chosen, length, text in zip(asked, lengths, prompts["text"], strict=True):
@@ -205,6 +213,12 @@ def _places(prompts: pd.DataFrame, position: Position, lengths: list[int]) -> li
             )
         places.append(list(dict.fromkeys(place % length for place in chosen)))
     return places
+
+
+def _not_special(model: Any, ids: Tensor, places: list[int]) -> list[int]:
+    is_ours = isinstance(model, Transformer)
+    special = range(model.suite.vocab.first_item) if is_ours else model.tokenizer.all_special_ids
+    return [place for place in places if int(ids[place]) not in special]
 
 
 def _read_places(

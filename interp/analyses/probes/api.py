@@ -9,6 +9,7 @@ from interp.analyses.activations.collecting import collect_many
 from interp.analyses.activations.core import Activations, feature_names
 from interp.analyses.probes.fitted import Probe
 from interp.analyses.probes.prober import BASELINES, Prober, Question, task_names
+from interp.analyses.probes.scoring import Scoring
 from interp.analyses.probes.targets import Target, target_name
 from interp.errors import InputError, check_choice, is_collection
 from interp.model.sites import SiteNames
@@ -22,6 +23,7 @@ def fit_probe(
     target: Target,
     *,
     task: str = "all",
+    scoring: Scoring = None,
     estimator: Any = None,
     test_fraction: float = 0.25,
     baselines: Iterable[str] = BASELINES,
@@ -29,16 +31,22 @@ def fit_probe(
 ) -> Probe:
     """Fit a probe on some of the groups, which are sequences or prompts, and score it on the rest.
 
-    The score is `accuracy` or `r2`, averaged over outputs, with a 95% interval over the test groups
-    from `low` to `high`. A baseline that cannot be right has no score, and `left_out` says why.
+    The split is stratified by class as far as groups allow. A score is averaged over outputs, with
+    a 95% interval over the test groups from `low` to `high`. With several scores, those columns and
+    the baselines' start with the score's name, as in `f1_low`. A baseline that cannot be right has
+    no score, and `left_out` says why.
 
     Args:
         acts: From `collect`, `collect_text` or `Activations.from_arrays`.
         target: A column of `meta`, a list of columns, or a function of `meta` that gives a column
             or several. Floats are regressed, and all else is classified. NA rows are left out.
         task: Use only the rows with this value of `task`.
-        estimator: Any scikit-learn classifier or regressor. The default standardises each
-            dimension, and then fits logistic or ridge regression.
+        scoring: A name or a scorer of scikit-learn's, "code_length" or "kappa", or a list or dict
+            of those. By default "accuracy", or "r2" for a regression. "code_length" is the online
+            code of the training groups (Voita & Titov, 2020), in bits a row.
+        estimator: Any scikit-learn classifier or regressor, skorch's too. The default standardises
+            each dimension, and then fits logistic or ridge regression. One that cross-validates
+            keeps groups whole, unless its `cv` is a splitter that takes none.
         test_fraction: The share of the groups to hold out, under every task at once.
         baselines: By default, all that the activations have. "chance" always answers the training
             set's commonest class, or its mean. "control" is the probe on a fixed random class per
@@ -52,7 +60,7 @@ def fit_probe(
     Raises:
         InputError: For constant activations, a target with one level, or too few groups.
     """
-    prober = Prober(acts, estimator, test_fraction, baselines, seed)
+    prober = Prober(acts, estimator, test_fraction, baselines, seed, scoring)
     return prober.run((task, target), [(task, target)])
 
 
@@ -63,10 +71,10 @@ def probe(acts: Activations, target: Target, *, task: str = "all", **options: An
         acts: From `collect`, `collect_text` or `Activations.from_arrays`.
         target: What to decode: a column of `meta`, a list of columns, or a function of `meta`.
         task: Use only the rows with this value of `task`.
-        **options: `estimator`, `test_fraction`, `baselines` and `seed`, as for `fit_probe`.
+        **options: `scoring`, `estimator` and the other options of `fit_probe`.
 
     Returns:
-        One line: `accuracy` or `r2`, its 95% interval from `low` to `high`, and a column for each
+        One line: the score, its 95% interval from `low` to `high`, and a column for each
         baseline. `left_out` says why a baseline has no score.
 
     Raises:
@@ -87,11 +95,7 @@ def cross_decode(
     acts: Activations,
     train: Question,
     test: Question | Sequence[Question],
-    *,
-    estimator: Any = None,
-    test_fraction: float = 0.25,
-    baselines: Iterable[str] = BASELINES,
-    seed: int = 0,
+    **options: Any,
 ) -> pd.DataFrame:
     """Fit a probe on one task and target, and score it on others.
 
@@ -101,10 +105,7 @@ def cross_decode(
         acts: Activations whose `meta` has a `task` column.
         train: A (task, target) to fit on. The task "all" pools the tasks.
         test: A (task, target) to score on, or a list of them.
-        estimator: Any scikit-learn classifier or regressor, as for `fit_probe`.
-        test_fraction: The share of the groups to hold out.
-        baselines: Which to score beside it, as for `fit_probe`.
-        seed: For the split, the interval, the baselines and the estimator.
+        **options: `scoring`, `estimator` and the other options of `fit_probe`.
 
     Returns:
         A line for each test, with the columns of `probe`, and `train_task` and `train_target`.
@@ -115,7 +116,7 @@ def cross_decode(
     tests: list[Any] = [test] if len(test) and not is_collection(test[0]) else list(test)
     if not tests:
         raise InputError("Name at least one (task, target) to test on.")
-    return Prober(acts, estimator, test_fraction, baselines, seed).run(train, tests).scores
+    return Prober(acts, **options).run(train, tests).scores
 
 
 def cross_decoding_matrix(
@@ -130,7 +131,7 @@ def cross_decoding_matrix(
         acts: Activations whose `meta` has a `task` column.
         targets: What to decode. By default, the suite's features.
         tasks: By default, all that the activations have.
-        **options: `estimator`, `test_fraction`, `baselines` and `seed`, as for `fit_probe`.
+        **options: `scoring`, `estimator` and the other options of `fit_probe`.
 
     Returns:
         A line for each pair, with the columns of `cross_decode`.
@@ -164,7 +165,7 @@ def sweep_probes(
         targets: What to decode, as for `fit_probe`. Each needs a name of its own.
         roles: The tokens to read. Each role is probed by itself.
         tasks: By default, each of the batch's by itself. "all" pools them.
-        **options: `estimator`, `test_fraction`, `baselines` and `seed`, as for `fit_probe`.
+        **options: `scoring`, `estimator` and the other options of `fit_probe`.
 
     Returns:
         A line for each probe: `site`, `role`, and the columns of `probe`.

@@ -1,19 +1,26 @@
-"""Choose a probe's scikit-learn estimator, and read a linear one's weights."""
+"""Choose and fit a probe's scikit-learn estimator, and read a linear one's weights."""
 
+import re
 from typing import Any, Self
 
 import numpy as np
+import torch
 from jaxtyping import Float
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.model_selection import GroupKFold, StratifiedGroupKFold
 from sklearn.multioutput import MultiOutputClassifier, MultiOutputRegressor
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import get_tags
+from sklearn.utils.metadata_routing import get_routing_for_object
 
+from interp.digests import digest
 from interp.errors import InputError
+from interp.seeds import stream
 
 _DIMENSIONS_AT_ONCE = 512
+_LONGEST_NAME = 40
 
 
 class DimensionScaler(StandardScaler):
@@ -43,8 +50,60 @@ def seeded(estimator: Any, seed: int) -> Any:
     return clone(estimator).set_params(**dict.fromkeys(unseeded, seed))
 
 
-def for_several_outputs(estimator: Any) -> Any:
-    if isinstance(estimator, MultiOutputClassifier):
+def describe(estimator: Any, classifies: bool) -> str:
+    """What results call a user's estimator, or the default one."""
+    if estimator is None:
+        return "logistic regression" if classifies else "ridge regression"
+    # Without the seed, which is the probe's, and without addresses, which differ between runs.
+    text = re.sub(r"(, )?random_state=\d+| at 0x\w+", "", " ".join(repr(estimator).split()))
+    if holds_a_module(estimator):
+        text += re.sub(r" at 0x\w+", "", repr(sorted(estimator.get_params().items())))
+    last = estimator[-1] if isinstance(estimator, Pipeline) else estimator
+    return text if len(text) <= _LONGEST_NAME else f"{type(last).__name__} ({digest(text, size=6)})"
+
+
+def holds_a_module(estimator: Any) -> bool:
+    """skorch's estimators need numbered classes, and float32."""
+    return any(key.split("__")[-1] == "module" for key in estimator.get_params())
+
+
+def fit(
+    estimator: Any, values: np.ndarray, target: np.ndarray, groups: np.ndarray | None, seed: int
+) -> Any:
+    """A fitted copy, whose own cross-validation keeps `groups` whole."""
+    if len(np.unique(target)) < 2:
+        raise ValueError("its rows hold fewer than two values of the target")
+    copy = clone(estimator)
+    if groups is not None:
+        copy.set_params(**_grouped_folds(copy, values, target, groups))
+    if holds_a_module(copy) and is_regressor(copy):
+        target = target.astype(np.float32).reshape(len(target), -1)
+    with torch.random.fork_rng(), torch.enable_grad():
+        torch.default_generator.manual_seed(int(stream(seed, "probe").integers(2**63)))
+        return copy.fit(values, target)
+
+
+def _grouped_folds(
+    estimator: Any, values: np.ndarray, target: np.ndarray, groups: np.ndarray
+) -> dict[str, list]:
+    """Folds for each `cv` that will see these very rows: one that only pipelines enclose."""
+    if isinstance(estimator, MultiOutputClassifier | MultiOutputRegressor | Pipeline):
+        steps = getattr(estimator, "named_steps", None) or {"estimator": estimator.estimator}
+        return {
+            f"{name}__{key}": folds
+            for name, step in steps.items()
+            for key, folds in _grouped_folds(step, values, target, groups).items()
+        }
+    cv: Any = getattr(estimator, "cv", "none")
+    if cv is None or isinstance(cv, int):
+        is_stratified = is_classifier(estimator) and target.ndim == 1
+        cv = (StratifiedGroupKFold if is_stratified else GroupKFold)(cv or 5)
+    takes_groups = get_routing_for_object(cv).consumes("split", ["groups"])
+    return {"cv": list(cv.split(values, target, groups))} if takes_groups else {}
+
+
+def for_outputs(estimator: Any, n_outputs: int) -> Any:
+    if n_outputs == 1 or isinstance(estimator, MultiOutputClassifier):
         return estimator
     if is_classifier(estimator):
         return MultiOutputClassifier(estimator)
@@ -60,6 +119,8 @@ def linear_parts(
     They are measured by stepping along each dimension, so any linear pipeline gives them on the
     scale of its input. The result must then reproduce the estimator's scores on `examples`.
     """
+    if examples.ndim != 2 or holds_a_module(estimator):
+        raise _not_linear(estimator)
     is_several = isinstance(estimator, MultiOutputClassifier)
     examples = examples.astype(float)
     centre, spread = examples.mean(axis=0), examples.std(axis=0)

@@ -30,11 +30,11 @@ class Probe:
     estimator: Any
     is_test: Bool[np.ndarray, " token"]
     _classes: Classes | None = field(kw_only=True)
-    _examples: Float[np.ndarray, "example width"] = field(kw_only=True)
+    _examples: Float[np.ndarray, "example ..."] = field(kw_only=True)
 
     def __repr__(self) -> str:
         line = self.scores.iloc[0]
-        metric = "r2" if self._classes is None else "accuracy"
+        metric = line["scoring"].split(", ")[0]
         return f"Probe({line['target']} from {line['site']}, {metric} {line[metric]:.3f})"
 
     def predict(self, values: Any) -> np.ndarray:
@@ -49,10 +49,12 @@ class Probe:
         Raises:
             InputError: For another width than the probe was fitted on, or NaN.
         """
-        matrix = as_matrix(values.values if isinstance(values, Activations) else values)
-        if matrix.shape[1] != self._examples.shape[1]:
+        given = values.values if isinstance(values, Activations) else values
+        is_by_row = self._examples.ndim == 3
+        matrix = np.asarray(given, self._examples.dtype) if is_by_row else as_matrix(given)
+        if matrix.shape[-1] != self._examples.shape[-1]:
             raise InputError(
-                f"This probe reads {self._examples.shape[1]} dimensions, not {matrix.shape[1]}. "
+                f"This probe reads {self._examples.shape[-1]} dimensions, not {matrix.shape[-1]}. "
                 "Pass activations of the site that it was fitted on."
             )
         predicted = self.estimator.predict(matrix)

@@ -105,12 +105,14 @@ class Classes:
     """Each output's classes in the training rows, and the labels that scikit-learn gets for them.
 
     One output of integers, booleans or text is passed as it is, so that `class_weight` can name its
-    classes. Anything else is numbered.
+    classes. Anything else is numbered, and so is everything with `numbered`.
     """
 
-    def __init__(self, training: pd.DataFrame) -> None:
+    def __init__(self, training: pd.DataFrame, numbered: bool) -> None:
         self.by_output = [_classes(column) for _, column in training.items()]
-        self._is_plain = len(self.by_output) == 1 and self.by_output[0].dtype.kind in "biuU"
+        self._is_plain = (
+            not numbered and len(self.by_output) == 1 and self.by_output[0].dtype.kind in "biuU"
+        )
 
     def encode(self, table: pd.DataFrame) -> np.ndarray:
         """[token], or [token, output]. A class that training never saw equals no prediction."""

@@ -10,7 +10,7 @@ from interp.views import words
 
 Metrics = str | Iterable[str] | None
 _CONDITIONS = (
-    *("model", "mode", "method", "site", "role"),
+    *("model", "mode", "method", "site", "role", "estimator"),
     *("paired_by", "intervention", "sample", "train_task", "train_target"),
 )
 

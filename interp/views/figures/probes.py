@@ -1,4 +1,4 @@
-"""Plots of probes' scores. Accuracy and r2 never share a panel."""
+"""Plots of probes' scores. Two kinds of score never share a panel."""
 
 from dataclasses import replace
 
@@ -14,14 +14,12 @@ from interp.views.figures import facets, marks, style
 from interp.views.figures.heatmaps import needs_of_grids
 from interp.views.figures.panels import PanelNeeds, Size, Target, entry, panels
 
-_METRICS = ("accuracy", "r2")
 _BASELINES = {
     "embedding": "embeddings",
     "untrained": "untrained model",
     "control": "control task",
     "chance": "chance",
 }
-_NOT_BASELINES = (*_METRICS, "low", "high", "task", "target", "train_task", "train_target")
 
 
 def plot_probes(probes: pd.DataFrame, *, size: Size = None, ax: Target = None) -> Figure:
@@ -59,7 +57,7 @@ def plot_probes(probes: pd.DataFrame, *, size: Size = None, ax: Target = None) -
     )
     with panels([part.title() for _, part in parts], needs, size, ax) as page:
         page.share("y" if len(by_metric) == 1 else "")
-        baselines = _baseline_names(probes)
+        baselines = _baseline_names(by_metric)
         for axis, (metric, part), along in zip(page.axes, parts, names, strict=True):
             entries = _draw_probes(axis, part.table, metric, baselines)
             marks.name_x(page, axis, along, show=page.is_bottom(axis) or not are_alike)
@@ -75,7 +73,7 @@ def plot_cross_decoding(matrix: pd.DataFrame, *, size: Size = None, ax: Target =
     Args:
         matrix: What `cross_decoding_matrix` returned.
         size: The figure's (width, height) in inches.
-        ax: Axes to draw in: one for accuracy and one for r2, if the table has both.
+        ax: Axes to draw in: one for each kind of score.
 
     Returns:
         The figure.
@@ -94,8 +92,11 @@ def plot_cross_decoding(matrix: pd.DataFrame, *, size: Size = None, ax: Target =
     needs = replace(needs, height=needs.height + needs.below, below=0.1, columns=1)
     with panels([title for title, _ in grids], needs, size, ax) as page:
         for axis, ((_, metric), cells) in zip(page.axes, grids.items(), strict=True):
-            image = marks.heatmap(axis, cells, 0, 1)
-            page.colorbar(image, [axis], metric, extend="min" if cells.min(axis=None) < 0 else None)
+            # A share has its whole scale, and so has R², whose values below 0 all mean nothing.
+            low, high = cells.min(axis=None), cells.max(axis=None)
+            is_share = high <= 1 and (low >= 0 or metric == words.value("metric", "r2"))
+            image = marks.heatmap(axis, cells, *((0, 1) if is_share else (low, high)))
+            page.colorbar(image, [axis], metric, extend="min" if is_share and low < 0 else None)
             marks.name_x(page, axis, list(cells.columns))
             marks.name_y(axis, list(cells.index))
             axis.set(xlabel="tested on", ylabel="trained on")
@@ -112,7 +113,8 @@ def _draw_probes(
         name = _BASELINES.get(column, column)
         beside = places - 0.1 + 0.4 * index / len(baselines)
         look = {"marker": style.marker(index), "color": style.color(index), "label": entry(name)}
-        (line,) = axis.plot(beside, marks.numbers(scores[column]), ls="", mfc="none", **look)
+        numbers = marks.numbers(scores.reindex(columns=[column])[column])
+        (line,) = axis.plot(beside, numbers, ls="", mfc="none", **look)
         entries.append((name, line))
     if metric == "accuracy":
         axis.set_ylim(0, 1.05)
@@ -120,26 +122,33 @@ def _draw_probes(
 
 
 def _by_metric(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """Each score's lines, as if it had been the only one."""
     facets.require(table, "task", "target", "site")
-    parts = {metric: table[table[metric].notna()] for metric in _METRICS if metric in table}
-    parts = {metric: part for metric, part in parts.items() if len(part)}
+    if "scoring" not in table:  # a table that was cut down, or made by hand
+        has_score = table.reindex(columns=["accuracy", "r2"]).notna()
+        table = table.assign(scoring=has_score.idxmax(axis=1).where(has_score.any(axis=1)))
+    parts: dict[str, list[pd.DataFrame]] = {}
+    for scoring, lines in table.groupby("scoring", sort=False):
+        names, lines = scoring.split(", "), lines.dropna(axis=1, how="all")
+        endings = [column.removeprefix(f"{names[0]}_") for column in lines] if names[1:] else []
+        shared = [end for end in endings if any(f"{name}_{end}" in lines for name in names[1:])]
+        for name in names:
+            own = {end: lines[f"{name}_{end}"] for end in shared if f"{name}_{end}" in lines}
+            taken = {*names, *(f"{other}_{end}" for other in names for end in shared)} - {name}
+            part = lines.drop(columns=list(taken), errors="ignore").assign(**own)
+            parts.setdefault(name, []).append(
+                part.reindex(columns=[*dict.fromkeys([*part, "low", "high"])])
+            )
     if not parts:
         raise InputError("This table has no accuracy or r2. Pass the scores of a probe.")
-    return parts
+    return {name: pd.concat(of_name) for name, of_name in parts.items()}
 
 
-def _baseline_names(probes: pd.DataFrame) -> list[str]:
-    """The usual ones, then a user's own, which stand between `high` and `train_tokens`.
-
-    Joining tables puts those of the later ones last, with NaN in the first table's lines.
-    """
-    columns = list(probes.columns)
-    has_both = "high" in columns and "train_tokens" in columns
-    between = columns[columns.index("high") : columns.index("train_tokens")] if has_both else []
-    joined = [name for name in probes.select_dtypes("float") if pd.isna(probes[name].iloc[0])]
-    names = dict.fromkeys([*_BASELINES, *between, *joined])
-    names_with_scores = [name for name in names if name in probes and probes[name].notna().any()]
-    return [name for name in names_with_scores if name not in _NOT_BASELINES]
+def _baseline_names(by_metric: dict[str, pd.DataFrame]) -> list[str]:
+    """The usual ones, then a user's own, which are any other columns of floats."""
+    floats = [name for lines in by_metric.values() for name in lines.select_dtypes("float")]
+    names = dict.fromkeys([*_BASELINES, *floats])
+    return [name for name in names if name in floats and name not in (*by_metric, "low", "high")]
 
 
 def _questions(table: pd.DataFrame, prefix: str = "") -> pd.Series:

@@ -131,3 +131,17 @@ def test_prompts_that_are_equal_up_to_the_token_read_stay_on_one_side(language_m
     split, beginnings = acts.split(0.25, seed=0), np.array([text[:2] for text in texts])
     assert split.is_test.sum() == 18
     assert not set(beginnings[split.is_test]) & set(beginnings[split.is_train])
+
+
+def test_a_slice_of_positions_and_no_special_tokens(language_model):
+    prompts = pd.DataFrame({"text": ["a cat", "b<|endoftext|>cd", "a cat"]})
+    every = interp.collect_text(language_model, prompts, SITE, None)
+    for options, kept in [
+        ({"position": slice(2, None)}, every.meta["pos"] >= 2),
+        ({"position": None, "special_tokens": False}, every.meta["token"] != "<|endoftext|>"),
+    ]:
+        acts = interp.collect_text(language_model, prompts, SITE, **options)
+        np.testing.assert_array_equal(acts.values, every[kept].values)
+        assert len(acts.by_row()) == 3
+    with pytest.raises(InputError, match="No token of the prompt"):
+        interp.collect_text(language_model, prompts, SITE, slice(20, None))

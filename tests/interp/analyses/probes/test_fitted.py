@@ -110,8 +110,8 @@ def test_the_subspace_goes_into_the_interventions(model):
     assert kept.tolist() == read(batch).tolist()
 
 
-def test_the_split_is_the_batchs_whatever_is_selected(model):
-    batch = model.suite.sample(20, 6)
+def test_with_common_classes_the_split_is_the_batchs_whatever_is_selected(model):
+    batch = model.suite.sample(20, 20)
     acts = interp.collect(model, batch, SITE, "input").where(sequence=range(3, 20))
     fitted = interp.fit_probe(acts, "shape", baselines=(), seed=3)
     expected = acts.meta["sequence"].isin(batch.split(0.25, 3)[0].sequence)

@@ -1,0 +1,70 @@
+"""Whether the model uses the features that a probe can read."""
+
+import pandas as pd
+
+import interp
+from experiments.paper.sections import RECOMPUTED
+from experiments.presenting import percent, points
+
+_SITE = "blocks.0.hook_resid_post"
+_SEQUENCES, _LENGTH = 900, 12
+# Used: the whole interval of the drop lies this far above that of random erasures.
+_MARGIN = 0.02
+_SHOWN = {
+    "read_before": "read before erasure",
+    "read_after": "read after it",
+    "drop": "order lost by erasure",
+    "random_drop": "order lost by random erasure",
+}
+
+
+@interp.experiment
+def readable_and_used(seed: int) -> dict:
+    """Can a feature be read, and is it used?
+
+    A probe shows that a feature is there, and not that the model needs it. So we erase all linear
+    trace of one feature from the input items after the first layer, and check with a fresh probe
+    that it is gone. The model must copy every feature, whether it sorts by it or not, so we score
+    only the order of the answer: its labels, under teacher forcing.
+
+    A feature counts as used if the 95% interval of its drop lies at least two points above the
+    mean drop of three random erasures of the same rank and size. Each eraser is fitted on 600 lists
+    of 12 items, and everything is scored on 300 others.
+    """
+    model = interp.load("six-task")
+    batch = model.suite.sample(_SEQUENCES, _LENGTH, seed=seed)
+    table = pd.concat(
+        interp.erasure_effects(model, batch, _SITE, feature, seed=seed)
+        for feature in model.suite.feature_names
+    )
+    order = table.query("metric == 'label_accuracy'").reset_index(drop=True)
+    order["used"] = order["low"] > order["random_drop"] + _MARGIN
+    caption = "A probe's accuracy, and the drop in label accuracy, for each task and feature."
+    return {
+        "finding": _finding(model.suite, order),
+        f"Read, and used\n{caption}": _draw(order),
+        "The data": {"Erasures": table.reset_index(drop=True)},
+        "source": RECOMPUTED,
+    }
+
+
+def _finding(suite: interp.Suite, order: pd.DataFrame) -> str:
+    keys = {task.name: task.keys or () for task in suite.tasks}
+    is_key = pd.Series([line.target in keys[line.task] for line in order.itertuples()])
+    of_keys, others = order[is_key], order[~is_key]
+    return (
+        f"In six-task, a probe reads every feature under every task at "
+        f"{percent(order['read_before'].min())} or better. The order of the answer uses "
+        f"{of_keys['used'].sum()} of the {len(of_keys)} that are sort keys of their task, and "
+        f"{others['used'].sum()} of the {len(others)} that are not. Erasing a sort key costs "
+        f"{points(of_keys['drop'].min())} to {points(of_keys['drop'].max())} of label accuracy, "
+        f"and any other feature at most {points(others['drop'].max())}."
+    )
+
+
+def _draw(order: pd.DataFrame) -> object:
+    means = order.melt(["task", "target", "low", "high"], list(_SHOWN), "measure", "mean")
+    for end in ("low", "high"):
+        means[end] = means[end].where(means["measure"] == "drop", means["mean"])
+    means = means.assign(measure=means["measure"].map(_SHOWN), metric="share")
+    return interp.plot_summary(means, "target", "measure", panel="task", sharey=True, xlabel="")
