@@ -7,7 +7,7 @@ from experiments.paper.sections import RECOMPUTED
 from experiments.presenting import percent, points
 
 _SITE = "blocks.0.hook_resid_post"
-_SEQUENCES, _LENGTH = 900, 12
+_SEQUENCES, _LENGTH = 1_200, 12
 # Used: the whole interval of the drop lies this far above that of random erasures.
 _MARGIN = 0.02
 _SHOWN = {
@@ -28,13 +28,13 @@ def readable_and_used(seed: int) -> dict:
     only the order of the answer: its labels, under teacher forcing.
 
     A feature counts as used if the 95% interval of its drop lies at least two points above the
-    mean drop of three random erasures of the same rank and size. Each eraser is fitted on 600 lists
-    of 12 items, and everything is scored on 300 others.
+    mean drop of three random erasures of the same rank and size. Each eraser is fitted on 800 lists
+    of 12 items, or on more if it leaves a trace, and everything is scored on half as many others.
     """
     model = interp.load("six-task")
-    batch = model.suite.sample(_SEQUENCES, _LENGTH, seed=seed)
     table = pd.concat(
-        interp.erasure_effects(model, batch, _SITE, feature, seed=seed)
+        _effects(model, task, feature, seed)
+        for task in model.suite.task_names
         for feature in model.suite.feature_names
     )
     order = table.query("metric == 'label_accuracy'").reset_index(drop=True)
@@ -46,6 +46,17 @@ def readable_and_used(seed: int) -> dict:
         "The data": {"Erasures": table.reset_index(drop=True)},
         "source": RECOMPUTED,
     }
+
+
+def _effects(model: interp.Transformer, task: str, feature: str, seed: int) -> pd.DataFrame:
+    def on(sequences: int) -> pd.DataFrame:
+        batch = model.suite.sample(sequences, _LENGTH, seed=seed, task=task)
+        return interp.erasure_effects(model, batch, _SITE, feature, seed=seed)
+
+    try:
+        return on(_SEQUENCES)
+    except interp.InputError:  # the eraser left a trace
+        return on(4 * _SEQUENCES)
 
 
 def _finding(suite: interp.Suite, order: pd.DataFrame) -> str:

@@ -34,7 +34,7 @@ _CHECKED_SHARE = 1 / 3
 # A fresh probe may get this much of the way from chance to a perfect score.
 _TOLERANCE = 0.2
 # With fewer held-out rows for each dimension, a probe would miss a trace that is there.
-_ROWS_A_DIMENSION = 3
+_ROWS_A_DIMENSION = 6
 
 
 def erase(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from jaxtyping import Bool, Float
 from scipy import linalg
 
@@ -57,7 +58,8 @@ class Probe:
                 f"This probe reads {self._examples.shape[-1]} dimensions, not {matrix.shape[-1]}. "
                 "Pass activations of the site that it was fitted on."
             )
-        predicted = self.estimator.predict(matrix)
+        with torch.random.fork_rng():  # skorch draws from the global generator
+            predicted = self.estimator.predict(matrix)
         return predicted if self._classes is None else self._classes.decode(predicted)
 
     @property

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from sklearn.base import is_classifier
 from sklearn.dummy import DummyClassifier, DummyRegressor
 
@@ -152,6 +153,7 @@ class Prober:
             raise InputError("A code length needs whole groups, and map has mixed these.")
         return scorers
 
+    @torch.random.fork_rng()  # skorch draws from the global generator, even to predict
     def _trial(
         self,
         split: Split,
