@@ -39,7 +39,7 @@ def readable_and_used(seed: int) -> dict:
     )
     order = table.query("metric == 'label_accuracy'").reset_index(drop=True)
     order["used"] = order["low"] > order["random_drop"] + _MARGIN
-    caption = "A probe's accuracy, and the drop in label accuracy, for each task and feature."
+    caption = "A probe's accuracy, where chance is a fifth, and the drop in label accuracy."
     return {
         "finding": _finding(model.suite, order),
         f"Read, and used\n{caption}": _draw(order),
@@ -64,8 +64,8 @@ def _finding(suite: interp.Suite, order: pd.DataFrame) -> str:
     is_key = pd.Series([line.target in keys[line.task] for line in order.itertuples()])
     of_keys, others = order[is_key], order[~is_key]
     return (
-        f"In six-task, a probe reads every feature under every task at "
-        f"{percent(order['read_before'].min())} or better. The order of the answer uses "
+        f"In six-task, the worst probe of any feature under any task reads "
+        f"{percent(order['read_before'].min())} of items right. But the order of the answer uses "
         f"{of_keys['used'].sum()} of the {len(of_keys)} that are sort keys of their task, and "
         f"{others['used'].sum()} of the {len(others)} that are not. Erasing a sort key costs "
         f"{points(of_keys['drop'].min())} to {points(of_keys['drop'].max())} of label accuracy, "

@@ -60,10 +60,10 @@ def test_no_probe_reads_what_is_erased_under_any_task_and_other_roles_are_left(m
         assert accuracy(erased.where(task=task), "color") > 0.6
 
 
-@pytest.mark.parametrize(("floor", "cause"), [(6, "too few rows"), (1, "still reads it")])
-def test_an_eraser_that_was_fitted_on_too_little_is_refused(trained, monkeypatch, floor, cause):
-    monkeypatch.setattr("interp.analyses.causal.erasure._ROWS_A_DIMENSION", floor)
-    batch = trained.suite.sample(100, 12, task="sort_shape")
+@pytest.mark.parametrize(("count", "cause"), [(50, "too few rows"), (300, "still reads it")])
+def test_an_eraser_fitted_on_too_little_is_refused(trained, monkeypatch, count, cause):
+    monkeypatch.setattr("interp.analyses.causal.erasure._CHECKED_SHARE", 0.8)
+    batch = trained.suite.sample(count, 12, task="sort_shape")
     with pytest.raises(InputError, match=f"{cause}.*Try about"):
         interp.erase(trained, interp.collect(trained, batch, SITE, "input"), "shape")
     with pytest.raises(InputError, match=cause):
