@@ -87,9 +87,11 @@ class Config(TransformerLensConfig):
 
 
 def make_config(suite: Suite, architecture: Architecture) -> Config:
-    inherited: dict[str, Any] = {
-        "d_model": architecture.d_model,
-        "d_mlp": architecture.d_mlp,
+    """It takes each field of the architecture for which it has one of the same name."""
+    names = {field.name for field in fields(Config)}
+    shared = {name: value for name, value in architecture if name in names}
+    derived: dict[str, Any] = {
+        "d_vocab_out": suite.vocab.n_units,
         "d_head": architecture.d_model // max(architecture.heads),
         "n_heads": max(architecture.heads),
         "n_layers": len(architecture.heads),
@@ -102,10 +104,4 @@ def make_config(suite: Suite, architecture: Architecture) -> Config:
         "normalization_type": None if architecture.norm == "none" else "LN",
         "positional_embedding_type": _POSITION_TYPES.get(architecture.encoding, "standard"),
     }
-    return Config(
-        heads=architecture.heads,
-        d_vocab_out=suite.vocab.n_units,
-        norm=architecture.norm,
-        output_projection=architecture.output_projection,
-        **inherited,
-    )
+    return Config(**shared, **derived)

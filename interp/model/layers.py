@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from transformer_lens import FactoredMatrix
 
 from interp.errors import InputError
-from interp.model.architecture import Architecture
 from interp.model.blueprint import built_in
 from interp.model.config import NO_LENS, Config
 from interp.model.embedding import linear_init
@@ -39,7 +38,7 @@ class Block(nn.Module):
     """
 
     def __init__(
-        self, cfg: Config, architecture: Architecture, n_heads: int, rng: torch.Generator
+        self, cfg: Config, n_heads: int, length_scaling: bool, rng: torch.Generator
     ) -> None:
         super().__init__()
         self.cfg = cfg
@@ -49,7 +48,7 @@ class Block(nn.Module):
         self.hook_q_input = EditPoint()
         self.hook_k_input = EditPoint()
         self.hook_v_input = EditPoint()
-        self.attn = Attention(cfg, n_heads, architecture.length_scaling, rng)
+        self.attn = Attention(cfg, n_heads, length_scaling, rng)
         self.hook_attn_out = EditPoint()
         if cfg.norm != "none":
             self.ln1 = LayerNorm(cfg)

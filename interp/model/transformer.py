@@ -91,7 +91,7 @@ class Transformer(Network):
                 else PosEmbed(vocab, cfg.d_model, rng, architecture.encoding == "sinusoidal")
             )
             self.hook_pos_embed = EditPoint()
-        blocks = [Block(cfg, architecture, n_heads, rng) for n_heads in cfg.heads]
+        blocks = [Block(cfg, n_heads, architecture.length_scaling, rng) for n_heads in cfg.heads]
         self.blocks: Any = nn.ModuleList(blocks)
         if cfg.norm == "pre":
             self.ln_final = LayerNorm(cfg)

@@ -35,7 +35,7 @@ from interp.model.transformer import Transformer
 from interp.tasks import Batch, Suite
 
 # A baseline's name becomes a column of a probe's scores, beside these.
-_SCORE_COLUMNS = frozenset(
+SCORE_COLUMNS = frozenset(
     {"task", "target", "accuracy", "r2", "low", "high", "chance", "control", "probe", "left_out"}
     | {"train_task", "train_target", "train_tokens", "test_tokens", "site", "role", "intervention"}
     | {"model", "sample", "scoring", "estimator"}
@@ -120,7 +120,7 @@ class Activations:
         matrix = _matrix_for(values, meta, "The activations").copy()
         sources: dict[str, Source] = {}
         for name, baseline in (baselines or {}).items():
-            if not isinstance(name, str) or name in _SCORE_COLUMNS:
+            if not isinstance(name, str) or name in SCORE_COLUMNS:
                 raise InputError(f"A probe's scores cannot have a baseline {name!r}. Rename it.")
             sources[name] = _matrix_for(baseline, meta, f"The values of baseline {name!r}").copy()
         for column in (group, item):
@@ -262,6 +262,8 @@ class Activations:
         Raises:
             InputError: If nothing says which row a token is in.
         """
+        if self.values.ndim == 3:
+            raise InputError("These are whole rows already. Call by_row once.")
         row, meta = rows.row_numbers(self.meta, self.group), self.meta
         order = np.lexsort([meta["pos"] if "pos" in meta else np.arange(len(meta)), row])
         pad = partial(rows.padded, order, row[order])
@@ -293,6 +295,8 @@ class Activations:
         Raises:
             InputError: If a column holds objects other than text, numbers and categories.
         """
+        if self.values.ndim == 3:
+            raise InputError("Save the tokens' activations, and call by_row after loading them.")
         baselines = self.checked_baselines()
         contents = saving.Contents(
             values=as_matrix(self.values),

@@ -84,7 +84,8 @@ def collect_text(
         places = [_not_special(model, ids, at) for ids, at in zip(tokens, places, strict=True)]
     for text in prompts["text"][[not chosen for chosen in places]]:
         raise InputError(
-            f"No token of the prompt {text[:40]!r} is chosen. Choose more, or drop it."
+            f"No token of the prompt {text[:40]!r} is at that position"
+            f"{'' if special_tokens else ', but for special ones'}. Choose more, or drop it."
         )
 
     is_hooked = bool(_user_hooks(model))

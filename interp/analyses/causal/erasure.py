@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ from interp.interventions.edits import edit
 from interp.interventions.replacing import name_of
 from interp.limits import check_whole
 from interp.model.fingerprints import model_name
+from interp.model.hook_points import Edit
+from interp.model.passes import Pass
 from interp.model.transformer import Transformer
 from interp.seeds import stream
 from interp.tasks import Batch, Roles
@@ -46,7 +49,7 @@ def erase(
     eraser is fitted on two thirds of the sequences, and a fresh probe must fail on the rest.
 
     Args:
-        model: The model that `acts` were collected from. Run it on the tasks that they have.
+        model: The model that `acts` were collected from.
         acts: From `collect`. A few hundred sequences a task are needed.
         target: What to erase, as for `fit_probe`.
         seed: For the check.
@@ -55,11 +58,15 @@ def erase(
         A context manager, within which the target is erased.
 
     Raises:
-        InputError: If `acts` are another model's, or too few to erase the target in new sequences.
+        InputError: If `acts` are another model's, or too few to erase the target in new sequences;
+            or if the model is then run on a task that they lack.
     """
     check_collected(acts)
-    if acts.measured_on.get("model") != model_name(model) or acts.values.ndim != 2:
-        raise InputError("An eraser is fitted on a model's own activations. Pass interp.collect's.")
+    is_changed = "," in acts.site  # by `map` or `by_row`
+    if is_changed or acts.measured_on.get("model") != model_name(model):
+        raise InputError(
+            "An eraser is fitted on this model's own activations, as interp.collect gives them."
+        )
     acts = _with_target(acts, target)
     fitting, held_out = _divided(acts, seed)
     eraser = _Eraser.fit(fitting, target)
@@ -136,7 +143,18 @@ class _Eraser:
 
     def on(self, model: Transformer, acts: Activations, name: str) -> AbstractContextManager[None]:
         name = f"{name} ({name_of(self.centre, self.change)})"
-        return edit(model, acts.site, self, role=_roles(acts.meta), name=name)
+        erasing: Any = edit(model, acts.site, self, role=_roles(acts.meta), name=name)
+        tasks = model.suite.task_indices(acts.meta["task"].unique().tolist())
+        edits = {hook: partial(_only_under, tasks, plain) for hook, plain in erasing.edits.items()}
+        return replace(erasing, edits=edits)
+
+
+def _only_under(tasks: list[int], plain: Edit, activation: Tensor, forward_pass: Pass) -> Tensor:
+    """Another task has the target in other directions, so the edit would only do damage."""
+    for task in np.setdiff1d(forward_pass.layout.tasks, tasks):
+        name = forward_pass.suite.task_names[task]
+        raise InputError(f"This eraser was not fitted on {name}. Collect under that task too.")
+    return plain(activation, forward_pass)
 
 
 def _effects(

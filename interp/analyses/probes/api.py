@@ -46,10 +46,10 @@ def fit_probe(
             code of the training groups (Voita & Titov, 2020), in bits a row.
         estimator: Any scikit-learn classifier or regressor, skorch's too. The default standardises
             each dimension, and then fits logistic or ridge regression. One that cross-validates
-            keeps groups whole, unless its `cv` is a splitter that takes none.
+            gets folds of whole groups.
         test_fraction: The share of the groups to hold out, under every task at once.
-        baselines: By default, all that the activations have. "chance" always answers the training
-            set's commonest class, or its mean. "control" is the probe on a fixed random class per
+        baselines: By default, all that the activations have. "chance" knows only the training
+            set's class frequencies, or its mean. "control" is the probe on a fixed random class per
             item (Hewitt & Liang, 2019). "embedding", "untrained" and any of your own are the probe
             on those activations.
         seed: For the split, the interval, the control, the untrained model and the estimator.

@@ -1,6 +1,7 @@
 """Choose and fit a probe's scikit-learn estimator, and read a linear one's weights."""
 
 import re
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
@@ -94,12 +95,14 @@ def _grouped_folds(
             for name, step in steps.items()
             for key, folds in _grouped_folds(step, values, target, groups).items()
         }
-    cv: Any = getattr(estimator, "cv", "none")
-    if cv is None or isinstance(cv, int):
+    cv: Any = getattr(estimator, "cv", ())
+    if isinstance(cv, Iterable):  # no cross-validation, "prefit", or folds that are given
+        return {}
+    if not get_routing_for_object(cv).consumes("split", ["groups"]):
+        n_folds = cv if isinstance(cv, int) else getattr(cv, "n_splits", 5)
         is_stratified = is_classifier(estimator) and target.ndim == 1
-        cv = (StratifiedGroupKFold if is_stratified else GroupKFold)(cv or 5)
-    takes_groups = get_routing_for_object(cv).consumes("split", ["groups"])
-    return {"cv": list(cv.split(values, target, groups))} if takes_groups else {}
+        cv = (StratifiedGroupKFold if is_stratified else GroupKFold)(max(2, n_folds))
+    return {"cv": list(cv.split(values, target, groups))}
 
 
 def for_outputs(estimator: Any, n_outputs: int) -> Any:

@@ -12,7 +12,7 @@ from sklearn.base import is_classifier
 from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from interp.analyses.activations.baselines import FROM_A_MODEL
-from interp.analyses.activations.core import Activations, check_collected
+from interp.analyses.activations.core import SCORE_COLUMNS, Activations, check_collected
 from interp.analyses.activations.matrices import check_values
 from interp.analyses.activations.splits import Rows, Split
 from interp.analyses.probes import estimators
@@ -74,6 +74,8 @@ class Prober:
         self.columns: list[str] = []
         if baselines:
             self._prepare_baselines(baselines)
+        for name in self.scorers.keys() & {*self.columns, *SCORE_COLUMNS - {"accuracy", "r2"}}:
+            raise InputError(f"A score cannot be called {name!r}: another column is. Rename it.")
 
     def run(self, train: Question, tests: Sequence[Question]) -> Probe:
         """Fit on `train`. The scores have a line for each of `tests`."""

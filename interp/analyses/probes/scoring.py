@@ -85,6 +85,11 @@ def score(scorer: Any, fitted: Any, test: Part, seed: int, with_interval: bool) 
     if scorer == "r2":
         return _r2(fitted, test, seed)
     function = check_scoring(scoring=_OWN.get(scorer, scorer))
+    if re.search("predict_proba|decision_function", repr(function)):
+        _check_knows_every_class(fitted, test)
+    if scorer == "neg_log_loss":  # scikit-learn's would need every class among the test rows
+        nats = np.log(_likelihoods(fitted, test).clip(np.finfo(float).eps)).mean(axis=1)
+        return _ratio(nats, np.ones(len(nats)), test.units, _bounds(scorer), seed)
 
     def on(part: Part) -> float:
         outputs = _by_output(fitted, part.target)
@@ -122,6 +127,13 @@ def code_length(fit: Callable[[Part], Any], taught: Part, coded: Part, seed: int
         bits[rows] = -np.log2(smoothed).mean(axis=1)
     is_coded = ~np.isnan(bits)
     return _ratio(bits[is_coded], np.ones(is_coded.sum()), coded.units[is_coded], (0, np.inf), seed)
+
+
+def _check_knows_every_class(fitted: Any, test: Part) -> None:
+    """scikit-learn would match the test's classes to the probabilities by their order."""
+    for classifier, target in _by_output(fitted, test.target):
+        if not np.isin(target, classifier.classes_).all():
+            raise ValueError("the test has a class that training lacks, and so has no probability")
 
 
 def _likelihoods(fitted: Any, part: Part) -> Float[np.ndarray, "row output"]:

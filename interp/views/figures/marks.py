@@ -20,7 +20,7 @@ _MOST_NUMBERS = 400
 
 
 def name_x(page: Panels, axis: Axes, names: Sequence[str], show: bool = True) -> None:
-    """A name at 0, 1, ...: level if there is needs, then slanted, then upright."""
+    """A name at 0, 1, ...: level if there is room, then slanted, then upright."""
     axis.set_xlim(-0.5, len(names) - 0.5)
     if not show:
         axis.set_xticks([])
@@ -94,8 +94,8 @@ def largest(values: Any) -> float:
 
 
 def image(axis: Axes, values: np.ndarray, low: float, high: float) -> AxesImage:
-    """Diverging colours if `low` is negative. A missing value is grey, so it is not taken for 0."""
-    colors = style.DIVERGING if low < 0 else style.sequential()
+    """Diverging colours if the range spans 0. A missing value is grey, so it is not taken for 0."""
+    colors = style.DIVERGING if low < 0 < high else style.sequential()
     # Without interpolation a PDF gets one sharp pixel a cell, but a PNG could skip narrow cells.
     inches = np.array([axis.bbox.height, axis.bbox.width]) / axis.figure.dpi
     has_pixels = (np.array(values.shape) <= 100 * inches).all()
@@ -110,7 +110,7 @@ def image(axis: Axes, values: np.ndarray, low: float, high: float) -> AxesImage:
 def heatmap(
     axis: Axes, cells: pd.DataFrame, low: float, high: float, decimals: int = 2
 ) -> AxesImage:
-    """Cells that show their numbers when there is needs. The caller names the rows and columns."""
+    """Cells that show their numbers when there is room. The caller names the rows and columns."""
     values = numbers(cells)
     drawn = image(axis, values, low, high)
     axis.spines[:].set_visible(False)

@@ -1,5 +1,6 @@
 """Plots of probes' scores. Two kinds of score never share a panel."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -54,6 +55,7 @@ def plot_probes(probes: pd.DataFrame, *, size: Size = None, ax: Target = None) -
         width=max(1.4, 0.28 * max(map(len, names))),
         height=(1.8 if len(parts) < 3 else 1.4) + below * (not are_alike),
         below=0.45 + below * are_alike,
+        columns=_columns([name for name, _ in parts]),
     )
     with panels([part.title() for _, part in parts], needs, size, ax) as page:
         page.share("y" if len(by_metric) == 1 else "")
@@ -101,6 +103,13 @@ def plot_cross_decoding(matrix: pd.DataFrame, *, size: Size = None, ax: Target =
             marks.name_y(axis, list(cells.index))
             axis.set(xlabel="tested on", ylabel="trained on")
     return page.figure
+
+
+def _columns(metrics: list[str]) -> int | None:
+    """A row for each score, if they all have the same few panels."""
+    counts = set(Counter(metrics).values())
+    is_grid = len(set(metrics)) > 1 and len(counts) == 1 and 1 < max(counts) <= 4
+    return max(counts) if is_grid else None
 
 
 def _draw_probes(

@@ -47,6 +47,8 @@ def test_no_probe_reads_what_is_erased_under_any_task_and_other_roles_are_left(m
     with interp.erase(model, fitted_on, "shape"):
         erased = collected(1)
         np.testing.assert_array_equal(collected(1, "output").values, outputs.values)
+        with pytest.raises(InputError, match="not fitted on sort_shape"):
+            model(model.suite.sample(1, 3, task="sort_shape"))
     assert "erasure of shape" in erased.intervention
 
     def accuracy(acts, feature):

@@ -6,7 +6,7 @@ import torch
 from sklearn import metrics
 from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LogisticRegression, RidgeClassifier, RidgeClassifierCV
-from sklearn.model_selection import GridSearchCV, GroupKFold
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from skorch import NeuralNetClassifier, NeuralNetRegressor
@@ -98,6 +98,7 @@ def test_what_can_be_read_has_the_shorter_code():
         ("kind", {"scoring": "f1"}, "multiclass"),
         ("kind", {"scoring": metrics.f1_score}, "make_scorer"),
         ("kind", {"scoring": ["f1_macro", "f1_macro"]}, "different names"),
+        ("kind", {"scoring": {"noise": "accuracy"}}, "another column"),
         ("amount", {"scoring": "accuracy"}, "regresses its target"),
         ("kind", {"scoring": "code_length", "estimator": RidgeClassifier()}, "predict_proba"),
     ],
@@ -105,6 +106,23 @@ def test_what_can_be_read_has_the_shorter_code():
 def test_a_score_that_does_not_apply_is_refused(target, options, message):
     with pytest.raises(InputError, match=message):
         interp.probe(noisy(), target, **options)
+
+
+def test_probabilities_are_matched_to_classes_by_name():
+    acts, train = noisy(), ("one", "kind")
+    for scoring in ("roc_auc_ovr", "neg_log_loss"):
+        with pytest.raises(InputError, match="a class that training lacks"):
+            interp.cross_decode(
+                acts, train, ("one", lambda meta: meta["kind"] + 1), scoring=scoring
+            )
+
+    fewer = ("one", lambda meta: meta["kind"].clip(lower=1))
+    scores = interp.cross_decode(acts, train, fewer, scoring="neg_log_loss")
+    fitted = interp.fit_probe(acts, "kind")
+    test = acts[fitted.is_test]
+    probabilities = fitted.estimator.predict_proba(test.values)
+    expected = metrics.log_loss(fewer[1](test.meta), probabilities, labels=[0, 1, 2])
+    assert scores["neg_log_loss"].item() == pytest.approx(-expected)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -115,7 +133,7 @@ def test_a_rare_class_gets_its_share_of_the_test(seed):
     assert (is_test.sum(), is_test[:8].sum()) == (50, 2)
 
 
-@pytest.mark.parametrize("cv", [3, GroupKFold(3), None])
+@pytest.mark.parametrize("cv", [3, GroupKFold(3), KFold(3, shuffle=True, random_state=0), None])
 def test_an_estimators_own_folds_keep_groups_whole(cv):
     acts, tuned = noisy(), GridSearchCV(RidgeClassifier(), {"alpha": [1, 2]}, cv=cv)
     for estimator in (tuned, make_pipeline(StandardScaler(), RidgeClassifierCV(cv=cv))):
