@@ -182,3 +182,15 @@ def test_a_held_out_split_is_printed_and_the_model_fine_tuned(sortlens, tmp_path
     sortlens("train", "--config", "more.toml", "--start-from", "runs/tiny-fast-0")
     assert interp.Runs("runs").table["start_from"].tolist() == ["runs/tiny-fast-0", "none"]
     assert "3 heads" in sortlens("sweep", "--preset", "sort", "--grid", "heads=[3]", status=2)
+
+
+def test_measure_writes_the_record_that_is_named(monkeypatch, tmp_path):
+    from typer.testing import CliRunner
+
+    from experiments import cli, report
+
+    monkeypatch.setitem(report.RECORDS, "forming", lambda folder: folder.mkdir())
+    CliRunner().invoke(cli.app, ["measure", "forming", "--out", str(tmp_path / "runs")])
+    assert (tmp_path / "runs").is_dir()
+    mistyped = CliRunner().invoke(cli.app, ["measure", "formin"])
+    assert "Did you mean 'forming'" in str(mistyped.exception)
