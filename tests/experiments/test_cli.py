@@ -4,9 +4,10 @@ import sys
 
 import pandas as pd
 import pytest
+from typer.testing import CliRunner
 
 import interp
-from experiments import cli
+from experiments import cli, report
 
 TINY = """\
 test_rows = 12
@@ -185,10 +186,6 @@ def test_a_held_out_split_is_printed_and_the_model_fine_tuned(sortlens, tmp_path
 
 
 def test_measure_writes_the_record_that_is_named(monkeypatch, tmp_path):
-    from typer.testing import CliRunner
-
-    from experiments import cli, report
-
     monkeypatch.setitem(report.RECORDS, "forming", lambda folder: folder.mkdir())
     CliRunner().invoke(cli.app, ["measure", "forming", "--out", str(tmp_path / "runs")])
     assert (tmp_path / "runs").is_dir()
