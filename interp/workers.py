@@ -26,7 +26,8 @@ def worker_pool(size: int, *, run_the_script: bool = False) -> Iterator[Executor
     if run_the_script:
         forks = "forkserver" in multiprocessing.get_all_start_methods()
         context = multiprocessing.get_context("forkserver" if forks else "spawn")
-        context.set_forkserver_preload(["training"])  # so torch is imported once for all
+        # So torch is imported once for all. The server could take a user's training.py for ours.
+        context.set_forkserver_preload(["interp.runs.storage"])
     threads = max(1, joblib.cpu_count() // size)
     pool = process_executor.ProcessPoolExecutor(
         size,
