@@ -230,7 +230,7 @@ class Activations:
             for name in baselines.sources
         }
         function_name = getattr(function, "__name__", type(function).__name__).strip("<>")
-        mapping = Mapped(transform, self.values, self.meta, values, meta)
+        mapping = Mapped(transform, self.values, self.meta, values, meta, lines)
         ties = self._ties.after(mapping, self.group, self.groups, group or self.group)
         has_own_labels = lines is not None and not is_only_numbered(self.meta)
         meta = meta.set_axis(self.meta.index[lines] if has_own_labels else range(len(meta)))

@@ -13,7 +13,7 @@ import pandas as pd
 from jaxtyping import Bool, Int, Integer, UInt8, UInt64
 from scipy import sparse
 
-from interp.analyses.activations.alignment import differing_columns, kept_lines
+from interp.analyses.activations.alignment import differing_columns
 from interp.analyses.activations.baselines import Transform
 from interp.errors import InputError
 from interp.seeds import stream
@@ -48,13 +48,17 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Mapped:
-    """What `map` did. Trying its function on other values shows which rows it mixes."""
+    """What `map` did. Trying its function on other values shows which rows it mixes.
+
+    `lines` are the old lines that it kept, or None if it made new ones.
+    """
 
     transform: Transform
     old_values: np.ndarray
     old_meta: pd.DataFrame
     values: np.ndarray
     meta: pd.DataFrame
+    lines: np.ndarray | None
 
     def has_outside_values(self) -> bool:
         """Whether some dimensions look like activations, and follow none of those passed."""
@@ -158,7 +162,7 @@ class Ties:
 
     def after(self, mapped: Mapped, group: str, groups: pd.Index | None, new_group: str) -> "Ties":
         """For the rows that `map` has made. `group` and `new_group` name the grouping columns."""
-        meta, lines = mapped.meta, kept_lines(mapped.meta, mapped.old_meta)
+        meta, lines = mapped.meta, mapped.lines
         table = pd.DataFrame(index=range(len(meta))) if lines is None else self.table.iloc[lines]
         if groups is None:
             return Ties(table)

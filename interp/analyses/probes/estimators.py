@@ -18,7 +18,7 @@ from sklearn.utils.metadata_routing import get_routing_for_object
 
 from interp.digests import digest
 from interp.errors import InputError
-from interp.seeds import stream
+from interp.seeds import torch_stream
 
 _DIMENSIONS_AT_ONCE = 512
 _LONGEST_NAME = 40
@@ -80,7 +80,7 @@ def fit(
     if holds_a_module(copy) and is_regressor(copy):
         target = target.astype(np.float32).reshape(len(target), -1)
     with torch.random.fork_rng(), torch.enable_grad():
-        torch.default_generator.manual_seed(int(stream(seed, "probe").integers(2**63)))
+        torch.default_generator.manual_seed(torch_stream(seed, "probe").initial_seed())
         return copy.fit(values, target)
 
 
