@@ -6,9 +6,12 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interp.model.blueprint import built_in
-from interp.model.positions import fourier_basis, sinusoids
+from interp.model.positions import sinusoids
 from interp.model.read_only import read_only
 from interp.tasks.vocabulary import Vocabulary
+
+# Its columns are called waves, in the stored weights too, though they may be digits.
+Basis = Float[Tensor, "label wave"]
 
 
 def linear_init(rng: torch.Generator, fan_in: int, *shape: int) -> nn.Parameter:
@@ -73,15 +76,15 @@ class PosEmbed(_ByUnit):
 
 
 @built_in()
-class FourierPosEmbed(_ByUnit):
+class BasisPosEmbed(_ByUnit):
     """A label's embedding is a learned map of its row of a fixed `basis`."""
 
     basis: Tensor
 
-    def __init__(self, vocab: Vocabulary, d_model: int, rng: torch.Generator) -> None:
+    def __init__(self, vocab: Vocabulary, d_model: int, rng: torch.Generator, basis: Basis) -> None:
         super().__init__(vocab)
         self._other_units = (vocab.fields["label"].start, vocab.field_sizes["kind"])
-        self.register_buffer("basis", fourier_basis(vocab.n_labels))
+        self.register_buffer("basis", basis)
         n_waves = self.basis.shape[1]
         self.W_waves = linear_init(rng, n_waves, n_waves, d_model)
         self.b_pos = linear_init(rng, n_waves, d_model)
@@ -106,14 +109,14 @@ class Unembed(nn.Module):
 
 
 @built_in()
-class FourierUnembed(nn.Module):
+class BasisUnembed(nn.Module):
     """Where `Unembed` has a column for each label, this has one for each wave of a fixed basis."""
 
     basis: Tensor
 
-    def __init__(self, vocab: Vocabulary, d_model: int, rng: torch.Generator) -> None:
+    def __init__(self, vocab: Vocabulary, d_model: int, rng: torch.Generator, basis: Basis) -> None:
         super().__init__()
-        self.register_buffer("basis", fourier_basis(vocab.n_labels))
+        self.register_buffer("basis", basis)
         self._sizes = [vocab.fields["label"].start, self.basis.shape[1], vocab.field_sizes["kind"]]
         self.W_read = linear_init(rng, d_model, d_model, sum(self._sizes))
         self.b_read = linear_init(rng, d_model, sum(self._sizes))
