@@ -26,6 +26,7 @@ from .analyses.causal.effects import (
 )
 from .analyses.causal.erasure import erase as erase, erasure_effects as erasure_effects
 from .analyses.explain.step import explain as explain
+from .analyses.failures import find_failures as find_failures
 from .analyses.geometry import (
     compare_representations as compare_representations,
     group_similarity as group_similarity,
@@ -81,6 +82,7 @@ from .tasks.relations import (
 from .tasks.rules import Feature as Feature, Task as Task, register_task as register_task
 from .tasks.suite import Suite as Suite
 from .testbed.constructed import constructed_model as constructed_model
+from .testbed.scoring import score_method as score_method
 from .views.figures.attention import plot_attention as plot_attention
 from .views.figures.circuits import (
     plot_circuit as plot_circuit,

@@ -25,10 +25,14 @@ class Network(HookedRootModule):
     mod_dict: dict[str, nn.Module]
 
 
-def check_batch(model: Network, batch: Batch) -> None:
+def check_model(model: Network) -> None:
     check_type(model, nn.Module, "a model from interp.load")
-    check_type(batch, Batch, "a batch from model.suite.sample")
     check_rules(model.suite, model.rules)
+
+
+def check_batch(model: Network, batch: Batch) -> None:
+    check_model(model)
+    check_type(batch, Batch, "a batch from model.suite.sample")
     batch.check_for(model.suite)
 
 

@@ -13,11 +13,11 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from interp.errors import InputError
+from interp.errors import InputError, check_type
 from interp.seeds import stream
 from interp.tasks.definition import SuiteDefinition
 from interp.tasks.layout import Layout
-from interp.tasks.sequences import Sequences
+from interp.tasks.sequences import Sequences, joined
 from interp.tasks.sort_keys import deciding_keys
 from interp.tasks.vocabulary import PAD, Roles
 
@@ -26,7 +26,8 @@ from interp.tasks.vocabulary import PAD, Roles
 class Batch:
     """Rows of tokens, each a sequence under a task. `suite.sample`, `parse` and `batch` make them.
 
-    Columns that you add to `meta` reach slices and analyses. After any other edit in place to
+    `batch[rows]` selects rows, and `first + second` joins two batches. Columns that you add to
+    `meta` reach those, and analyses. After any other edit in place to
     `meta` or `tokens`, those refuse the batch.
 
     Attributes:
@@ -57,8 +58,27 @@ class Batch:
         return len(self.sequence)
 
     def __repr__(self) -> str:
-        tasks = [self.suite.task_names[index] for index in np.unique(self.task)]
-        return f"Batch({len(self)} rows of {self.origin}; {', '.join(tasks)})"
+        tasks = ", ".join(self.suite.task_names[index] for index in np.unique(self.task))
+        return f"Batch({len(self)} rows of {self.origin}; {tasks or 'empty'})"
+
+    def __add__(self, other: Batch) -> Batch:
+        """The rows of both. Equal sequences get one number, so that no split can part them."""
+        check_type(other, Batch, "another batch to join")
+        if not (self and other):
+            return self or other
+        self.check_for(self.suite)
+        other.check_for(self.suite)
+        sequences = joined([self.sequences, other.sequences])
+        sequence = sequences.first_equal(
+            np.append(self.sequence, other.sequence + len(self.sequences))
+        )
+        origin = f"{len(np.unique(sequence))} joined sequences"
+        both = Batch(self.suite, sequences, sequence, np.append(self.task, other.task), origin)
+        if self._watched or other._watched:
+            meta = pd.concat([self.meta, other.meta], ignore_index=True)
+            for name in meta.columns.drop(both.meta.columns):
+                both.meta[name] = meta[name]
+        return both
 
     def __getitem__(self, rows: Any) -> Batch:
         """Some rows, by number, slice or mask. `row` restarts from 0; `sequence` is kept."""
@@ -100,6 +120,22 @@ class Batch:
         task = np.array(self.suite.task_names, dtype=object)[self.task]
         table = pd.DataFrame({"sequence": self.sequence, "task": task, "length": self.lengths})
         return table.rename_axis("row")
+
+    @property
+    def texts(self) -> list[str]:
+        """Each row as you would type it, for `suite.parse`, `explain` or `sortlens predict`.
+
+        Examples:
+            >>> import interp
+            >>> interp.Suite().parse("reverse: red star solid 3, blue cross empty 9").texts
+            ['reverse: star red solid #3, cross blue empty #9']
+        """
+        if not self:
+            return []
+        names = self.suite.token_names(self.tokens[self.mask("input")])
+        lists = np.split(np.array(names, dtype=object), self.lengths.cumsum()[:-1])
+        rows = zip(self.rows["task"], lists, strict=True)
+        return [f"{task}: {', '.join(items)}" for task, items in rows]
 
     @cached_property
     def tokens(self) -> Int[Tensor, "batch pos"]:
@@ -201,6 +237,7 @@ class Batch:
         """For the library: refuse a batch whose tokens would mean something else to a model of
         `suite`.
         """
+        self._check_has_rows()
         # What is held out changes no token, so a model and its control can share a batch.
         fields = [name for name in type(suite).model_fields if name != "held_out"]
         differing = [name for name in fields if getattr(suite, name) != getattr(self.suite, name)]
@@ -214,6 +251,10 @@ class Batch:
         if self._watched:
             self._watched.check()
 
+    def _check_has_rows(self) -> None:
+        if not self:
+            raise InputError(f"This batch is empty: it holds the {self.origin}.")
+
     def _check_tokens(self, rows: Int[np.ndarray, " row"], built: Int[Tensor, "row pos"]) -> None:
         """Refuse `tokens` unless these rows of it are the ones that were built, with padding."""
         if self.tokens.ndim == 2 and len(self.tokens) == len(self):
@@ -226,6 +267,7 @@ class Batch:
         )
 
     def _build_tokens(self) -> Int[Tensor, "batch pos"]:
+        self._check_has_rows()
         vocab, lengths = self.suite.vocab, self.lengths
         longest, lead = lengths.max(), int(self.suite.task_tokens)
         items = self.sequences.items[self.sequence, :longest].astype(np.int64)

@@ -6,6 +6,7 @@ Batches and layouts are built on this. `Suite` adds the methods that make batche
 import math
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
+from operator import getitem
 from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
@@ -20,7 +21,15 @@ from interp.seeds import stream
 from interp.settings import Count, Settings
 from interp.tasks import paper
 from interp.tasks.held_out import COLUMNS, HeldOut
-from interp.tasks.rules import POSITION, Feature, KeyFunction, Task, check_names, fold
+from interp.tasks.rules import (
+    POSITION,
+    Feature,
+    KeyFunction,
+    Task,
+    check_names,
+    fold,
+    written_words,
+)
 from interp.tasks.vocabulary import RESERVED_NAMES, Vocabulary
 
 TaskNames = str | Iterable[str] | None
@@ -187,6 +196,19 @@ class SuiteDefinition(Settings):
             Token ids, in that shape without its last axis.
         """
         return self.vocab.encode(self.vocab.best_values(logits))
+
+    def token_names(self, tokens: Int[Tensor, " pos"]) -> list[str]:
+        """For the library: such as "<copy>", "circle red solid #7" and "<eos>"."""
+        self.vocab.check(tokens)
+        words, specials = written_words(self.features), self.vocab.special_names
+        if self.labels != "none":
+            words.append([f"#{label}" for label in range(self.n_labels)])
+        return [
+            specials[token] if token < len(specials) else " ".join(map(getitem, words, values))
+            for token, values in zip(
+                tokens.tolist(), self.vocab.decode(tokens).tolist(), strict=True
+            )
+        ]
 
     def feature_values(self, items: Integer[np.ndarray, "*shape"]) -> dict[str, np.ndarray]:
         """Look up items' features.

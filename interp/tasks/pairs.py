@@ -47,7 +47,7 @@ def make_pairs(batch: Batch, change: str, seed: int, to: str | None) -> Pairs:
 
     # A sequence gets the same change under each of its tasks.
     used, old = np.unique(batch.sequence), batch.sequences
-    edited = Sequences(old.items[used].astype(int), old.labels[used].astype(int), old.lengths[used])
+    edited = old[used]
     if change == "label":
         _move_one_label(batch, edited, rng)
     else:

@@ -166,7 +166,12 @@ def _first_step(query: Positions, key: Positions) -> np.ndarray:
     return key.has_role("input") & (query["step"] == 0)
 
 
+def _everything(query: Positions, key: Positions) -> np.ndarray:
+    return key.has_role(None)
+
+
 _FIRST_STEP = Relation("first_step", _first_step)
+EVERYTHING = Relation("everything", _everything)
 RELATIONS: dict[str, Relation] = {}
 Relations = str | Relation | Iterable[str | Relation]
 

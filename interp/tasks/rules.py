@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Self
 
@@ -174,6 +175,18 @@ def read_words(features: Sequence[Feature], text: str) -> Iterator[tuple[str, in
         if others:
             raise InputError(f"{word!r} is a value of several features. Write '{field}={word}'.")
         yield field, index
+
+
+def written_words(features: Sequence[Feature]) -> list[list[str]]:
+    """Each feature's values as `read_words` takes them. One that two features have says whose."""
+    times = Counter(fold(value) for feature in features for value in feature.values)
+    return [
+        [
+            value if times[fold(value)] == 1 else f"{feature.name}={value}"
+            for value in feature.values
+        ]
+        for feature in features
+    ]
 
 
 def split_off_task(

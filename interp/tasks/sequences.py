@@ -27,6 +27,11 @@ class Sequences:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def __getitem__(self, chosen: Int[np.ndarray, " row"]) -> "Sequences":
+        """A copy of some, in wide integers. The drawn ones are as narrow as their pool allows."""
+        parts = (self.items, self.labels, self.lengths)
+        return Sequences(*(part[chosen].astype(int) for part in parts))
+
     @cached_property
     def digest(self) -> str:
         """Equal for equal sequences in the same order."""
@@ -48,12 +53,17 @@ class Sequences:
 
 
 def joined(parts: Sequence[Sequences]) -> Sequences:
-    """One after the other. They must be equally wide."""
+    """One after the other."""
     if len(parts) == 1:
         return parts[0]
+    width = max(part.items.shape[1] for part in parts)
+
+    def widened(array: np.ndarray) -> np.ndarray:
+        return np.pad(array, [(0, 0), (0, width - array.shape[1])])
+
     return Sequences(
-        np.concatenate([part.items for part in parts]),
-        np.concatenate([part.labels for part in parts]),
+        np.concatenate([widened(part.items) for part in parts]),
+        np.concatenate([widened(part.labels) for part in parts]),
         np.concatenate([part.lengths for part in parts]),
     )
 

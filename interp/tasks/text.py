@@ -1,7 +1,8 @@
-"""Tokens as readable text, and typed text as sequences."""
+"""Typed text as tokens and sequences."""
 
 import re
 from collections.abc import Sequence
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -15,25 +16,6 @@ from interp.tasks.definition import SuiteDefinition, TaskNames
 from interp.tasks.layout import Layout
 from interp.tasks.rules import fold, read_words, split_off_task
 from interp.tasks.sequences import Sequences
-
-
-def token_names(suite: SuiteDefinition, tokens: Int[Tensor, " pos"]) -> list[str]:
-    """Such as "<copy>", "circle red solid #7" and "<eos>"."""
-    suite.vocab.check(tokens)
-    specials = _special_names(suite)
-    decoded = suite.vocab.decode(tokens).tolist()
-    names = []
-    for token, (*values, label, _kind) in zip(tokens.tolist(), decoded, strict=True):
-        if token < len(specials):
-            names.append(specials[token])
-            continue
-        words = [
-            feature.values[value] for feature, value in zip(suite.features, values, strict=True)
-        ]
-        if suite.labels != "none":
-            words.append(f"#{label}")
-        names.append(" ".join(words))
-    return names
 
 
 def parse_tokens(suite: SuiteDefinition, text: str) -> Int[Tensor, " pos"]:
@@ -81,11 +63,11 @@ def _task_and_items(suite: SuiteDefinition, text: str) -> tuple[int | None, list
 
 
 def _is_written_as_tokens(suite: SuiteDefinition, text: str) -> bool:
-    return not set(map(fold, _special_names(suite))).isdisjoint(_split(suite, text))
+    return not set(map(fold, suite.vocab.special_names)).isdisjoint(_split(suite, text))
 
 
 def parse_token(suite: SuiteDefinition, text: str) -> int:
-    specials = [fold(name) for name in _special_names(suite)]
+    specials = [fold(name) for name in suite.vocab.special_names]
     if fold(text) in specials:
         return specials.index(fold(text))
     item, label = _parse_item(suite, fold(text))
@@ -95,7 +77,8 @@ def parse_token(suite: SuiteDefinition, text: str) -> int:
 
 
 def _parse_sequences(suite: SuiteDefinition, lists: list[list[str]], n_tasks: int) -> Sequences:
-    parsed = [[_parse_item(suite, piece) for piece in pieces] for pieces in lists]
+    parse_item = cache(partial(_parse_item, suite))
+    parsed = [[parse_item(piece) for piece in pieces] for pieces in lists]
     if not parsed or not all(parsed):
         example = " ".join(feature.values[0] for feature in suite.features)
         raise InputError(f"A sequence is empty. Type items such as '{example}', between commas.")
@@ -109,10 +92,6 @@ def _parse_sequences(suite: SuiteDefinition, lists: list[list[str]], n_tasks: in
                 )
     labels = [[label for _, label in sequence if label is not None] for sequence in parsed]
     return as_sequences(suite, items, labels, n_tasks)
-
-
-def _special_names(suite: SuiteDefinition) -> list[str]:
-    return [f"<{name}>" for name in ("pad", *suite.vocab.task_names, "eos")]
 
 
 def _split(suite: SuiteDefinition, text: str) -> list[str]:

@@ -35,6 +35,7 @@ class Vocabulary:
         self.features = tuple(features)
         self.value_names = {feature.name: feature.values for feature in features}
         self.task_names = tuple(task_names)
+        self.special_names = [f"<{name}>" for name in ("pad", *task_names, "eos")]
         self.n_labels = n_labels
         self.feature_sizes = [len(feature.values) for feature in features]
         self.n_items = math.prod(self.feature_sizes)

@@ -1,0 +1,175 @@
+"""Search for the lists that a model gets wrong, and shrink them."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int
+from rich.console import Console
+from rich.progress import Progress
+
+from interp.evaluation.answers import decode_answers
+from interp.evaluation.scores import evaluate
+from interp.limits import check_whole
+from interp.model.network import check_model
+from interp.model.transformer import Transformer
+from interp.seeds import stream
+from interp.tasks import NA, Batch
+from interp.tasks.changes import changed
+from interp.tasks.definition import TaskNames
+from interp.tasks.sequences import Sequences, joined
+from interp.tasks.suite import Length
+
+_LENGTH = 8
+_ROUNDS_A_STAGE = 15
+Places = Int[np.ndarray, " item"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Failures(Batch):
+    """The batch that `find_failures` returns. It may be empty.
+
+    Attributes:
+        climbs: How many lists the search began with.
+        broken: How many of them ended wrong. Several may shrink to one row.
+    """
+
+    climbs: int = field(kw_only=True)
+    broken: int = field(kw_only=True)
+
+
+def find_failures(
+    model: Transformer,
+    length: Length | None = None,
+    task: TaskNames = None,
+    seed: int = 0,
+    *,
+    climbs: int = 120,
+    rounds: int = 150,
+    progress: bool = True,
+) -> Failures:
+    """Search for small lists that a model gets wrong.
+
+    Each climb begins with a random list. In each round it changes one item or label, and keeps the
+    change unless the answer's least margin, between a right logit and its best rival, rises. A list
+    that is wrong loses items for as long as it stays so, and climbs on. Finding none is no proof.
+
+    Args:
+        model: The model, with whatever hooks and interventions are on.
+        length: Of the lists that it begins with, or a range. By default 8, or the suite's longest.
+        task: Only this task, or these. They take turns.
+        seed: The same seed gives the same result.
+        climbs: How many lists to begin with, over all tasks.
+        rounds: How many changes to try on each. With 0 this shrinks a random sample's failures.
+        progress: Show a bar, in a terminal or a notebook.
+
+    Returns:
+        A batch of distinct rows, the shortest first, with the counts `climbs` and `broken`. Each is
+        wrong under free decoding, and right without any one of its items. None has an item that
+        its task holds out. The batch is empty if no climb ended wrong.
+
+    Raises:
+        InputError: For an unknown task, or a length that the suite cannot hold.
+
+    Examples:
+        >>> import interp
+        >>> model = interp.constructed_model()
+        >>> find_failures(model, task="reverse", climbs=4, rounds=10).broken
+        0
+        >>> with interp.ablate(model, "L1H1"):
+        ...     find_failures(model, task="reverse", climbs=4, rounds=10).broken
+        4
+    """
+    check_model(model)
+    suite, rng = model.suite, stream(seed, "failures")
+    climbs, rounds = check_whole("climbs", climbs), check_whole("rounds", rounds, 0)
+    low, high = suite.length_range(min(_LENGTH, suite.max_length) if length is None else length)
+    suite.check_batch_size(climbs, high)
+    lengths, tasks = (
+        rng.integers(low, high + 1, climbs),
+        np.resize(suite.task_indices(task), climbs),
+    )
+    starts = suite.draw(rng, lengths, left_out=suite.held_out_items.items[tasks])
+    lists = Batch(suite, starts, np.arange(climbs), tasks)
+
+    console = Console(stderr=True)
+    is_shown = progress and (console.is_terminal or console.is_jupyter)
+    with Progress(console=console, transient=True, disable=not is_shown) as bar:
+        for stage in bar.track(_stages(rounds), description="Searching"):
+            lists = _shrunk(model, climb(model, lists, stage, rng))
+
+    (broken,) = np.nonzero(_is_wrong(model, lists))
+    keys = [lists.lengths[broken], lists.sequences.first_equal(broken), lists.task[broken]]
+    _, sequence, tasks = np.unique(keys, axis=1)
+    origin = f"failures from {len(broken)} of {climbs} climbs, seed {seed}"
+    return Failures(
+        suite, lists.sequences, sequence, tasks, origin, climbs=climbs, broken=len(broken)
+    )
+
+
+def climb(model: Transformer, lists: Batch, rounds: int, rng: np.random.Generator) -> Batch:
+    """Where each row ends. A change that leaves the margin as it was is kept, to cross plateaus."""
+    rows, margins = np.arange(len(lists)), least_margins(model, lists)
+    for _ in range(rounds):
+        tried = changed(lists, rng)
+        new_margins = least_margins(model, tried)
+        both = joined([lists.sequences[lists.sequence], tried.sequences])
+        chosen = np.where(new_margins <= margins, rows + len(rows), rows)
+        lists = Batch(lists.suite, both[chosen], rows, lists.task)
+        margins = np.minimum(margins, new_margins)
+    return lists
+
+
+def least_margins(model: Transformer, batch: Batch) -> Float[np.ndarray, " row"]:
+    """The right logit less its best rival, at each row's worst step and field, teacher-forced."""
+    vocab, least = model.suite.vocab, np.full(len(batch), np.inf)
+    for answers in decode_answers(model, batch, "teacher"):
+        wanted, rows = vocab.decode(answers.targets), answers.rows[answers.owner.numpy()]
+        for logits, values in zip(vocab.split(answers.logits).values(), wanted.T, strict=True):
+            right = values.clamp(min=0)[:, None]
+            rivals = logits.scatter(1, right, -torch.inf).amax(1)
+            margins = (logits.gather(1, right)[:, 0] - rivals).masked_fill(values == NA, torch.inf)
+            np.minimum.at(least, rows, margins.numpy())
+    return least
+
+
+def _stages(rounds: int) -> list[int]:
+    """A shrunk list that climbs on gets more wrong, and can then often lose another item."""
+    return [min(_ROUNDS_A_STAGE, rounds - done) for done in range(0, rounds or 1, _ROUNDS_A_STAGE)]
+
+
+def _is_wrong(model: Transformer, batch: Batch) -> Bool[np.ndarray, " row"]:
+    return ~evaluate(model, batch, "free")["exact"].to_numpy()
+
+
+def _shrunk(model: Transformer, lists: Batch) -> Batch:
+    """Each wrong row, less all that it can lose. Runs of items go first, to spare long lists."""
+    kept: dict[int, Places] = dict(enumerate(map(np.arange, lists.lengths)))
+    rows = np.flatnonzero(_is_wrong(model, lists)).tolist()
+    run = {row: len(kept[row]) // 2 for row in rows}
+    while trials := [(row, rest) for row in rows for rest in _without(kept[row], run[row])]:
+        owners, places = zip(*trials, strict=True)
+        is_wrong = _is_wrong(model, _parts(lists, np.array(owners), list(places)))
+        shrunk = dict(trials[trial] for trial in np.flatnonzero(is_wrong))
+        kept |= shrunk
+        for row in rows:
+            run[row] = min(run[row], len(kept[row]) // 2) if row in shrunk else run[row] // 2
+    return _parts(lists, np.arange(len(lists)), list(kept.values()))
+
+
+def _without(places: Places, run: int) -> list[Places]:
+    starts = range(0, len(places), run) if run else ()
+    return [np.delete(places, slice(start, start + run)) for start in starts]
+
+
+def _parts(lists: Batch, rows: Int[np.ndarray, " row"], places: list[Places]) -> Batch:
+    """These rows, each with only the items at its `places`."""
+    whole = lists.sequences[lists.sequence[rows]]
+    order = np.zeros_like(whole.items)
+    for row, kept in enumerate(places):
+        order[row, : len(kept)] = kept
+    items = np.take_along_axis(whole.items, order, 1)
+    is_by_place = lists.suite.labels == "index"
+    labels = whole.labels if is_by_place else np.take_along_axis(whole.labels, order, 1)
+    sequences = Sequences(items, labels, np.array([len(kept) for kept in places], dtype=int))
+    return Batch(lists.suite, sequences, np.arange(len(rows)), lists.task[rows])
