@@ -1,7 +1,7 @@
 """`train`: settle what was asked for, then run it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -44,6 +44,7 @@ def train(
     seed: int | None = None,
     steps: int | None = None,
     start_from: StartSource | None = None,
+    data: interp.Batch | Sequence[str] | None = None,
     out: PathLike | None = None,
     resume: bool = False,
     device: str | torch.device | None = None,
@@ -66,6 +67,8 @@ def train(
         start_from: A shipped model's name, a run folder or a model, whose weights the run begins
             with. It is left unchanged. Tasks are matched by name, and new ones' embeddings are
             drawn from the seed. Weights that are frozen in it stay so.
+        data: Lists of your own, such as `interp.find_failures` gives, to mix with the fresh ones.
+            The run's record holds them.
         out: The run folder. Without one, nothing is written or scored.
         resume: Continue the run in `out`, with the threads and frozen weights that it began with.
         device: Where to train. By default the CPU.
@@ -90,6 +93,8 @@ def train(
     if folder is None and (resume or snapshot_every or pause_after is not None):
         raise InputError("Resuming, pausing and snapshots need a run folder. Pass out=.")
     config = resolve_config(config, recipe, seed, steps, folder if resume else None, start_from)
+    if data is not None:
+        config = config.replace(data=data)
     model_was_given = model is not None
     if model is None:
         is_under_way = bool(resume and folder and holds_weights(folder))
@@ -131,7 +136,8 @@ def train(
             command, model.history = record["command"], history(record)
         else:
             config.check_tests_are_unseen(model.history)
-            model.history += (Exposure.of(model.suite, stored),)
+            exposure = Exposure.of(model.suite, stored).replace(longest=config.longest_after(()))
+            model.history += (exposure,)
         details: Record = {"training": stored, "conditions": conditions, "command": command}
 
         stack.enter_context(_threads(conditions["threads"]))

@@ -4,12 +4,13 @@ import os
 import re
 import tomllib
 from decimal import Decimal
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Never, Self, TypeGuard
 
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
-from interp import Architecture, Suite, limits
+from interp import Architecture, Batch, Suite, limits
 from interp.errors import InputError, check_choice
 from interp.files import PathLike, as_path, read_bytes
 from interp.model.history import History
@@ -36,6 +37,8 @@ class Config(Settings):
         decoded_rows: The same for rollout and free decoding.
         start_from: A shipped model's name, a run folder or a model to fine-tune. It is read at
             once. What is not given of the suite and the architecture is taken from it.
+        data: Lists to train on beside fresh ones: a `Batch`, or texts as `suite.parse` takes them.
+            They are kept as texts. The recipe's `own_rows` and `own_share` set the mix.
 
     Raises:
         InputError: For an unknown key, a value out of range, or parts that do not fit together.
@@ -49,6 +52,7 @@ class Config(Settings):
     suite: Suite = Suite()
     architecture: Architecture = Architecture()
     start_from: Start | None = None
+    data: tuple[str, ...] = Field(default=(), repr=False)
     recipe: Recipe = Field(default="fast", validate_default=True)
     seed: Whole = 0
     # By default, from just above the training lengths to twice the longest of them.
@@ -66,7 +70,12 @@ class Config(Settings):
         start = fields.get("start_from")
         if not isinstance(start, Start | dict | None):
             fields["start_from"] = Start.of(start)
+        if isinstance(data := fields.get("data"), Batch):
+            data.check_for(data.suite)
+            fields["data"] = data.texts
         super().__init__(*unnamed, **_with_defaults(fields))
+        if isinstance(data, Batch):
+            data.check_for(self.built[0])
         self._typed = fields
 
     def __eq__(self, other: object) -> bool:
@@ -135,11 +144,13 @@ class Config(Settings):
     def check_tests_are_unseen(self, history: History) -> None:
         """For the library: refuse "longer" or "held out" tests that training has been shown."""
         check_unseen(self.suite, history)
-        longest = self._longest_seen(history)
+        if self.data_batch and self.suite.held_out:
+            _check_holds_nothing_out(self.data_batch)
+        longest = self.longest_after(history)
         if self.longer_lengths and self.longer_lengths[0] <= longest:
             raise InputError(
                 f"longer_lengths must start above the training lengths, which reach {longest} in "
-                "this run or one that it starts from."
+                "this run, its data or a run that it starts from."
             )
 
     def _check_sizes(self) -> None:
@@ -152,6 +163,7 @@ class Config(Settings):
             ("decoded_rows", self.decoded_rows, suite.row_size(longest)),
             ("validation_rows", recipe.validation_rows, suite.row_size(longest)),
             ("batch_size", recipe.batch_size, suite.row_size(recipe.lengths[1])),
+            ("own_rows", recipe.own_rows, suite.row_size(self.longest_after(()))),
         ]:
             tokens = (rows + len(suite.tasks)) * size  # rounded up to every task
             limits.check_size(f"The tokens of {key}", tokens, limits.BATCH_TOKENS, "Lower it.")
@@ -166,6 +178,11 @@ class Config(Settings):
     def built(self) -> tuple[Suite, Architecture]:
         """The model's own suite, whose labels the encoding decides, and its architecture."""
         return self.architecture.fit(self.suite), self.architecture
+
+    @property
+    def data_batch(self) -> Batch | None:
+        """`data` as a batch, if there is any."""
+        return _parsed(self.built[0], self.data) if self.data else None
 
     @property
     def run_name(self) -> str:
@@ -185,7 +202,7 @@ class Config(Settings):
 
     def splits_after(self, history: History) -> dict[str, tuple[int, int]]:
         """For the library: `splits`, where "longer" is longer than in these runs too."""
-        longest, splits = self._longest_seen(history), {"training": self.recipe.lengths}
+        longest, splits = self.longest_after(history), {"training": self.recipe.lengths}
         tested_to = [run.longer_lengths[1] for run in history if run.longer_lengths]
         furthest = min(max([2 * longest, *tested_to]), self.suite.max_length)
         low, high = self.longer_lengths or (longest + 1, furthest)
@@ -193,8 +210,10 @@ class Config(Settings):
             splits["longer"] = (max(low, longest + 1), high)
         return splits
 
-    def _longest_seen(self, history: History) -> int:
-        return max([self.recipe.lengths[1], *(run.longest for run in history)])
+    def longest_after(self, history: History) -> int:
+        """For the library: the longest list that this run or one of these trains on."""
+        in_data = int(self.data_batch.lengths.max()) if self.data_batch else 0
+        return max([self.recipe.lengths[1], in_data, *(run.longest for run in history)])
 
 
 # What holds the keys of each table of a file. The top has no name.
@@ -212,6 +231,22 @@ def is_file_name(source: object) -> TypeGuard[str | Path]:
     if not isinstance(source, str):
         return isinstance(source, os.PathLike)
     return source.lower().endswith(".toml") or (source not in PRESETS and as_path(source).is_file())
+
+
+@lru_cache(maxsize=1)  # a configuration is checked again at every change
+def _parsed(suite: Suite, texts: tuple[str, ...]) -> Batch:
+    try:
+        return suite.parse(texts)
+    except InputError as error:
+        raise InputError(f"data: {error}") from None
+
+
+def _check_holds_nothing_out(data: Batch) -> None:
+    for row in (data.layout["held_out"] == 1).nonzero()[0]:
+        raise InputError(
+            f"data has an item that the suite holds out, in {data[row].texts[0]!r}. "
+            "Drop such lists, or drop held_out."
+        )
 
 
 def _with_defaults(fields: dict[str, Any]) -> dict[str, Any]:

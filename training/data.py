@@ -33,14 +33,21 @@ def _fresh_sequences(config: Config, suite: Suite) -> Batches:
     def batch(step: int) -> Batch:
         rng = stream(config.seed, "training", step)
         lengths = _draw_lengths(recipe, n_lengths, rng)[rows * n_lengths // len(rows)]
-        # Tasks take turns, from a random start, so that each length has some of each.
-        tasks = (rows + rng.integers(len(suite.tasks))) % len(suite.tasks)
-        item_weights, label_weights = _log_weights(recipe, suite, lengths, rng)
-        left_out = suite.held_out_items.items[tasks] if suite.held_out else None
-        sequences = suite.draw(rng, lengths, item_weights, label_weights, left_out=left_out)
-        return Batch(suite, sequences, rows, tasks)
+        return fresh_lists(recipe, suite, lengths, rng)
 
     return batch
+
+
+def fresh_lists(
+    recipe: Recipe, suite: Suite, lengths: Int[np.ndarray, " row"], rng: np.random.Generator
+) -> Batch:
+    rows = np.arange(len(lengths))
+    # Tasks take turns, from a random start, so that each length has some of each.
+    tasks = (rows + rng.integers(len(suite.tasks))) % len(suite.tasks)
+    item_weights, label_weights = _log_weights(recipe, suite, lengths, rng)
+    left_out = suite.held_out_items.items[tasks] if suite.held_out else None
+    sequences = suite.draw(rng, lengths, item_weights, label_weights, left_out=left_out)
+    return Batch(suite, sequences, rows, tasks)
 
 
 def _draw_lengths(

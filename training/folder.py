@@ -7,6 +7,7 @@ from typing import Any
 from interp.errors import InputError
 from interp.files import holds_files
 from interp.runs.checkpoints import CHECKPOINT
+from interp.runs.run_settings import data_name
 from interp.runs.storage import RECORD, Record, read_record
 from interp.tasks.definition import check_rules
 from training.config import Config, stored_config
@@ -59,7 +60,10 @@ def _comparable(config: Config) -> dict[str, Any]:
     built = config.replace(suite=config.built[0])
     # A start is known by its weights, so its folder may move.
     start = config.start_from and f"the weights {config.start_from.weights_sha256[:12]}"
-    return built.model_dump(mode="json", exclude={"name"}) | {"start_from": start}
+    return built.model_dump(mode="json", exclude={"name"}) | {
+        "start_from": start,
+        "data": data_name(config.data),
+    }
 
 
 def _differences(stored: Any, given: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:

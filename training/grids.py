@@ -17,6 +17,7 @@ Point = dict[str, Any]
 _NOT_IN_A_GRID = {
     "seed": "Pass them as the sweep's seeds.",
     "name": "The sweep names each run after its settings.",
+    "data": "Make a configuration for each, with a name of its own.",
     "suite": "List values for its keys, such as n_labels.",
     "architecture": "List values for its keys, such as d_model.",
 }

@@ -38,7 +38,7 @@ class Learner:
         self.weights = dict(model.named_parameters())
         self.optimizers = make_optimizers(self.weights, recipe)
 
-    def backward(self, batch: Batch) -> float:
+    def backward(self, batch: Batch, own: Batch | None = None) -> float:
         """Compute clipped gradients. The loss that is returned is NaN if they are not finite."""
         for weight in self.weights.values():
             weight.grad = None
@@ -47,6 +47,8 @@ class Learner:
         device = torch.device(self.model.cfg.device).type
         with torch.autocast(device, torch.bfloat16, enabled=self.precision == "bfloat16"):
             loss = self._loss(batch)
+            if own is not None:
+                loss = loss + self.recipe.own_share * (self._loss(own) - loss)
         if self.model.training:
             self.model.eval()  # for whatever scores it between steps
         self._differentiate(loss)

@@ -26,9 +26,10 @@ from interp.runs.storage import (
 )
 from training import measures
 from training.config import Config
-from training.data import Batches, training_batches
+from training.data import training_batches
 from training.learner import make_learner
 from training.optimizers import under
+from training.own_lists import OwnLists
 from training.snapshots import is_snapshot_due
 
 CHECKPOINT_SECONDS = 15.0
@@ -56,6 +57,8 @@ class Run:
         recipe, precision = self.config.recipe, self.conditions["precision"]
         self.learner = make_learner(self.model, recipe, precision, self.config.seed)
         self.validation = measures.validation_batches(self.config, self.model)
+        self.batches = training_batches(self.config, self.model.suite)
+        self.own = OwnLists(self.config, self.model)
         self.progress = checkpoints.Progress()
         self.best: dict[str, Tensor] = {}
         # What the record gains when the last step is done.
@@ -65,9 +68,9 @@ class Run:
     def train(self, report: Callable[[int, float], None], pause_after: float = math.inf) -> None:
         """Continue from any checkpoint to the last step, and write the weights."""
         was_restored = self._restore()
-        batches, progress = training_batches(self.config, self.model.suite), self.progress
+        progress = self.progress
         if was_restored and self.conditions["hooked"]:
-            self._check_same_loss(batches)
+            self._check_same_loss()
         if self.folder:
             write_run(self.folder, self.model, self.details, weights=False)
         first_step = progress.step
@@ -77,7 +80,8 @@ class Run:
         pause_at = progress.seconds + pause_after
 
         for progress.step in range(first_step, self.config.recipe.steps):
-            loss = self._backward(batches)
+            self.own.search_if_due(progress.step)
+            loss = self._backward()
             self._measure()
             # Saved only now, when these weights are known to give a finite loss.
             progress.seconds, progress.loss = time.perf_counter() - started, loss
@@ -91,7 +95,7 @@ class Run:
             report(progress.step + 1, loss)
 
         progress.step = self.config.recipe.steps
-        self._backward(batches)  # only to see that the last update left the loss finite
+        self._backward()  # only to see that the last update left the loss finite
         self._measure()
         progress.seconds = time.perf_counter() - started
         self.model.zero_grad()
@@ -123,16 +127,22 @@ class Run:
         write_run(self.folder, self.model, record)
         (self.folder / checkpoints.CHECKPOINT).unlink(missing_ok=True)
 
-    def _backward(self, batches: Batches) -> float:
+    def _loss(self) -> float:
         """The loss at this step, which leaves its gradients on the weights."""
-        loss = self.learner.backward(batches(self.progress.step))
+        step = self.progress.step
+        return self.learner.backward(self.batches(step), self.own.batch(step))
+
+    def _backward(self) -> float:
+        loss = self._loss()
         if math.isnan(loss):
             raise self._diverged()
         return loss
 
     def _write_checkpoint(self, folder: Path) -> None:
-        best = {f"best/{name}": weight for name, weight in self.best.items()}
-        checkpoints.write_checkpoint(folder, self.id, self.learner.state() | best, self.progress)
+        state = self.learner.state()
+        state |= {f"best/{name}": weight for name, weight in self.best.items()}
+        state |= {f"own/{name}": array for name, array in self.own.state().items()}
+        checkpoints.write_checkpoint(folder, self.id, state, self.progress)
 
     def _write_trained(self) -> None:
         if self.folder is None:
@@ -146,17 +156,17 @@ class Run:
         }
         write_run(self.folder, self.model, self.details | self.outcome)
 
-    def _check_same_loss(self, batches: Batches) -> None:
+    def _check_same_loss(self) -> None:
         """A record cannot say what a user's hook computes, but the checkpoint's loss shows it."""
-        stored, batch = self.progress.loss, batches(self.progress.step)
+        stored = self.progress.loss
         if stored is None:
             return
-        # PanelNeeds for another processor's rounding.
+        # Room for another processor's rounding.
         tolerance = 5e-3 if self.conditions["precision"] == "bfloat16" else 1e-5
-        loss = self.learner.backward(batch)
+        loss = self._loss()
         if math.isclose(loss, stored, rel_tol=tolerance):
             return
-        if self.learner.backward(batch) == loss:  # hooks that add noise cannot be compared
+        if self._loss() == loss:  # hooks that add noise cannot be compared
             raise InputError(
                 f"The hooks are not those that this run had: they give a loss of {loss:.6g} at "
                 f"step {self.progress.step}, where it was {stored:.6g}. Attach the same ones, or "
@@ -199,6 +209,7 @@ class Run:
         if checkpoint:
             state, self.progress = checkpoint
             self.learner.restore(state)
+            self.own.restore(under("own/", state))
             self.best = under("best/", state)
         return bool(checkpoint)
 

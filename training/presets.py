@@ -63,6 +63,10 @@ TEN_TIMES: Fields = {
     "test_rows": 2_700,
     "decoded_rows": 300,
 }
+DIGITS: Fields = TEN_TIMES | {
+    # A head needs room to match a group and a label's high digit, and to compare its low one.
+    "architecture": {"heads": (2, 6), "d_model": 288, "d_mlp": 192, "label_basis": "digits"}
+}
 
 
 def _variant(learning_rate: float, suite: Fields | None = None, **architecture: Any) -> Fields:
@@ -84,5 +88,19 @@ VARIANTS = {
     "six-task-attention-only": _variant(5e-3, d_mlp=0),
 }
 
-LONGER = {"six-task-exact": EXACT, "six-task-long": LONG, "six-task-250": TEN_TIMES}
-PRESETS = TABLE_S2 | TABLE_S3 | LONGER | VARIANTS
+# What the testbed grafts its traps onto. Without norms, a graft can leave the logits as they were.
+TESTBED: Fields = {
+    "suite": {"n_labels": 12},
+    "architecture": {"heads": (2, 4), "d_model": 64, "norm": "none", "output_projection": True},
+    "recipe": {"name": "fast", "steps": 3_000, "lengths": (3, 10), "optimizer": "soap"},
+    "test_rows": 1_200,
+}
+
+LONGER = {
+    "six-task-exact": EXACT,
+    "six-task-long": LONG,
+    "six-task-250": TEN_TIMES,
+    "six-task-robust": EXACT | {"start_from": "six-task-exact", "recipe": {"name": "mend"}},
+    "digits-unmended": DIGITS,
+}
+PRESETS = TABLE_S2 | TABLE_S3 | LONGER | VARIANTS | {"testbed": TESTBED}

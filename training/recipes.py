@@ -36,6 +36,14 @@ class Recipe(Settings):
             share that get their close labels.
         clustered_fraction: The share of sequences whose labels come in tight clusters, with wide
             gaps between them. This takes the place of their crowded labels.
+        own_rows: The rows that a step draws from the run's `data` and from what its searches have
+            ended on, beside its fresh ones.
+        own_share: Their share of the loss.
+        changed_fraction: The share of them that get one random change, as in a search.
+        search_every: Steps between searches for failures, as in `interp.find_failures`.
+        search_lengths: The lengths of the searches' lists, in turn. None goes beyond `lengths`.
+        search_items: How many items a search's lists have between them.
+        search_rounds: How many changes it tries on each list.
         special_token_weight: The weight in the loss of the task token and of EOS. A row's items
             share a weight of one.
         objective: "standard", or the "authors" loss with their embeddings.
@@ -63,6 +71,15 @@ class Recipe(Settings):
     length_power: Amount = Field(default=0.0, le=100)
     crowded_fraction: Fraction = 0.0
     clustered_fraction: Fraction = 0.0
+
+    own_rows: Count = Field(default=48, le=65_536)
+    own_share: Fraction = 0.4
+    changed_fraction: Fraction = 0.0
+    search_every: Count | None = None
+    search_lengths: tuple[Count, ...] = Field(default=(8, 3, 5, 12, 2), min_length=1)
+    search_items: Count = Field(default=1_200, le=1_000_000)
+    search_rounds: Count = 100
+
     special_token_weight: Amount = 1.0
     objective: Literal["standard", "authors"] = "standard"
 
@@ -178,17 +195,42 @@ def tune(suite: Suite) -> Recipe:
     return fast(suite).replace(name="tune", learning_rate=1e-4, weight_decay=0.0)
 
 
-RECIPES = {recipe.__name__: recipe for recipe in (fast, quick, paper, authors, exact, tune)}
+def mend(suite: Suite) -> Recipe:
+    """For a trained model: search for its failures, train on all that were found, and repeat."""
+    return tune(suite).replace(
+        name="mend",
+        steps=18_000,
+        batch_size=24,
+        lengths=(1, 25),
+        lengths_per_batch=2,
+        crowded_fraction=0.5,
+        clustered_fraction=0.6,
+        changed_fraction=0.75,
+        search_every=120,
+        search_lengths=(8, 3, 12, 5, 9, 2),
+        search_items=900,
+        search_rounds=150,
+        optimizer="soap",
+        learning_rate=2e-4,
+        betas=(0.9, 0.95),
+        cooldown_fraction=0.9,  # the rate sets a floor under the failures
+        precision="float32",
+    )
+
+
+RECIPES = {recipe.__name__: recipe for recipe in (fast, quick, paper, authors, exact, tune, mend)}
 # A new model gets length scaling under these, unless its architecture says otherwise.
 MADE_FOR_LENGTH_SCALING = ("quick", "exact")
 
 
 def named_recipe(name: str, suite: Suite, history: History = ()) -> Recipe:
-    """Under "tune", sequences are drawn as in the last run of the start's `history`."""
+    """After a `history`, "tune" draws sequences as its last run did, and "mend" none longer."""
     check_choice("recipe", name, RECIPES)
     recipe = RECIPES[name](suite)
-    if name != "tune" or not history:
+    earlier = history[-1].recipe if history else {}
+    if name == "mend" and earlier:
+        return recipe.replace(lengths=(1, earlier["lengths"][1]))
+    if name != "tune":
         return recipe
-    earlier = history[-1].recipe
     draws = [key for key in ("lengths", *_NEED_FRESH_SEQUENCES) if key in earlier]
     return recipe.replace(**{key: earlier[key] for key in draws})

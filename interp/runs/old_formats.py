@@ -22,6 +22,13 @@ _RECIPE = {
     "optimizer": "adamw",
     "restart_epochs": False,
     "objective": "standard",
+    "own_rows": 48,
+    "own_share": 0.4,
+    "changed_fraction": 0.0,
+    "search_every": None,
+    "search_lengths": [8, 3, 5, 12, 2],
+    "search_items": 1_200,
+    "search_rounds": 100,
 }
 
 
@@ -33,7 +40,9 @@ def upgraded(record: dict[str, Any]) -> dict[str, Any]:
     if "training" in record:
         recipe = _filled(record["training"]["recipe"], _RECIPE)
         del recipe["length_scaling"]  # the architecture has always said so too
-        new["training"] = _filled(record["training"], {"start_from": None}) | {"recipe": recipe}
+        new["training"] = _filled(record["training"], {"start_from": None, "data": []}) | {
+            "recipe": recipe
+        }
         new["conditions"] = record["conditions"] | {"run_id": _run_id(record)}
     return new
 

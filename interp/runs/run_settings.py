@@ -2,12 +2,12 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
-from interp.digests import checksum
+from interp.digests import checksum, digest
 from interp.runs.old_formats import began_from_own_weights
 from interp.runs.storage import Record, hooks_and_frozen
 
@@ -28,12 +28,17 @@ def model_settings(record: Record) -> dict[str, Any]:
     rules = record["rules"]
     settings["tasks"] = [task | {"rule": rules.get(task["name"])} for task in settings["tasks"]]
     settings |= {key: training[key] for key in ("longer_lengths", "test_rows", "decoded_rows")}
+    settings["data"] = data_name(training["data"])
     start = training["start_from"]
     if began_from_own_weights(record):
         initial = record["conditions"]["initial_weights_sha256"]
         was_trained = len(record.get("history", ())) > 1
         start = {"source": "own model" if was_trained else OWN_WEIGHTS, "weights_sha256": initial}
     return settings | {"start_from": start, "trained_under": hooks_and_frozen(record) or None}
+
+
+def data_name(texts: Sequence[str]) -> str:
+    return f"{len(texts)} lists ({digest(json.dumps(list(texts)))})" if texts else "none"
 
 
 def recipe_settings(record: Record) -> dict[str, Any]:
