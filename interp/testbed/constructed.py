@@ -1,134 +1,209 @@
-"""A model whose weights are written down, not trained, so that its circuit is known.
+"""The carry, written down as weights, so that the model's circuit is known.
 
-It copies and reverses, with three working parts:
-
-1. L0H0 attends to the task token, and writes the task at every position.
-2. L0MLP has a neuron for each (task, label). It ranks the labels that may come next.
-3. L1H1 attends to the best-ranked input item, or to EOS if none is left, and copies it.
-
-L0H1, L1H0 and L1MLP are decoys: they have random weights, and write where nothing reads.
+1. L0H0 attends to the task token, and copies the task to every position.
+2. L0MLP writes each item's values into a slot for each rank of the task's sort keys.
+3. Layer 1 has a head for each rank. It attends to the first item that ties with the current one on
+   the earlier ranks and comes after it on this one, or else rests on EOS.
+4. Each copies its item, three times as loud as the rank before, so the finest that found one wins.
 """
 
-import itertools
+import math
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.errors import InputError, check_type
 from interp.model.architecture import Architecture
+from interp.model.sites import components
 from interp.model.transformer import Transformer
 from interp.seeds import torch_stream
-from interp.tasks import Suite
+from interp.tasks import Suite, Task
+from interp.tasks.sort_keys import check_can_compare, column_of, sort_keys
+from interp.testbed.wiring import add_decoy, blank_model, disguise, named_dimensions
 
-_LABELS, _D_HEAD = 16, 64
-# Two dimensions hold plus and minus this. They fix the norms' scale, so the norms change little.
-_BALLAST = 100.0
 # The gap in attention score between the best key and the next, and in logit between values.
 _MARGIN = 20.0
+# A key's score counts through all orders of items, and float32 must tell each from the next.
+_MOST_ORDERS, _MOST_RANKS = 50_000, 8
+_JUNK = 4
+
+TASK_HEAD, SLOTS, DECOY = "reads the task", "fills the slots", "decoy"
 
 
-def constructed_model(seed: int = 0) -> Transformer:
-    """Build a model with a known circuit, to check a method against.
+def constructed_model(seed: int = 0, *, suite: Suite | None = None) -> Transformer:
+    """Build a model whose weights are written down, and which gets every whole answer right.
 
-    It copies and reverses up to 16 items, by L0H0 (task_token), L0MLP and L1H1 (next_item).
+    `model.roles` says what each head and MLP does. A task uses one head for each of its sort keys,
+    the head that "reads the task", and the MLP that "fills the slots" that those heads compare.
 
     Args:
-        seed: Draws the weights of the other heads, which are decoys.
+        seed: Draws the decoys and a rotation of the stream. With a `suite` it shuffles the heads.
+        suite: Any whose tasks are lists of sort keys. By default the model copies and reverses up
+            to 16 items, by L0H0 (task_token), L0MLP and L1H1 (next_item).
 
     Returns:
-        The model, in eval mode.
+        The model, in eval mode. It has no norms, and an output projection.
+
+    Raises:
+        InputError: For a task that is a function, or one that needs the input order of a suite
+            without labels. Or if float32 cannot hold a task: if it has over 8 keys, or if their
+            numbers of values multiply to over 50,000.
+
+    Examples:
+        >>> constructed_model().roles["L1H1"]
+        'key 1'
     """
-    suite = Suite(tasks=["copy", "reverse"], n_labels=_LABELS)
-    architecture = Architecture(heads=(2, 2), d_model=2 * _D_HEAD, d_mlp=2 * _LABELS + 2)
-    model = Transformer(suite, architecture)
-    model.cfg.model_name = "constructed"
-    with torch.no_grad():
-        for weight in model.parameters():
-            weight.zero_()
-        stream = _Stream(suite)
-        for step in (_embed, _read_task, _rank_labels, _copy_next_item, _unembed):
-            step(model, stream)
-        _add_decoys(model, stream, torch_stream(seed, "decoys"))
-    return model.eval()
+    model = written_model(
+        Suite(tasks=["copy", "reverse"], n_labels=16) if suite is None else suite, seed
+    )
+    names = disguise(model, seed, shuffle=suite is not None)
+    roles = {names[part]: role for part, role in written_roles(model).items()}
+    model.roles = {part: roles[part] for part in components(model)}
+    return model
+
+
+def written_roles(model: Transformer) -> dict[str, str]:
+    """Before any shuffling."""
+    ranks = {f"L1H{rank}": f"key {rank}" for rank in range(1, model.architecture.heads[1])}
+    working = {"L0H0": TASK_HEAD} if model.suite.task_tokens else {}
+    return dict.fromkeys(components(model), DECOY) | working | {"L0MLP": SLOTS} | ranks
+
+
+@torch.no_grad()
+def written_model(suite: Suite, seed: int) -> Transformer:
+    """In float64, with a dimension for each meaning and the heads in the order of their ranks."""
+    check_type(suite, Suite, "an interp.Suite")
+    stream = _Stream(suite)
+    encoding = {"index": "learnable", "none": "none"}.get(suite.labels, "label")
+    architecture = Architecture(
+        heads=(2, stream.n_ranks + 1),
+        d_model=stream.width,
+        d_mlp=sum(sum(sizes) for sizes in stream.sizes),
+        encoding=encoding,
+        norm="none",
+        output_projection=True,
+    )
+    model = blank_model(suite, architecture, "constructed")
+    for step in (_embed, _read_task, _fill_slots, _find_next_items, _unembed):
+        step(model, stream)
+    rng = torch_stream(seed, "decoys")
+    for layer, head in ((0, 1), (1, 0)):
+        add_decoy(model.blocks[layer].attn, head, stream.token, stream.junk, rng)
+    mlp = model.blocks[1].mlp
+    mlp.W_in += (
+        stream.token.T @ torch.randn(len(stream.token), len(mlp.b_in), generator=rng).double()
+    )
+    mlp.W_out += torch.randn(len(mlp.b_in), _JUNK, generator=rng).double() / 10 @ stream.junk
+    return model
 
 
 class _Stream:
-    """Named dimensions, as rows of the identity. Each head writes one half of them."""
+    """The stream's dimensions by meaning, as rows of the identity."""
 
     def __init__(self, suite: Suite) -> None:
-        n_units, eye = suite.vocab.n_units, torch.eye(2 * _D_HEAD)
-        sizes = [n_units, 2, _LABELS + 1, 2, 4, 1]
-        first_half = eye[: sum(sizes)].split(sizes)
-        second_half = eye[_D_HEAD:][: n_units + 5].split([n_units, 4, 1])
+        vocab = suite.vocab
+        self.keys = [_checked_keys(suite, task) for task in suite.tasks]
+        self.sizes = [[vocab.field_sizes[column_of(key)] for key in keys] for keys in self.keys]
+        self.n_ranks = max(map(len, self.sizes))
+        slot_sizes = [
+            max(sizes[rank] for sizes in self.sizes if rank < len(sizes))
+            for rank in range(self.n_ranks)
+        ]
+        # How many values the keys from each rank on can have between them.
+        self.orders = [
+            max(math.prod(sizes[rank:]) for sizes in self.sizes) for rank in range(self.n_ranks)
+        ]
+        sizes = [vocab.n_units, vocab.n_units, len(suite.tasks), self.n_ranks, _JUNK, *slot_sizes]
+        n_heads, d_head = self.n_ranks + 1, max(vocab.n_units, sum(slot_sizes) + 1)
+        self.width = 2 * n_heads * math.ceil(max(sum(sizes) / n_heads, d_head) / 2)
         # `token` has a dimension for each unit of the token here, and `copied` of the next one.
-        self.token, self.task, self.wanted, ballast, first_junk, first_sink = first_half
-        self.copied, second_junk, second_sink = second_half
-        self.junk, self._sinks = (first_junk, second_junk), (first_sink, second_sink)
-        self.ballast = _BALLAST * (ballast[0] - ballast[1])
-        self.labels = self.token[suite.vocab.fields["label"]]
-        self.kinds = self.token[suite.vocab.fields["kind"]]
+        self.token, self.copied, self.task, self.numbers, self.junk, *self.slots = named_dimensions(
+            self.width, sizes
+        )
+        kinds = self.token[vocab.fields["kind"]]
+        self.one, self.eos, self.task_tokens = kinds.sum(0), kinds[-2], kinds[:-2]
+        # The token that the first answer item follows.
+        self.start = self.task_tokens.sum(0) if suite.task_tokens else self.eos
 
-    def write(
-        self, rows: Float[Tensor, "row d_model"], half: int = 0
-    ) -> Float[Tensor, "row d_model"]:
-        """`rows`, made to sum to zero, so that a norm's centring leaves them alone."""
-        return rows - rows.sum(1, keepdim=True) * self._sinks[half]
+
+def _checked_keys(suite: Suite, task: Task) -> dict[str, int]:
+    if not (keys := sort_keys(suite, task)):
+        raise InputError(f"Task {task.name!r} is a function. Only sort keys can be written down.")
+    check_can_compare(suite, list(keys)[-1])
+    orders = math.prod(suite.vocab.field_sizes[column_of(key)] for key in keys)
+    if orders > _MOST_ORDERS or len(keys) > _MOST_RANKS:
+        raise InputError(
+            f"Task {task.name!r} has {len(keys)} keys that tell {orders:,} places apart, and "
+            f"float32 holds {_MOST_RANKS} and {_MOST_ORDERS:,}. Use fewer values or labels."
+        )
+    return keys
 
 
 def _embed(model: Transformer, stream: _Stream) -> None:
-    model.embed.W_item.add_(stream.write(stream.token[: len(model.embed.W_item)]))
-    model.embed.b_item.add_(stream.write(stream.kinds[-1:])[0] + stream.ballast)
-    model.embed.W_task.add_(stream.write(stream.kinds[:-1]))
-    model.embed.b_task.add_(stream.ballast)
-    model.pos_embed.W_pos.add_(stream.write(stream.labels))
-    for block in model.blocks:
-        block.ln1.w += stream.ballast.square().mean().sqrt()
-        block.ln2.w += block.ln1.w
+    fields = model.suite.vocab.fields
+    model.embed.W_item.add_(stream.token[: fields["label"].start])
+    model.embed.W_task.add_(stream.token[fields["kind"]][:-1])
+    model.embed.b_item.add_(stream.token[-1])
+    if model.architecture.has_labels:
+        model.pos_embed.W_pos.add_(stream.token[fields["label"]])
 
 
 def _read_task(model: Transformer, stream: _Stream) -> None:
-    attn, task_tokens = model.blocks[0].attn, stream.kinds[:2]
-    attn.W_Q[0, :, 0] = stream.kinds.sum(0) * _MARGIN * attn.attn_scale
-    attn.W_K[0, :, 0] = task_tokens.sum(0)
-    attn.W_V[0] = (task_tokens.T @ stream.write(stream.task))[:, :_D_HEAD]
+    attn, n_tasks = model.blocks[0].attn, len(stream.task)
+    if not model.suite.task_tokens:
+        model.embed.b_item.add_(stream.task[0])
+        return
+    # Twice the usual margin, because any leak is multiplied by the number of orders.
+    attn.W_Q[0, :, 0] = stream.one * 2 * _MARGIN * attn.attn_scale
+    attn.W_K[0, :, 0] = stream.task_tokens.sum(0)
+    attn.W_V[0, :, :n_tasks], attn.W_O[0, :n_tasks] = stream.task_tokens.T, stream.task
 
 
-def _rank_labels(model: Transformer, stream: _Stream) -> None:
-    """A task token stands for a label just before the first one, or just after the last."""
-    mlp, labels = model.blocks[0].mlp, torch.arange(_LABELS)
-    cases = itertools.product(enumerate((1, -1)), [*range(_LABELS), None])
-    for neuron, ((task, direction), label) in enumerate(cases):
-        token = stream.kinds[task] if label is None else stream.labels[label]
-        mlp.W_in[:, neuron], mlp.b_in[neuron] = 2 * (token + stream.task[task]), -3.0
-        current = (-1, _LABELS)[task] if label is None else label
-        distance = direction * (labels - current)
-        ranks = torch.cat([(_LABELS + 2 - distance) * (distance > 0), torch.ones(1)])  # EOS is last
-        mlp.W_out[neuron] = stream.write(ranks[None] / _LABELS @ stream.wanted)[0]
+def _fill_slots(model: Transformer, stream: _Stream) -> None:
+    """A neuron for each task, rank and value. `numbers` reads each rank and the rest as one."""
+    mlp, fields, neuron = model.blocks[0].mlp, model.suite.vocab.fields, 0
+    for task, keys, sizes in zip(stream.task, stream.keys, stream.sizes, strict=True):
+        for rank, (key, direction) in enumerate(keys.items()):
+            shares = [math.prod(sizes[rank + 1 :]) / orders for orders in stream.orders[: rank + 1]]
+            one_place = stream.one.new_tensor(shares) @ stream.numbers[: rank + 1]
+            for value, unit in enumerate(stream.token[fields[column_of(key)]]):
+                place = value if direction > 0 else sizes[rank] - 1 - value
+                mlp.W_in[:, neuron], mlp.b_in[neuron] = 2 * (unit + task), -3.0
+                mlp.W_out[neuron] = stream.slots[rank][place] + place * one_place
+                neuron += 1
 
 
-def _copy_next_item(model: Transformer, stream: _Stream) -> None:
-    attn, eos = model.blocks[1].attn, stream.kinds[2:3]
-    attn.W_Q[1, :, : _LABELS + 1] = stream.wanted.T * _LABELS * _MARGIN * attn.attn_scale
-    attn.W_K[1, :, : _LABELS + 1] = torch.cat([stream.labels, eos]).T
-    attn.W_V[1] = (stream.token.T @ stream.write(stream.copied, half=1))[:, _D_HEAD:]
+def _find_next_items(model: Transformer, stream: _Stream) -> None:
+    """Each test that a key passes is worth more than any number. EOS lies below every candidate."""
+    attn, n_units = model.blocks[1].attn, len(stream.token)
+    for rank, orders in enumerate(stream.orders):
+        head, worth, slot = rank + 1, orders + 1, stream.slots[rank]
+        is_later = slot.cumsum(0) - slot + (stream.start if rank == 0 else 0)
+        queries = torch.cat([*stream.slots[:rank], is_later]) * worth
+        keys = torch.cat(stream.slots[: rank + 1])
+        any_query = (rank * worth + 1) * stream.eos - orders * stream.numbers[rank]
+        attn.W_Q[head, :, : len(keys) + 1] = (
+            _columns(queries, stream.one) * _MARGIN * attn.attn_scale
+        )
+        attn.W_K[head, :, : len(keys) + 1] = _columns(keys, any_query)
+
+        attn.W_V[head, :, :n_units] = stream.token.T
+        attn.W_O[head, :n_units] = 3**rank * stream.copied
+        if rank > 0:  # a finer head that rests says nothing
+            attn.W_O[head, n_units - 2] = 0
+
+
+def _columns(
+    rows: Float[Tensor, "row d_model"], last: Float[Tensor, " d_model"]
+) -> Float[Tensor, "d_model row+1"]:
+    return torch.cat([rows, last[None]]).T
 
 
 def _unembed(model: Transformer, stream: _Stream) -> None:
-    """Answer with what was copied. After the first EOS, answer with the task."""
+    """Answer with what was copied. After the first EOS, outshout that with the task."""
     model.W_U.copy_(_MARGIN * stream.copied.T)
-    tasks = model.suite.vocab.fields["kind"].start + torch.arange(2)
-    model.W_U[:, tasks] = _MARGIN * (3 * stream.kinds[2] + stream.task).T
-    model.b_U[tasks] = -_MARGIN
-
-
-def _add_decoys(model: Transformer, stream: _Stream, rng: torch.Generator) -> None:
-    def reading(width: int) -> Float[Tensor, "d_model width"]:
-        return stream.token.T @ torch.randn(len(stream.token), width, generator=rng) / 3
-
-    for layer, head in ((0, 1), (1, 0)):
-        attn, half = model.blocks[layer].attn, slice(head * _D_HEAD, (head + 1) * _D_HEAD)
-        attn.W_Q[head], attn.W_K[head] = reading(_D_HEAD), reading(_D_HEAD)
-        attn.W_V[head] = (reading(4) @ stream.write(stream.junk[head], head))[:, half]
-    mlp = model.blocks[1].mlp
-    mlp.W_in += reading(len(mlp.b_in))
-    mlp.W_out += stream.write(torch.randn(len(mlp.b_in), 4, generator=rng) / 10 @ stream.junk[0])
+    if model.suite.task_tokens:
+        tasks = model.suite.vocab.fields["kind"].start + torch.arange(len(stream.task))
+        model.W_U[:, tasks] = _MARGIN * (3**stream.n_ranks * stream.eos + stream.task).T
+        model.b_U[tasks] = -_MARGIN
