@@ -69,9 +69,12 @@ def keep_only(
 
 
 def keep_edges(
-    model: Transformer, relations: Mapping[str, Sequence[Relation]]
+    model: Transformer, relations: Mapping[str, Sequence[Relation]], even: bool = False
 ) -> AbstractContextManager[None]:
-    """`keep_only`, with each head's own relations. A head that has none is silenced."""
+    """`keep_only`, with each head's own relations. A head that has none is silenced.
+
+    With `even`, a head attends evenly to what is left, so the masks do all of the choosing.
+    """
     by_site = {site: relations[site.name] for site in find_heads(model, relations)}
     used = [relation for of_head in relations.values() for relation in of_head]
     uses_answer = any(relation.uses_answer(model.suite) for relation in used)
@@ -79,8 +82,8 @@ def keep_edges(
     # Circuits of one size must not share a name, or their scores would be pooled.
     edges = sorted((head, sorted(edge.name for edge in relations[head])) for head in relations)
     name = digest(repr(edges), size=6)
-    note = f"keep only a circuit of {len(used)} edges ({name}){marked}"
-    return editing(model, _edits(by_site, None, keep=True), note)
+    note = f"keep only a circuit of {len(used)} edges ({name}){', evenly' * even}{marked}"
+    return editing(model, _edits(by_site, None, keep=True, even=even), note)
 
 
 def _masking(
@@ -99,7 +102,10 @@ def _masking(
 
 
 def _edits(
-    relations: Mapping[Site, Sequence[Relation]], roles: Sequence[str] | None, keep: bool
+    relations: Mapping[Site, Sequence[Relation]],
+    roles: Sequence[str] | None,
+    keep: bool,
+    even: bool = False,
 ) -> dict[str, Edit]:
     def edit(layer: int, pattern: Tensor, forward_pass: Pass) -> Tensor:
         removed = torch.zeros_like(pattern, dtype=torch.bool)
@@ -110,6 +116,8 @@ def _edits(
             removed[:, site.head] = ~holds if keep else holds
         if roles is not None:
             removed &= forward_pass.has_role(roles)[:, None, :, None]
+        if even:
+            return (~removed / (~removed).sum(-1, keepdim=True).clamp(min=1)).to(pattern)
         return pattern.masked_fill(removed, 0.0)
 
     layers = {site.layer for site in relations}

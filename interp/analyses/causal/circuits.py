@@ -1,16 +1,17 @@
 """Search for a small set of (head, relation) edges and MLPs that keeps a model's behaviour."""
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
 
-from interp.errors import InputError
+from interp.errors import InputError, check_choice, is_collection
 from interp.evaluation.scores import evaluate, item_fields
 from interp.evaluation.summary import summarize
 from interp.interventions.ablation import ablate
@@ -22,28 +23,49 @@ from interp.model.sites import components, heads
 from interp.model.transformer import Transformer
 from interp.seeds import stream, torch_stream
 from interp.tasks import Batch, Relation, Suite
-from interp.tasks.relations import Relations, find_relations
+from interp.tasks.relations import EVERYTHING, Relations, find_relations
 
-# A head and a relation that it may attend along, or an MLP and None.
+# A head and a relation that it may attend along. With None, a whole head or an MLP.
 Edge = tuple[str, Relation | None]
+Tables = dict[str, pd.DataFrame]
 Masks = dict[Relation, np.ndarray]
 # Infinite for edges that keep too little of the behaviour.
 Loss = Callable[[Sequence[Edge]], float]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Circuit:
-    """`table` has a line per candidate: its `component` and `relation`, and whether it is `kept`.
+    """Some heads and MLPs, where a head may be kept to relations. `find_circuit` searches for one.
 
-    `scores` has teacher-forced accuracies on held-out sequences, for each `condition`: the whole
-    "model", the "circuit", "random" circuits of its size, and the circuit "scrambled", with its
-    masks kept and its queries and keys shuffled. `faithfulness` is a share of the model's score.
-    After an answer-free search, the model and the circuit also have lines with `mode` "rollout".
+    Args:
+        edges: Whole parts such as "L1H1" and "L0MLP", and edges such as "L0H0 task_token" or
+            `("L0H0", relation)`.
+        table: From a search: a line per candidate, with its `component` and `relation`, and
+            whether it is `kept`.
+        scores: From a search: accuracies and whole answers (`exact`) on sequences that it did not
+            see, and each as a share of the model's (`faithfulness`). The `condition` is the whole
+            "model", the "circuit", "random" circuits of its size, the circuit "scrambled" (its
+            queries and keys shuffled), or "even" attention inside its masks. What "even" keeps is
+            the masks' work, and not the model's. After an answer-free search, the model, the
+            circuit and "even" also have lines with `mode` "rollout".
+
+    Raises:
+        InputError: For a name that is no head's or MLP's, an unknown relation, or one for an MLP.
+
+    Examples:
+        >>> Circuit(["L0H0 task_token", "L0MLP", "L1H1"])
+        Circuit(L0H0 task_token, L0MLP, L1H1)
     """
 
-    edges: tuple[Edge, ...]
-    table: pd.DataFrame
-    scores: pd.DataFrame
+    def __init__(
+        self,
+        edges: str | Iterable[str | tuple[str, str | Relation | None]],
+        table: pd.DataFrame | None = None,
+        scores: pd.DataFrame | None = None,
+    ) -> None:
+        given: Any = edges if is_collection(edges) else [edges]
+        self.edges = tuple(dict.fromkeys(map(_as_edge, given)))
+        self.table = pd.DataFrame() if table is None else table
+        self.scores = pd.DataFrame() if scores is None else scores
 
     def __repr__(self) -> str:
         names = [f"{name} {relation.name}" if relation else name for name, relation in self.edges]
@@ -54,10 +76,26 @@ class Circuit:
         """Zero all attention and every MLP outside the circuit, inside a `with` block.
 
         Args:
-            model: The model that the circuit was found in.
+            model: The model that the circuit is part of.
+
+        Raises:
+            InputError: If the model lacks one of its parts.
         """
+        for name, _ in self.edges:
+            check_choice("head or MLP", name, components(model))
         with _only(model, self.edges):
             yield
+
+
+def _as_edge(edge: Any) -> Edge:
+    words = edge.split() if isinstance(edge, str) else edge
+    name, relation, *rest = [*words, None] if is_collection(words) and words else (None, None)
+    is_head = re.fullmatch(r"L\d+H\d+", str(name))
+    if any(rest) or not (is_head or (re.fullmatch(r"L\d+MLP", str(name)) and not relation)):
+        raise InputError(
+            f"{edge!r} is no part of a circuit. Write 'L1H0', 'L0MLP' or 'L1H0 task_token'."
+        )
+    return str(name), find_relations(relation)[0] if relation else None
 
 
 def find_circuit(
@@ -65,7 +103,7 @@ def find_circuit(
     batch: Batch,
     relations: Relations | None = None,
     *,
-    answer_free: bool = False,
+    answer_free: bool | None = None,
     keep: float = 0.97,
     search_fraction: float = 0.25,
     controls: int = 10,
@@ -80,10 +118,11 @@ def find_circuit(
     Args:
         model: A model without hooks.
         batch: The behaviour to keep. Use one task, since each may have a circuit of its own.
-        relations: What a head may be kept to. By default, every registered relation.
-        answer_free: Use no mask that is computed from the true answer. The default relations are
-            then the other registered ones, and `Relation.from_sort_keys`. Such a circuit can run
-            on the model's own outputs, so it is scored under rollout too.
+        relations: What a head may be kept to. By default, the registered relations that are not
+            computed from the true answer, and `Relation.from_sort_keys`.
+        answer_free: Whether masks that are computed from the true answer are barred. They are,
+            unless you name one in `relations`. With False, the default is every registered
+            relation. An answer-free circuit is scored under rollout too.
         keep: The share of each of the model's three measures that must remain.
         search_fraction: The share of the sequences that the search sees. The rest give the scores.
         controls: How many random and scrambled circuits to score.
@@ -100,8 +139,8 @@ def find_circuit(
     Examples:
         >>> import interp
         >>> model = interp.constructed_model()
-        >>> find_circuit(model, model.suite.sample(16, 6), ["task_token", "next_item"], controls=2)
-        Circuit(L0H0 task_token, L0MLP, L1H1 next_item)
+        >>> find_circuit(model, model.suite.sample(16, 6), controls=2)
+        Circuit(L0H0 task_token, L0MLP, L1H1 first_step, L1H1 later_position)
     """
     check_batch(model, batch)
     if is_hooked(model):
@@ -111,6 +150,10 @@ def find_circuit(
     check_whole("controls", controls)
     searched, held_out = batch.split(search_fraction, seed)
 
+    if answer_free is None:
+        named = [] if relations is None else find_relations(relations)
+        relations = named or None
+        answer_free = not any(relation.uses_answer(model.suite) for relation in named)
     allowed = _answer_free(model.suite, relations) if answer_free else find_relations(relations)
     masks = {relation: relation.mask(searched.layout) for relation in allowed}
     masks = {relation: mask for relation, mask in masks.items() if mask.any()}
@@ -130,10 +173,12 @@ def find_circuit(
         raise InputError("Even all of these relations lose too much. Add some, or lower keep.")
     edges = _prune(candidates, masks, loss)
 
-    scores = _scores(model, held_out, edges, candidates, controls, seed)
+    by_chance = _controls(model, held_out, edges, candidates, controls, seed)
+    scores = _summary(_own_scores(model, held_out, edges, "teacher") | by_chance, seed)
     _check_beats_random(scores)
     if answer_free:
-        scores = pd.concat([scores, _rollouts(model, held_out, edges, seed)], ignore_index=True)
+        rollouts = _summary(_own_scores(model, held_out, edges, "rollout"), seed)
+        scores = pd.concat([scores, rollouts], ignore_index=True)
     return Circuit(tuple(edges), _edge_table(model.suite, candidates, edges), scores)
 
 
@@ -230,7 +275,7 @@ def _without(edges: list[Edge], dropped: Edge) -> list[Edge]:
 
 
 def _relations_of(head: str, edges: Sequence[Edge]) -> list[Relation]:
-    return [relation for name, relation in edges if relation and name == head]
+    return [relation or EVERYTHING for name, relation in edges if name == head]
 
 
 def _edge_table(suite: Suite, candidates: list[Edge], kept: list[Edge]) -> pd.DataFrame:
@@ -246,58 +291,60 @@ def _edge_table(suite: Suite, candidates: list[Edge], kept: list[Edge]) -> pd.Da
 
 
 @contextmanager
-def _only(model: Transformer, edges: Sequence[Edge]) -> Iterator[None]:
+def _only(model: Transformer, edges: Sequence[Edge], even: bool = False) -> Iterator[None]:
     kept = {head: _relations_of(head, edges) for head in heads(model)}
     mlps = [name for name in components(model) if name not in kept and (name, None) not in edges]
     with ExitStack() as stack:
-        stack.enter_context(keep_edges(model, kept))
+        stack.enter_context(keep_edges(model, kept, even))
         if mlps:
             stack.enter_context(ablate(model, mlps))
         yield
 
 
-def _scores(
+def _controls(
     model: Transformer,
     batch: Batch,
     edges: list[Edge],
     candidates: list[Edge],
     controls: int,
     seed: int,
-) -> pd.DataFrame:
-    def score(scored_model: Transformer, chosen: Sequence[Edge]) -> pd.DataFrame:
-        with _only(scored_model, chosen):
-            return evaluate(scored_model, batch)
-
+) -> Tables:
     rng = stream(seed, "random circuits")
     shuffler = torch_stream(seed, "scrambling")
     draws = [rng.permutation(len(candidates))[: len(edges)] for _ in range(controls)]
-    tables = {
-        "model": evaluate(model, batch),
-        "circuit": score(model, edges),
-        "random": pd.concat(score(model, [candidates[i] for i in draw]) for draw in draws),
-        "scrambled": pd.concat(score(_scrambled(model, shuffler), edges) for _ in draws),
+    return {
+        "random": pd.concat(_score(model, batch, [candidates[i] for i in draw]) for draw in draws),
+        "scrambled": pd.concat(_score(_scrambled(model, shuffler), batch, edges) for _ in draws),
     }
-    return _summary(tables, seed)
 
 
-def _rollouts(model: Transformer, batch: Batch, edges: list[Edge], seed: int) -> pd.DataFrame:
-    whole = evaluate(model, batch, "rollout")
-    with _only(model, edges):
-        return _summary({"model": whole, "circuit": evaluate(model, batch, "rollout")}, seed)
+def _own_scores(model: Transformer, batch: Batch, edges: list[Edge], mode: str) -> Tables:
+    return {
+        "model": evaluate(model, batch, mode),
+        "circuit": _score(model, batch, edges, mode),
+        "even": _score(model, batch, edges, mode, even=True),
+    }
 
 
-def _summary(tables: dict[str, pd.DataFrame], seed: int) -> pd.DataFrame:
+def _score(
+    model: Transformer, batch: Batch, edges: list[Edge], mode: str = "teacher", even: bool = False
+) -> pd.DataFrame:
+    with _only(model, edges, even):
+        return evaluate(model, batch, mode)
+
+
+def _summary(tables: Tables, seed: int) -> pd.DataFrame:
     table = pd.concat(tables, names=["condition"]).reset_index("condition")
-    metrics = _accuracies(table)
+    metrics = [*_accuracies(table), "exact"]
     # The controls are pooled, and all are made from the one model.
     table = table.drop(columns="intervention").assign(model=tables["model"]["model"].iloc[0])
     summary = summarize(table, "condition", metrics, seed=seed)
-    whole = tables["model"][metrics].mean()
+    whole = tables["model"][metrics].mean().replace(0, np.nan)
     return summary.assign(faithfulness=summary["mean"] / summary["metric"].map(whole))
 
 
 def _check_beats_random(scores: pd.DataFrame) -> None:
-    by_condition = scores.set_index(["condition", "metric"])
+    by_condition = scores.query("metric != 'exact'").set_index(["condition", "metric"])
     circuit, random = (by_condition.xs(name) for name in ("circuit", "random"))
     if not (circuit["mean"] > random["high"]).any():
         raise InputError(

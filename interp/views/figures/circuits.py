@@ -95,6 +95,8 @@ def _tables(circuits: Circuit | Mapping[str, Circuit]) -> dict[str, pd.DataFrame
     named = circuits if isinstance(circuits, Mapping) else {"circuit": circuits}
     if not named or not all(isinstance(circuit, Circuit) for circuit in named.values()):
         raise InputError("Pass what find_circuit returned, or several circuits in a dict.")
+    if any(circuit.table.empty for circuit in named.values()):
+        raise InputError("A circuit that was made by hand has no search to draw. Print it instead.")
     return {
         str(name): circuit.table.assign(
             relation=facets.names("relation", circuit.table["relation"])

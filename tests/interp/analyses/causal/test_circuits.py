@@ -13,7 +13,7 @@ from interp.tasks.relations import find_relations
 def known(request):
     model = interp.constructed_model(seed=request.param)
     batch = model.suite.sample(24, (4, 12))
-    return model, batch, interp.find_circuit(model, batch, controls=30)
+    return model, batch, interp.find_circuit(model, batch, answer_free=False, controls=30)
 
 
 def test_the_known_circuit_is_recovered(known):
@@ -52,7 +52,7 @@ def test_scrambling_shows_a_mask_that_carries_the_answer():
 def test_the_known_circuit_is_recovered_without_the_answer():
     model = interp.constructed_model()
     batch = model.suite.sample(16, (4, 8))
-    circuit = interp.find_circuit(model, batch, answer_free=True, controls=3)
+    circuit = interp.find_circuit(model, batch, controls=3)
     assert not circuit.table["uses_answer"].any()
     assert repr(circuit) == "Circuit(L0H0 task_token, L0MLP, L1H1 first_step, L1H1 later_position)"
     scores = circuit.scores.query("condition == 'circuit'")
@@ -110,3 +110,45 @@ def test_circuits_of_one_size_are_not_pooled_and_one_circuit_is(model, batch):
             tables.append(interp.evaluate(model, batch))
     means = interp.summarize(pd.concat(tables), metrics="log_prob")["mean"]
     assert means.tolist() == pytest.approx([table["log_prob"].mean() for table in tables[:2]])
+
+
+@pytest.mark.parametrize(
+    "edges",
+    [
+        ["L0H0", "L0MLP", "L1H1"],
+        ["L0H0 task_token", "L0MLP", ("L1H1", None)],
+        (("L0H0", "task_token"), ("L0MLP", None), ("L1H1", "next_item")),
+    ],
+)
+def test_a_circuit_by_hand_keeps_what_it_names(edges):
+    model = interp.constructed_model()
+    batch = model.suite.sample(4, 6)
+    with interp.Circuit(edges).alone(model):
+        assert interp.evaluate(model, batch)["exact"].all()
+    with interp.Circuit(edges[1:]).alone(model):
+        assert not interp.evaluate(model, batch)["exact"].any()
+
+
+def test_a_whole_head_is_kept_exactly(model, batch):
+    with interp.ablate(model, ["L1H0", "L1H2", "L1H3", "L0MLP"]):
+        expected = model(batch)
+    with interp.Circuit(["L0H0", "L1H1", "L1MLP"]).alone(model):
+        assert_close(model(batch)[batch.mask()], expected[batch.mask()])
+
+
+@pytest.mark.parametrize("edge", ["l1h0", "L0MLP eos", "L1H0 eos self", "L1H0 eso", "L7H0", 3, ""])
+def test_a_circuit_checks_its_names(model, edge):
+    with pytest.raises(InputError, match=r"no part|Unknown"), interp.Circuit([edge]).alone(model):
+        pass
+
+
+def test_even_attention_shows_what_the_masks_do_by_themselves(known):
+    """A mask of the next item is the answer. One of all later items leaves a choice."""
+    model, batch, told = known
+    free = interp.find_circuit(model, batch, controls=2)
+    whole_answers = [
+        circuit.scores.query("condition == 'even' and metric == 'exact' and mode == 'teacher'")
+        for circuit in (told, free)
+    ]
+    assert whole_answers[0]["mean"].item() == 1
+    assert whole_answers[1]["mean"].item() < 0.2
