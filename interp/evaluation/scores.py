@@ -10,6 +10,7 @@ from torch import Tensor
 
 from interp.evaluation.answers import Answers, decode_answers
 from interp.evaluation.conditions import with_conditions
+from interp.model.inputs import Lists, as_batch
 from interp.model.transformer import Transformer
 from interp.tasks import NA, Batch
 from interp.tasks.vocabulary import Vocabulary
@@ -19,12 +20,13 @@ Columns = dict[str, Tensor]
 _FEATURES, _LABEL, _KIND = slice(-2), -2, -1
 
 
-def evaluate(model: Transformer, batch: Batch, mode: str = "teacher") -> pd.DataFrame:
+def evaluate(model: Transformer, batch: Lists, mode: str = "teacher") -> pd.DataFrame:
     """Score each row's answer. docs/concepts.md defines the modes and the columns.
 
     Args:
         model: The model, with whatever hooks and interventions are on.
-        batch: The rows to score.
+        batch: The rows to score, or one or more texts such as "copy: red circle solid, ...". A text
+            that names no task goes under each.
         mode: "teacher" feeds the true answer. "rollout" feeds the model's own items, but tells it
             the length. Under "free" the model must also emit the task token and EOS.
 
@@ -36,15 +38,16 @@ def evaluate(model: Transformer, batch: Batch, mode: str = "teacher") -> pd.Data
     Raises:
         InputError: For an unknown mode, a batch of another suite, or logits that hold NaN.
     """
+    batch = as_batch(model, batch)
     return row_table(model, batch, mode, decode_answers(model, batch, mode))
 
 
-def evaluate_tokens(model: Transformer, batch: Batch, mode: str = "teacher") -> pd.DataFrame:
+def evaluate_tokens(model: Transformer, batch: Lists, mode: str = "teacher") -> pd.DataFrame:
     """Score each answer item, and say what was wanted and what was predicted.
 
     Args:
         model: The model, with whatever hooks and interventions are on.
-        batch: The rows to score.
+        batch: The rows to score, or texts.
         mode: As in `evaluate`.
 
     Returns:
@@ -65,6 +68,7 @@ def evaluate_tokens(model: Transformer, batch: Batch, mode: str = "teacher") -> 
         0     0             8                8
         1     1             3                3
     """
+    batch = as_batch(model, batch)
     return token_table(model, batch, mode, decode_answers(model, batch, mode))
 
 

@@ -9,17 +9,30 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from interp.errors import InputError
-from interp.model.network import Network, require_unchanged
+from interp.model.network import Network, check_batch, check_model, require_unchanged
 from interp.model.passes import Pass, current_pass
 from interp.tasks import PAD, Batch, Suite, text
 
-Input = Tensor | np.ndarray | Batch | str | Sequence[str]
+Lists = Batch | str | Sequence[str]
+Input = Tensor | np.ndarray | Lists
 
 
 def is_text(input: object) -> bool:
     if isinstance(input, Sequence) and not isinstance(input, str):
         return all(isinstance(row, str) for row in input)
     return isinstance(input, str)
+
+
+def as_batch(model: Network, batch: Any, one_each: bool = False) -> Batch:
+    """A checked batch. A text that names no task goes under all, which `one_each` refuses."""
+    check_model(model)
+    if is_text(batch):
+        texts = [batch] if isinstance(batch, str) else batch
+        for typed in texts if one_each else ():
+            text.parse_prompt(model.suite, typed)
+        return model.suite.parse(texts)
+    check_batch(model, batch)
+    return batch
 
 
 def parse_texts(suite: Suite, input: str | Sequence[str]) -> Int[Tensor, "batch pos"]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ from interp.errors import InputError
 from interp.model.hook_names import positions_first
 from interp.model.hook_points import is_part_of_a_weight
 from interp.tasks import PAD
+
+
+class Reader(partial):
+    """A hook of the library's, which is known to write nothing."""
 
 
 class WatchedHook:
@@ -100,7 +105,7 @@ def writing_hooks(model: nn.Module) -> list[tuple[str, Callable, bool, bool]]:
             if not is_part_of_a_weight(hook):
                 hooks.append((name, hook, True, key in module._forward_pre_hooks_with_kwargs))
         for key, hook in module._forward_hooks.items():
-            if not isinstance(hook, WatchedHook) or hook.has_written:
+            if hook.has_written if isinstance(hook, WatchedHook) else not isinstance(hook, Reader):
                 hooks.append((name, hook, False, key in module._forward_hooks_with_kwargs))
     return hooks
 

@@ -41,7 +41,8 @@ def _check_same_tokens(against: AttentionMaps, maps: AttentionMaps) -> None:
         at = next(index for index in range(len(expected)) if given[index] != expected[index])
         cause = f"position {at} holds {given[at]!r}, not {expected[at]!r}"
     raise InputError(
-        f"The maps to compare against are of other tokens: {cause}. Use the same batch and row."
+        f"The maps to compare against are of other tokens: {cause}. Use the same batch and row, "
+        "and mode='teacher' if the two answers differ."
     )
 
 

@@ -13,12 +13,11 @@ from jaxtyping import Int
 
 from interp.analyses.activations.alignment import differing_columns
 from interp.analyses.activations.matrices import Matrix
-from interp.analyses.activations.reading import read_sites, untrained_like
+from interp.analyses.activations.reading import Rows, read_sites, untrained_like
 from interp.digests import checksum
 from interp.errors import InputError
 from interp.model.sites import find_sites
 from interp.model.transformer import Transformer
-from interp.tasks import Batch
 
 EMBEDDING_SITE = "blocks.0.hook_resid_pre"
 FROM_A_MODEL = ("embedding", "untrained")
@@ -72,13 +71,13 @@ class Baselines:
 
 
 def model_sources(
-    model: Transformer, batch: Batch, site: str, meta: pd.DataFrame
+    model: Transformer, run: Rows, site: str, meta: pd.DataFrame
 ) -> dict[str, Source]:
     """For tokens collected at `site`. `model` must be a copy without hooks."""
     places = meta[["row", "pos"]].to_numpy(dtype=int)
     sources: dict[str, Source] = {
-        "embedding": partial(_embedding, model, batch, places),
-        "untrained": partial(_untrained, model, batch, site, places),
+        "embedding": partial(_embedding, model, run, places),
+        "untrained": partial(_untrained, model, run, site, places),
     }
     if changes := model.changes():
         sources["untrained"] = f"a stock model is not this one untrained, as {changes[0]}"
@@ -86,17 +85,17 @@ def model_sources(
 
 
 def checked_sources(
-    values: np.ndarray, meta: pd.DataFrame, site: str, model: Transformer, batch: Batch
+    values: np.ndarray, meta: pd.DataFrame, site: str, model: Transformer, run: Rows
 ) -> dict[str, Source]:
     """For values that were put together by hand: the model's, if they are the model's too."""
     try:
-        expected = _read(model, batch, site, meta[["row", "pos"]].to_numpy(dtype=int))
+        expected = _read(model, run, site, meta[["row", "pos"]].to_numpy(dtype=int))
     except (KeyError, IndexError, TypeError, ValueError):
         return changed_sources()
     tolerance = 1e-4 * np.abs(expected).max()
     if expected.shape != values.shape or not np.allclose(values, expected, 0, tolerance):
         return changed_sources()
-    return model_sources(model, batch, site, meta)
+    return model_sources(model, run, site, meta)
 
 
 def changed_sources(names: tuple[str, ...] = FROM_A_MODEL) -> dict[str, Source]:
@@ -127,24 +126,22 @@ def transformed(
 
 
 def _embedding(
-    model: Transformer, batch: Batch, places: Int[np.ndarray, "token 2"], seed: int
+    model: Transformer, run: Rows, places: Int[np.ndarray, "token 2"], seed: int
 ) -> Matrix:
-    return _read(model, batch, EMBEDDING_SITE, places)
+    return _read(model, run, EMBEDDING_SITE, places)
 
 
 def _untrained(
-    model: Transformer, batch: Batch, site: str, places: Int[np.ndarray, "token 2"], seed: int
+    model: Transformer, run: Rows, site: str, places: Int[np.ndarray, "token 2"], seed: int
 ) -> Matrix:
-    return _read(untrained_like(model, seed), batch, site, places)
+    return _read(untrained_like(model, seed), run, site, places)
 
 
-def _read(
-    model: Transformer, batch: Batch, site: str, places: Int[np.ndarray, "token 2"]
-) -> Matrix:
+def _read(model: Transformer, run: Rows, site: str, places: Int[np.ndarray, "token 2"]) -> Matrix:
     """The site's activations at each (row, pos), in that order."""
-    mask = np.zeros(tuple(batch.tokens.shape), dtype=bool)
+    mask = np.zeros(tuple(run.tokens.shape), dtype=bool)
     mask[tuple(places.T)] = True
-    (values,) = read_sites(model, batch, find_sites(model, site), mask).values()
+    (values,) = read_sites(model, run, find_sites(model, site), mask).values()
     line = mask.cumsum().reshape(mask.shape) - 1
     return values[line[tuple(places.T)]]
 

@@ -11,20 +11,23 @@ from interp import limits
 from interp.analyses.activations.baselines import FROM_A_MODEL, Baselines, Source, model_sources
 from interp.analyses.activations.core import Activations
 from interp.analyses.activations.matrices import as_matrix
-from interp.analyses.activations.reading import check_size, flat, read_sites, untrained_like
+from interp.analyses.activations.reading import Rows, check_size, flat, read_sites, untrained_like
 from interp.analyses.activations.splits import Ties, prefixes
 from interp.errors import InputError
 from interp.evaluation.conditions import measured_on
+from interp.evaluation.own_answers import said_meta, said_tokens
 from interp.model.hook_names import is_attention_map
 from interp.model.network import check_batch, require_unchanged
 from interp.model.running.recording import record
 from interp.model.sites import Site, SiteNames, find_sites
 from interp.model.transformer import Transformer
-from interp.tasks import Batch, Roles
+from interp.tasks import Batch, Layout, Roles
 
 
-def collect(model: Transformer, batch: Batch, site: str, role: Roles = None) -> Activations:
-    """Read one site's activations at each token of a batch, under teacher forcing.
+def collect(
+    model: Transformer, batch: Batch, site: str, role: Roles = None, *, mode: str = "teacher"
+) -> Activations:
+    """Read one site's activations at each token of a batch.
 
     Args:
         model: It runs with whatever hooks and interventions are on it.
@@ -32,9 +35,14 @@ def collect(model: Transformer, batch: Batch, site: str, role: Roles = None) -> 
         site: A hook's name, or a component such as "L1H2", which gives that head's `hook_z`. A hook
             with a head axis gives its heads side by side.
         role: Keep only tokens with this role, or with any of a list. By default, all but padding.
+        mode: "teacher" reads the model on the true answers, and "rollout" or "free" on its own, as
+            in `evaluate`.
 
     Returns:
-        `values` of shape [tokens, width], and the line of `batch.meta` for each token.
+        `values` of shape [tokens, width], and the line of `batch.meta` for each token. On the
+        model's own answers, `meta` and the baselines are of what it said. At each step, the `next_`
+        columns then hold what it said next, `wanted_` the true item, and `said_right` whether those
+        agree.
 
     Raises:
         InputError: For an attention map, an unknown site or role, or too many values to hold.
@@ -50,11 +58,11 @@ def collect(model: Transformer, batch: Batch, site: str, role: Roles = None) -> 
         raise InputError(
             f"collect takes one site's name, not {site!r}. For several, use collect_many."
         )
-    return collect_many(model, batch, site, role)[site]
+    return collect_many(model, batch, site, role, mode=mode)[site]
 
 
 def collect_many(
-    model: Transformer, batch: Batch, sites: SiteNames, role: Roles = None
+    model: Transformer, batch: Batch, sites: SiteNames, role: Roles = None, *, mode: str = "teacher"
 ) -> dict[str, Activations]:
     """`collect` for several sites, from one pass.
 
@@ -63,6 +71,7 @@ def collect_many(
         batch: The rows to run.
         sites: Names of hooks or components.
         role: Keep only tokens with this role, or with any of a list. By default, all but padding.
+        mode: As in `collect`.
 
     Returns:
         The activations, by site.
@@ -82,18 +91,23 @@ def collect_many(
     example_model = untrained_like(model, seed=0) if clean is None else clean
     check_size(n_tokens, _total_width(example_model, batch, chosen_sites))
 
-    mask = batch.mask(role).numpy()
-    matrices = read_sites(model, batch, chosen_sites, mask)
-    meta = batch.meta[mask[batch.mask().numpy()]].reset_index(drop=True)
-    origin: dict[str, Any] = {"model": clean, "batch": batch, "suite": model.suite}
-    origin |= {"intervention": model.intervention, "measured_on": measured_on(model, batch)}
-    origin["_ties"] = Ties.of_seen(prefixes(batch.tokens.numpy())[mask])
+    run = Rows(batch, said_tokens(model, batch, mode))
+    layout = Layout(model.suite, run.tokens)
+    if not (mask := layout.mask(role)).any():
+        raise InputError(f"The model said no token with role {role!r}. Try mode='rollout'.")
+    matrices = read_sites(model, run, chosen_sites, mask)
+    meta = batch.meta if mode == "teacher" else said_meta(batch, run.tokens)
+    meta = meta[mask[layout.mask()]].reset_index(drop=True)
+    origin: dict[str, Any] = {"model": clean, "batch": batch, "tokens": run.tokens}
+    origin |= {"suite": model.suite, "intervention": model.intervention}
+    origin["measured_on"] = measured_on(model, batch) | {"mode": mode}
+    origin["_ties"] = Ties.of_seen(prefixes(run.tokens.numpy())[mask])
 
     collected = {}
     for site, values in matrices.items():
         sources: dict[str, Source] = dict.fromkeys(FROM_A_MODEL, "the model cannot be copied")
         if clean is not None:
-            sources = model_sources(clean, batch, site.name, meta)
+            sources = model_sources(clean, run, site.name, meta)
         baselines = Baselines.of(values, sources)
         collected[site.name] = Activations(
             values, meta.copy(), site.name, _baselines=baselines, **origin

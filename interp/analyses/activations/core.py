@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
+from torch import Tensor
 
 from interp.analyses.activations import rows, saving
 from interp.analyses.activations.alignment import (
@@ -28,6 +29,7 @@ from interp.analyses.activations.baselines import (
     transformed,
 )
 from interp.analyses.activations.matrices import as_matrix
+from interp.analyses.activations.reading import Rows
 from interp.analyses.activations.splits import Mapped, Split, Ties
 from interp.errors import InputError, check_choice, check_choices, check_type
 from interp.files import PathLike
@@ -38,7 +40,7 @@ from interp.tasks import Batch, Suite
 SCORE_COLUMNS = frozenset(
     {"task", "target", "accuracy", "r2", "low", "high", "chance", "control", "probe", "left_out"}
     | {"train_task", "train_target", "train_tokens", "test_tokens", "site", "role", "intervention"}
-    | {"model", "sample", "scoring", "estimator"}
+    | {"model", "sample", "mode", "scoring", "estimator"}
 )
 
 
@@ -52,11 +54,12 @@ class Activations:
         site: Where the values were read.
         model: A copy, without hooks, of the sortlens model that they came from, if there is one.
         batch: What that model was run on.
+        tokens: That batch's tokens, with the answers that the model was read on.
         intervention: What was being done to the model.
         group: The column whose rows a split keeps together.
         item: The column that says what a row is, for a control task, or None.
         suite: The suite whose features `meta` holds, or None.
-        measured_on: The names of the "model" and the "sample", where they are known.
+        measured_on: The names of the "model", the "sample" and the "mode", where they are known.
     """
 
     values: Float[np.ndarray, "token ..."]
@@ -64,6 +67,7 @@ class Activations:
     site: str
     model: Transformer | None = field(default=None, kw_only=True)
     batch: Batch | None = field(default=None, kw_only=True)
+    tokens: Int[Tensor, "batch pos"] | None = field(default=None, kw_only=True)
     intervention: str = field(default="none", kw_only=True)
     group: str = field(default="sequence", kw_only=True)
     item: str | None = field(default="item", kw_only=True)
@@ -83,6 +87,8 @@ class Activations:
             object.__setattr__(self, "_ties", Ties.of_text(self.meta))
         if self.model is not None:
             object.__setattr__(self, "suite", self.model.suite)
+        if self.batch is not None and self.tokens is None:
+            object.__setattr__(self, "tokens", self.batch.tokens)
         if self._groups is None and self.batch is not None and self.group == "sequence":
             object.__setattr__(self, "_groups", pd.Index(np.unique(self.batch.sequence)))
 
@@ -380,8 +386,9 @@ class Activations:
         """For the library: the baselines, less any that a change to `values` has made wrong."""
         if self._baselines is not None and self._baselines.belong_to(self.values):
             return self._baselines
-        if self.model is not None and self.batch is not None:
-            sources = checked_sources(self.values, self.meta, self.site, self.model, self.batch)
+        if self.model is not None and self.batch is not None and self.tokens is not None:
+            run = Rows(self.batch, self.tokens)
+            sources = checked_sources(self.values, self.meta, self.site, self.model, run)
         else:
             sources = changed_sources(tuple(self._baselines.sources) if self._baselines else ())
         return Baselines.of(self.values, sources)

@@ -1,10 +1,11 @@
 """Read sites of a sortlens model into matrices, with a row for each chosen token."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from interp import limits
 from interp.analyses.activations.matrices import Matrix
@@ -15,14 +16,23 @@ from interp.model.transformer import Transformer
 from interp.tasks import Batch
 
 
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A batch, and the tokens that are run for it: its own, or those that a model said."""
+
+    batch: Batch
+    tokens: Int[torch.Tensor, "batch pos"]
+
+
 def read_sites(
-    model: Transformer, batch: Batch, sites: Sequence[Site], mask: Bool[np.ndarray, "batch pos"]
+    model: Transformer, run: Rows, sites: Sequence[Site], mask: Bool[np.ndarray, "batch pos"]
 ) -> dict[Site, Matrix]:
-    """Each site's teacher-forced activations where `mask` holds, in (row, pos) order."""
+    """Each site's activations where `mask` holds, in (row, pos) order."""
+    hooks = [site.hook for site in sites]
     n_tokens = int(mask.sum())
     line = mask.cumsum().reshape(mask.shape) - 1
     values: dict[Site, np.ndarray] = {}
-    for rows, part, recorded in record_chunks(model, batch, [site.hook for site in sites]):
+    for rows, part, recorded in record_chunks(model, run.batch, hooks, run.tokens):
         chosen = torch.from_numpy(mask[rows, : part.tokens.shape[1]])
         taken = {site: flat(site, recorded[site.hook][chosen]) for site in sites}
         if not values:  # the widths are known only now

@@ -11,15 +11,17 @@ from torch import Tensor
 from interp import limits
 from interp.errors import InputError, check_choice
 from interp.evaluation.conditions import with_conditions
+from interp.evaluation.own_answers import said_meta, said_tokens
 from interp.evaluation.summary import summarize
+from interp.model.hook_points import is_hooked
+from interp.model.inputs import Lists, as_batch
 from interp.model.network import check_batch
 from interp.model.running.recording import Recorded, record, record_chunks
 from interp.model.running.routes import choose_route
 from interp.model.sites import Site, SiteNames, find_heads, heads as all_heads
 from interp.model.transformer import Transformer
-from interp.tasks import NA, Batch, Relation, Roles
+from interp.tasks import NA, PAD, Batch, Layout, Relation, Roles
 from interp.tasks.relations import Relations, find_relations
-from interp.tasks.text import token_names
 
 
 def score_heads(
@@ -132,11 +134,13 @@ class AttentionMaps:
     Attributes:
         patterns: [head, query, key]. Index `i` on either axis is position `positions[i]`.
         heads: The heads' names.
-        tokens: The tokens' names, in the order of the axes.
-        meta: Their lines of `batch.meta`.
+        tokens: The tokens' names, in the order of the axes. One that the model got wrong also says
+            what was wanted.
+        meta: Their lines of `batch.meta`, or on the model's own answer, as `collect` gives them.
         group_starts: The name of the group that begins at an index, among inputs and outputs.
         order: Whether the input items are in "input" or in "output" order.
         intervention: What was being done to the model.
+        mode: Whether the answer is the true one ("teacher") or the model's own.
     """
 
     patterns: Float[np.ndarray, "head query key"]
@@ -146,6 +150,7 @@ class AttentionMaps:
     group_starts: dict[int, str]
     order: str
     intervention: str
+    mode: str = "teacher"
 
     @property
     def positions(self) -> np.ndarray:
@@ -154,29 +159,38 @@ class AttentionMaps:
 
     @property
     def table(self) -> pd.DataFrame:
-        """A line per head, query and key, which are given by position."""
+        """A line per head, query and key, which are given by position.
+
+        On the model's own answer, it has the query's `next_`, `wanted_` and `said_right` too.
+        """
         levels = [self.heads, self.positions, self.positions]
         index = pd.MultiIndex.from_product(levels, names=["head", "query", "key"])
-        return pd.DataFrame({"attention": self.patterns.ravel()}, index).reset_index()
+        table = pd.DataFrame({"attention": self.patterns.ravel()}, index).reset_index()
+        if self.mode == "teacher":
+            return table
+        said = self.meta.set_index("pos").filter(regex="^(next_|wanted_|said_right)")
+        return table.join(said, on="query")
 
 
 def attention_maps(
     model: Transformer,
-    batch: Batch,
+    batch: Lists,
     row: int = 0,
     *,
     order: str = "output",
     heads: SiteNames | None = None,
+    mode: str = "teacher",
 ) -> AttentionMaps:
     """Read one row's attention patterns, for `plot_attention`.
 
     Args:
         model: It runs with whatever hooks and interventions are on it.
-        batch: The rows to choose from.
+        batch: The rows to choose from, or text such as "copy: red circle solid, ...".
         row: Which of them.
         order: With "output", the input items are put in the answer's order, so that attention to
             the next item is a diagonal. With "input" they stay as they are.
         heads: Names such as "L1H0". By default, all.
+        mode: "teacher" shows the model on the true answer, and "rollout" or "free" on its own.
 
     Returns:
         The maps.
@@ -184,21 +198,33 @@ def attention_maps(
     Raises:
         InputError: For a row that the batch does not have, or an unknown head.
     """
-    check_batch(model, batch)
+    batch = as_batch(model, batch, one_each=True)
     check_choice("order", order, ["input", "output"])
     if not isinstance(row, int | np.integer) or not 0 <= row < len(batch):
         raise InputError(f"Row {row!r} is not in this batch. Choose from 0 to {len(batch) - 1}.")
     sites = find_heads(model, all_heads(model) if heads is None else heads)
 
-    patterns = _patterns_of_row(model, batch, row, sites).float().cpu().numpy()
+    # A hook or a patch may count on the whole batch.
+    run, line = (batch, row) if is_hooked(model) or model.changes() else (batch[row], 0)
+    tokens = said_tokens(model, run, mode)
+    patterns = _patterns_of_row(model, tokens, line, sites).float().cpu().numpy()
+
     one_row = batch[row]
-    positions = _positions(one_row, order)
+    said = tokens[[line], : one_row.tokens.shape[1]]
+    layout = Layout(model.suite, said)
+    positions = _positions(layout, order)
+    meta = one_row.meta if mode == "teacher" else said_meta(one_row, said)
+    names = (model.suite.token_names(side[0, positions]) for side in (said, one_row.tokens))
     return AttentionMaps(
         patterns=patterns[:, positions][:, :, positions],
         heads=[site.name for site in sites],
-        tokens=token_names(batch.suite, one_row.tokens[0, positions]),
-        meta=one_row.meta.iloc[positions].reset_index(drop=True).assign(row=row),
-        group_starts=_group_starts(one_row, positions) if order == "output" else {},
+        tokens=[
+            name if name == due else f"{name} (wanted {due})"
+            for name, due in zip(*names, strict=True)
+        ],
+        meta=meta.iloc[positions].reset_index(drop=True).assign(row=row),
+        group_starts=_group_starts(layout, positions) if order == "output" else {},
+        mode=mode,
         order=order,
         intervention=model.intervention,
     )
@@ -216,31 +242,32 @@ def _mean_attention(
 
 
 def _patterns_of_row(
-    model: Transformer, batch: Batch, row: int, heads: list[Site]
+    model: Transformer, tokens: Int[Tensor, "batch pos"], row: int, heads: list[Site]
 ) -> Float[Tensor, "head query key"]:
     hooks = [_pattern_hook(site) for site in heads]
     if choose_route(model, "record").calls_forward:  # a user's hook may count on the whole batch
-        recorded, line = record(model, batch.tokens, hooks), row
+        recorded, line = record(model, tokens, hooks), row
     else:
-        recorded, line = record(model, batch[row].tokens, hooks, np.array([row])), 0
+        alone = tokens[row][tokens[row] != PAD][None]
+        recorded, line = record(model, alone, hooks, np.array([row])), 0
     return torch.stack([recorded[_pattern_hook(site)][line, site.head] for site in heads])
 
 
-def _positions(one_row: Batch, order: str) -> Int[np.ndarray, " pos"]:
+def _positions(one_row: Layout, order: str) -> Int[np.ndarray, " pos"]:
     """The row's positions, with its input items in this order."""
-    positions = np.arange(one_row.tokens.shape[1])
+    (positions,) = one_row.mask()[0].nonzero()
     if order == "output":
-        is_input = one_row.layout.mask("input")[0]
-        ranks = one_row.layout["rank"][0, is_input]
+        (is_input,) = one_row.mask("input")[0].nonzero()
+        ranks = one_row["rank"][0, is_input]
         positions[is_input] = positions[is_input][ranks.argsort()]
     return positions
 
 
-def _group_starts(one_row: Batch, positions: Int[np.ndarray, " pos"]) -> dict[int, str]:
+def _group_starts(one_row: Layout, positions: Int[np.ndarray, " pos"]) -> dict[int, str]:
     """Each group's name, by the index into `positions` at which it begins."""
-    task = one_row.suite.tasks[one_row.task[0]]
+    task = one_row.suite.tasks[one_row.tasks[0]]
     value_names = one_row.suite.vocab.value_names
-    group = one_row.layout["group"][0, positions]
+    group = one_row["group"][0, positions]
     starts = np.flatnonzero((group != NA) & (np.diff(group, prepend=NA) != 0))
     return {int(index): value_names[str(task.group_by)][group[index]] for index in starts}
 

@@ -17,7 +17,6 @@ from interp.model.running.recording import Recorded, record, widened
 from interp.model.running.routes import choose_route, forward_logits
 from interp.model.transformer import Transformer
 from interp.tasks import Batch
-from interp.tasks.text import token_names
 
 Logits = Float[Tensor, " d_out"]
 
@@ -63,10 +62,12 @@ def judge(model: Transformer, logits: Logits, wanted_token: int) -> dict[str, ob
     """The item that `logits` predict, whether it is the wanted one, and that one's probability."""
     vocab, wanted = model.suite.vocab, torch.tensor(wanted_token)
     count = len(item_fields(model))
-    predicted = vocab.best_values(logits)[:count]
+    values = vocab.best_values(logits)
+    values[-1] = vocab.item_kind
+    predicted = int(vocab.encode(values))
     return {
-        "predicted": _item_name(model, predicted),
-        "right": torch.equal(predicted, vocab.decode(wanted)[:count]),
+        "predicted": token_name(model, predicted),
+        "right": predicted == wanted_token,
         "probability": vocab.log_probs(logits, wanted)[:count].sum().exp().item(),
     }
 
@@ -76,14 +77,4 @@ def has_stock_code(model: Transformer) -> bool:
 
 
 def token_name(model: Transformer, token: int) -> str:
-    vocab = model.suite.vocab
-    if token < vocab.first_item:
-        return token_names(model.suite, torch.tensor([token]))[0]
-    return _item_name(model, vocab.decode(torch.tensor(token))[: len(item_fields(model))])
-
-
-def _item_name(model: Transformer, values: Tensor) -> str:
-    """As `to_str_tokens` writes it, but with a label only if the model has labels."""
-    features = model.suite.features
-    words = [feature.values[value] for feature, value in zip(features, values, strict=False)]
-    return " ".join(words + [f"#{label}" for label in values[len(features) :].tolist()])
+    return model.suite.token_names(torch.tensor([token]))[0]

@@ -12,16 +12,15 @@ from interp.analyses.explain.one_row import RowRunner
 from interp.errors import InputError
 from interp.interventions.repairs import Step
 from interp.limits import check_whole
-from interp.model.network import check_batch
+from interp.model.inputs import Lists, as_batch
 from interp.model.sites import find_heads, heads
 from interp.model.transformer import Transformer
-from interp.tasks import Batch
 
 
 @torch.no_grad()
 def explain(
     model: Transformer,
-    batch: Batch,
+    batch: Lists,
     row: int = 0,
     *,
     step: int | None = None,
@@ -36,8 +35,8 @@ def explain(
 
     Args:
         model: The model. Hooks and interventions that are on stay on.
-        batch: The batch that holds the row. It is teacher-forced, which up to a row's first wrong
-            step is the same as rollout.
+        batch: The batch that holds the row, or text such as "copy: red circle solid, ...". It is
+            teacher-forced, which up to a row's first wrong step is the same as rollout.
         row: The row's number.
         step: The place in the answer, from 0. By default the first wrong one, or if none is wrong,
             the one whose item is least probable.
@@ -61,7 +60,7 @@ def explain(
         >>> explanation.head, explanation.uses_answer
         ('L0H0', False)
     """
-    check_batch(model, batch)
+    batch = as_batch(model, batch, one_each=True)
     row = _check_index("row", row, len(batch), "This batch")
     if step is not None:
         step = _check_index("step", step, int(batch.lengths[row]), f"Row {row}")

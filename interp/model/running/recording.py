@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from functools import partial
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from interp.model.network import Network, check_batch
 from interp.model.passes import Pass
 from interp.model.running.chunks import split_batch
 from interp.model.running.routes import choose_route, forward_logits
-from interp.model.watching import refusing_edits_of_padding
+from interp.model.watching import Reader, refusing_edits_of_padding
 from interp.tasks import PAD, Batch
 
 Recorded = dict[str, Tensor]
@@ -44,7 +43,7 @@ def trace(
         if route.calls_forward:
             stack.enter_context(refusing_edits_of_padding(model, tokens))
         for name in model.hook_dict.keys() & names:
-            stack.enter_context(model.hook_dict[name].register_forward_hook(partial(keep, name)))
+            stack.enter_context(model.hook_dict[name].register_forward_hook(Reader(keep, name)))
         if route.calls_forward:
             forward_logits(model, tokens, rows)
         else:
@@ -76,13 +75,14 @@ def checked(recorded: Recorded, tokens: Int[Tensor, "batch pos"]) -> Recorded:
 
 
 def record_chunks(
-    model: Network, batch: Batch, hooks: Iterable[str]
+    model: Network, batch: Batch, hooks: Iterable[str], said: Int[Tensor, "batch pos"] | None = None
 ) -> Iterator[tuple[Int[np.ndarray, " row"], Batch, Recorded]]:
-    """Row numbers, those rows, and their activations on the CPU, teacher-forced."""
+    """Row numbers, those rows, and their activations on the CPU: teacher-forced, or on `said`."""
     check_batch(model, batch)
     names = list(hooks)
     for rows, part in split_batch(choose_route(model, "record"), batch):
-        recorded = record(model, part.tokens, names, rows)
+        tokens = part.tokens if said is None else said[rows, : part.tokens.shape[1]]
+        recorded = record(model, tokens, names, rows)
         yield rows, part, {name: activation.cpu() for name, activation in recorded.items()}
 
 

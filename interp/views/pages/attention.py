@@ -7,10 +7,9 @@ import pandas as pd
 
 from interp.analyses.attention.heads import AttentionMaps, attention_maps
 from interp.errors import check_type
+from interp.model.inputs import Lists
 from interp.model.sites import SiteNames
 from interp.model.transformer import Transformer
-from interp.tasks import Batch
-from interp.tasks.text import parse_prompt
 from interp.views.conditions import condition_names, lined_up
 from interp.views.pages.view import View
 
@@ -77,21 +76,24 @@ class AttentionView(View):
 
 def view_attention(
     model: Transformer,
-    batch: Batch | str,
+    batch: Lists,
     row: int = 0,
     *,
     order: str = "input",
     heads: SiteNames | None = None,
+    mode: str = "teacher",
     against: AttentionMaps | AttentionView | None = None,
 ) -> AttentionView:
     """Heads' attention on one row, as maps and as tokens to hover over.
 
     Args:
         model: The model, under any intervention that is active.
-        batch: A batch, or text such as "copy: red circle solid, ...". The true answer follows it.
+        batch: A batch, or text such as "copy: red circle solid, ...".
         row: Which row of the batch.
         order: "output" puts the input items in the order of the answer.
         heads: By default all, or all that `against` has.
+        mode: "teacher" shows the model on the true answer. "rollout" and "free" show it on its
+            own, where a wrong token says what was wanted.
         against: `attention_maps` or a view of the same tokens, in either order, from another
             condition or model. The two are shown side by side, with this one less `against`.
 
@@ -114,8 +116,9 @@ def view_attention(
     if other is not None:
         check_type(other, AttentionMaps, "against= what interp.attention_maps returned")
         heads = other.heads if heads is None else heads
-    batch = parse_prompt(model.suite, batch) if isinstance(batch, str) else batch
-    return AttentionView(attention_maps(model, batch, row, order=order, heads=heads), other)
+    return AttentionView(
+        attention_maps(model, batch, row, order=order, heads=heads, mode=mode), other
+    )
 
 
 def _rounded(values: np.ndarray) -> list:

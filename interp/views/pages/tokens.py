@@ -14,7 +14,7 @@ from interp.analyses.activations.alignment import aligned
 from interp.analyses.activations.core import Activations, check_collected, columns_of
 from interp.analyses.probes.fitted import Probe
 from interp.errors import InputError, check_choice
-from interp.tasks.text import token_names
+from interp.tasks import PAD
 from interp.views import words
 from interp.views.pages.view import View
 
@@ -183,8 +183,9 @@ def read_text(acts: Activations, lines: np.ndarray, column: str | None) -> Text:
         str(first[name]) if name == "task" else f"{name} {first[name]}"
         for name in _naming_columns(acts)
     )
-    if column is None and acts.batch is not None and {"row", "pos"} <= set(meta):
-        tokens = token_names(acts.batch.suite, acts.batch[int(first["row"])].tokens[0])
+    if column is None and acts.batch and acts.tokens is not None and {"row", "pos"} <= set(meta):
+        row = acts.tokens[int(first["row"])]
+        tokens = acts.batch.suite.token_names(row[row != PAD])
         by_place = dict(zip(meta["pos"], lines.tolist(), strict=True))
         return Text(title, tokens, [by_place.get(at, NOT_COLLECTED) for at in range(len(tokens))])
 
