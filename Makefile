@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check
 
-.PHONY: report docs test test-shapes test-slow lint test-tl39 test-lowest test-examples test-wheel benchmarks runs
+.PHONY: report explore docs test test-shapes test-slow lint test-tl39 test-lowest test-examples test-wheel benchmarks runs
 
 report: .venv/installed
 	$(BIN)/sortlens report --out reports/main
+
+explore: .venv/installed-explore
+	$(BIN)/sortlens explore
 
 docs: .venv/installed-dev
 	$(BIN)/mkdocs build --strict
@@ -60,6 +63,6 @@ runs: .venv/installed
 	$(PIP) install -c constraints.txt -e .
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(PIP) install -c constraints.txt -e ".[dev]"
+.venv/installed-dev .venv/installed-explore: .venv/installed-%: .venv/installed
+	$(PIP) install -c constraints.txt -e ".[$*]"
 	touch $@

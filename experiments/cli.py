@@ -18,7 +18,7 @@ app = typer.Typer(
 )
 
 _MODEL_HELP = "A shipped model's name, or a run folder."
-_RECIPE_HELP = "quick, fast, paper, authors, exact or tune. [default: the preset's, or tune]"
+_RECIPE_HELP = "quick, fast, paper, authors, exact, tune or mend. [default: the preset's]"
 Model = Annotated[str, Option(help=_MODEL_HELP)]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Seed = Annotated[int, Option(help="The seed of every sample.")]
@@ -26,6 +26,9 @@ Device = Annotated[str, Option(help="A torch device, such as cpu or cuda.")]
 Only = Annotated[list[str] | None, Option(help="Run only this experiment. May be repeated.")]
 Runs = Annotated[Path | None, Option(help="A sweep's folder. [default: the shipped runs]")]
 StartFrom = Annotated[str | None, Option(help=f"Fine-tune this model. {_MODEL_HELP}")]
+Ablate = Annotated[
+    list[str] | None, Option(help="Zero a head or an MLP, such as L1H0. May be repeated.")
+]
 Tasks = Annotated[list[str] | None, Option("--task", help="Only this task. May be repeated.")]
 
 
@@ -193,12 +196,24 @@ def predict(
     sequence: Annotated[str, Argument(help="Items between commas, in any case and word order.")],
     model: Model = "six-task",
     task: Tasks = None,
+    ablate: Ablate = None,
+    view: Annotated[
+        Path | None, Option(metavar="FILE", help="Save every head's attention there, as a page.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show a model's answer to a typed sequence, beside the right one."""
+    import interp
     from experiments import commands
 
-    answers = commands.predict(model, sequence, task)
+    loaded = interp.load(model)
+    batch = loaded.suite.parse(sequence, task=task)
+    if view and len(batch) > 1:
+        raise interp.InputError("--view shows one task. Choose it with --task.")
+    with commands.ablating(loaded, ablate):
+        answers = commands.predict(loaded, batch)
+        if view:
+            interp.view_attention(loaded, batch, mode="free").save(view)
     if as_json:
         print(_json(answers))
         return
@@ -206,6 +221,50 @@ def predict(
         marks = lines["right"].map({True: "", False: "wrong"})
         marked = lines[["model", "true"]].assign(**{"": marks})
         print(f"{name}: {'right' if lines['right'].all() else 'wrong'}\n{_text(marked)}\n")
+
+
+@app.command(**_example("failures six-task-exact --task reverse"))
+def failures(
+    model: Annotated[str, Argument(help=_MODEL_HELP)],
+    length: Annotated[
+        str | None, Option(help="Of the lists that it begins with, or a range. [default: 8]")
+    ] = None,
+    task: Tasks = None,
+    climbs: Annotated[int, Option(help="How many lists to begin with.")] = 120,
+    rounds: Annotated[int, Option(help="How many changes to try on each.")] = 150,
+    ablate: Ablate = None,
+    seed: Seed = 0,
+    device: Device = "cpu",
+    as_json: Json = False,
+) -> None:
+    """Search for the smallest lists that a model gets wrong. Each line is fit for predict."""
+    import interp
+    from experiments.commands import ablating
+    from experiments.options import parse_range
+
+    loaded, lengths = (
+        interp.load(model, device),
+        parse_range("--length", length) if length else None,
+    )
+    with ablating(loaded, ablate):
+        found = interp.find_failures(loaded, lengths, task, seed, climbs=climbs, rounds=rounds)
+    if as_json:
+        print(json.dumps({"climbs": found.climbs, "broken": found.broken, "lists": found.texts}))
+        return
+    sys.stdout.writelines(f"{text}\n" for text in found.texts)
+    print(f"{found.broken} of {found.climbs} climbs ended in a wrong answer.", file=sys.stderr)
+
+
+@app.command(**_example("explore --model six-task-exact"))
+def explore(
+    model: Model = "six-task",
+    port: Annotated[int | None, Option(min=1, max=65_535, help="[default: a free one]")] = None,
+    browser: Annotated[bool, Option(help="Open the page in a browser.")] = True,
+) -> None:
+    """Type a list, switch heads off, and watch the answer change, on a page on this machine."""
+    from experiments.explore import serve
+
+    serve(model, port, browser)
 
 
 @app.command(**_example("models --json"))
@@ -238,7 +297,7 @@ def run(
     from experiments.report import run_with_progress
 
     folder = out or Path("reports", f"{file.stem}-{Path(model).resolve().name}")
-    experiments = interp.find_experiments(file)
+    experiments = {"": interp.find_experiments(file)}
     print(run_with_progress(experiments, only or [], model, runs, folder, seed, device))
 
 
@@ -259,7 +318,7 @@ def report(
         bool, Option("--full", help="Also run the slow parts, and use larger samples.")
     ] = False,
 ) -> None:
-    """Test the paper's claims, and write them with their figures as one offline page."""
+    """Test the paper's claims, and write them with their figures as an offline site."""
     from experiments.report import built_in, run_with_progress
 
     if model:
@@ -281,8 +340,8 @@ def measure(
     name: Annotated[
         str,
         Argument(
-            help="claims (under our own recipes), forming (25 minutes on one core), carry (20), "
-            "rates (40) or ten-times (210)."
+            help="claims, division, circuits, erasure, steering, testbed or stress, which take "
+            "minutes. Or one that trains: forming, carry, rates or ten-times."
         ),
     ],
     out: Annotated[

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,6 @@ from interp.errors import InputError, check_choice, check_choices
 from interp.evaluation.answers import MODES
 from interp.runs.storage import find_run, read_record
 from interp.tasks import PAD
-from interp.tasks.text import token_names
 from training.config import stored_config
 from training.measures import HELD_OUT_SCORES, row_scores
 from training.start import check_unseen
@@ -55,15 +55,13 @@ def evaluate(
     return summary.drop(columns="intervention").assign(lengths=f"{low}-{high}")
 
 
-def predict(name: str, sequence: str, tasks: Sequence[str] | None) -> pd.DataFrame:
+def predict(model: interp.Transformer, batch: interp.Batch) -> pd.DataFrame:
     """A line per answer token under free decoding: the `model`'s, the `true` one, and `right`."""
-    model = interp.load(name)
     suite = model.suite
-    batch = suite.parse(sequence, task=tasks)
     prompt_size = suite.prompt_size(batch.lengths[0])
 
     def answer(row: Tensor) -> list[str]:
-        return token_names(suite, row[row != PAD][prompt_size:])
+        return suite.token_names(row[row != PAD][prompt_size:])
 
     lines = []
     rows = zip(batch.rows["task"], model.generate(batch), batch.tokens, strict=True)
@@ -71,6 +69,10 @@ def predict(name: str, sequence: str, tasks: Sequence[str] | None) -> pd.DataFra
         for given, true in itertools.zip_longest(answer(generated_row), answer(true_row)):
             lines.append({"task": task, "model": given, "true": true, "right": given == true})
     return pd.DataFrame(lines)
+
+
+def ablating(model: interp.Transformer, parts: Sequence[str] | None) -> AbstractContextManager:
+    return interp.ablate(model, parts) if parts else nullcontext()
 
 
 def recorded_scores(metrics: dict[str, Any]) -> pd.DataFrame:

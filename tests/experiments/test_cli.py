@@ -191,3 +191,15 @@ def test_measure_writes_the_record_that_is_named(monkeypatch, tmp_path):
     assert (tmp_path / "runs").is_dir()
     mistyped = CliRunner().invoke(cli.app, ["measure", "formin"])
     assert "Did you mean 'forming'" in str(mistyped.exception)
+
+
+def test_failures_prints_lists_that_predict_gets_wrong(sortlens, tmp_path):
+    options = ("--ablate", "L1H2", "--task", "sort_shape")
+    lines = sortlens(
+        "failures", "six-task", "--climbs", "4", "--rounds", "15", *options
+    ).splitlines()
+    assert lines and all(line.startswith("sort_shape: ") for line in lines)
+    shown = sortlens("predict", lines[0], *options, "--view", "heads.html")
+    assert shown.startswith("sort_shape: wrong")
+    assert "(wanted" in (tmp_path / "heads.html").read_text(encoding="utf-8")
+    assert "Choose it with --task" in sortlens("predict", "red star solid", "--view", "x", status=2)

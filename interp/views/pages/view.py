@@ -34,6 +34,7 @@ class View(ABC):
 
     title: ClassVar[str]
     template: ClassVar[str]
+    uses_circuitsvis: ClassVar[bool] = True
 
     @property
     @abstractmethod
@@ -56,7 +57,7 @@ class View(ABC):
 
     def page(self) -> str:
         """The HTML that `save` writes."""
-        return render("view.html", view=self, bundle=circuitsvis_bundle())
+        return render("view.html", view=self, bundle=self.uses_circuitsvis and circuitsvis_bundle())
 
     def _repr_html_(self) -> str:
         # A frame of its own keeps the script away from the notebook's page. It sets its own height.

@@ -1,0 +1,168 @@
+"""The live page, in a browser, against what the library gives."""
+
+import contextlib
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+import interp
+from experiments import explore
+from experiments.explore.scene import EXAMPLE
+
+pytestmark = pytest.mark.slow
+PATIENCE = 90_000  # milliseconds, for a busy machine
+
+
+@contextlib.contextmanager
+def serving(*options):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    script = "from experiments.cli import main; main()"
+    command = [sys.executable, "-c", script, "explore", "--no-browser", "--port", str(port)]
+    server, url = (
+        psutil.Popen([*command, *options], stdin=subprocess.DEVNULL),
+        f"http://127.0.0.1:{port}",
+    )
+    try:
+        for _ in range(400):
+            with contextlib.suppress(OSError), urllib.request.urlopen(url):
+                break
+            time.sleep(0.25)
+        assert {c.laddr.ip for c in server.net_connections() if c.status == "LISTEN"} == {
+            "127.0.0.1"
+        }
+        yield url
+        everyone = [server, *server.children(recursive=True)]
+        server.send_signal(signal.SIGINT)
+        assert psutil.wait_procs(everyone, timeout=60)[1] == []
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            server.kill()
+
+
+@pytest.fixture(scope="module")
+def url(browser):
+    with serving() as url:
+        yield url
+
+
+@pytest.fixture
+def open_tab(browser):
+    context, outside = browser.new_context(viewport={"width": 1280, "height": 900}), []
+    context.set_default_timeout(PATIENCE)
+    expect.set_options(timeout=PATIENCE)
+
+    def open_(url):
+        page, own = context.new_page(), (url, "data:", "blob:")
+        page.on(
+            "request", lambda request: request.url.startswith(own) or outside.append(request.url)
+        )
+        page.goto(url)
+        page.wait_for_selector("iframe")
+        return page
+
+    yield open_
+    context.close()
+    assert outside == []
+
+
+def expect_line(page, title, names):
+    page.wait_for_function(
+        """([title, names]) => names == [...document.querySelectorAll(
+            `#answer [data-line="${title}"] .cell`)].map(cell => cell.title).join("|")""",
+        arg=[title, "|".join(names)],
+    )
+
+
+def items_said(model, text):
+    names = model.to_str_tokens(model.generate(model.to_tokens(text)))
+    prompt_size = names.index("<eos>") + 1
+    return names[prompt_size + 1 : 2 * prompt_size - 1]
+
+
+def test_switches_change_this_tab_alone_as_the_library_says(
+    url, open_tab, trained, capsys, tmp_path, monkeypatch
+):
+    page, other = open_tab(url), open_tab(url)
+    intact, sample = items_said(trained, EXAMPLE), trained.suite.sample(30, 10)
+    expect_line(page, "model", intact)
+    page.get_by_role("switch").nth(4).click()
+    for method, reference in (("zero", None), ("mean", sample)):
+        page.get_by_role("radio", name=method).click()
+        with interp.ablate(trained, "L1H2", method, reference=reference):
+            said = items_said(trained, EXAMPLE)
+            exact = (
+                interp.evaluate(trained, sample, "free").groupby("task", sort=False)["exact"].mean()
+            )
+        assert said != intact
+        expect_line(page, "model", said)
+        expect(page.locator("#accuracy tbody tr:last-child td")).to_have_text(
+            [f"{x:.0%}" for x in exact]
+        )
+    wrong = sum(a != b for a, b in zip(said, intact, strict=False))
+    assert page.locator("#answer .wrong").count() >= wrong > 0
+    expect(page.frame_locator("iframe").locator("body")).to_contain_text("mean ablation of L1H2")
+    expect(page.frame_locator("iframe").locator("canvas").first).to_be_visible()
+
+    monkeypatch.chdir(tmp_path)
+    expect(page.locator(".cm-content")).to_contain_text("'mean'")
+    exec("\n".join(page.locator(".cm-line").all_text_contents()), {})
+    assert ", ".join(said) in capsys.readouterr().out
+
+    other.get_by_label("Task").select_option("reverse")
+    expect_line(other, "model", items_said(trained, EXAMPLE.replace("sort_shape", "reverse")))
+
+
+def test_typing_a_mistake_a_step_and_the_smallest_failure(url, open_tab, trained):
+    page, text = open_tab(url), "group_color: blue star solid, red circle empty, blue cross dotted"
+    page.locator("textarea").first.fill(text)
+    expect_line(page, "model", items_said(trained, text))
+    page.locator("textarea").first.fill("<img src=x> star solid")
+    expect(page.locator(".mistake")).to_contain_text("Unknown word '<img'")
+    expect_line(page, "model", items_said(trained, text))
+
+    page.get_by_role("slider").last.press("End")
+    expect(page.locator("#step [data-line=wanted]")).to_contain_text("position decides")
+    looks = interp.explain(trained, text, step=2).attention.query(
+        "head == 'L1H0' and role == 'input'"
+    )
+    shares = [f"{weight:.0%}" for weight in looks["attention"]]
+    expect(page.locator("#step [data-line=L1H0] .cell b")).to_have_text(shares)
+
+    page.get_by_role("button", name="Draw a random list").click()
+    drawn = trained.suite.sample(1, 10, task="group_color").texts[0]
+    expect_line(page, "input", drawn.partition(": ")[2].split(", "))
+    expect(page.locator(".mistake")).to_have_count(0)
+
+    page.get_by_role("button", name="Find the smallest failure").click()
+    smallest = interp.find_failures(trained, climbs=60).texts[0]
+    expect_line(page, "input", smallest.partition(": ")[2].split(", "))
+    expect(page.locator("#answer .wrong").first).to_be_visible()
+
+    page.get_by_label("Model", exact=True).select_option("six-task-exact")
+    expect(page.get_by_role("switch")).to_have_count(10)
+    expect_line(page, "model", items_said(interp.load("six-task-exact"), smallest))
+
+
+def test_a_suite_of_ones_own_gets_words_that_stay_text(open_tab, other_suite, tmp_path):
+    model = interp.constructed_model(suite=other_suite)
+    with serving("--model", str(interp.save(model, tmp_path / "<b>mine"))) as url:
+        page = open_tab(url)
+        page.locator("textarea").first.fill("small </script>, very large =1+1")
+        names = ["very large =1+1 #9", "small </script> #3"]
+        expect(page.locator("#answer [data-line=model] .cell")).to_have_text(names)
+        expect(page.locator(".explanation")).to_contain_text("$cost$ <b>")
+        expect(page.locator("#accuracy")).to_contain_text("=big <i>first")
+
+
+def test_without_the_extra_it_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(explore, "find_spec", lambda name: None)
+    with pytest.raises(interp.InputError, match=r"pip install '.\[explore\]'"):
+        explore.serve("six-task", None, False)
