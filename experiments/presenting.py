@@ -41,6 +41,11 @@ def mean_and_deviation(by_seed: pd.Series) -> str:
     return f"{100 * by_seed.mean():.2f}{spread}"
 
 
+def span(shares: pd.Series) -> str:
+    low, high = percent(shares.min()), percent(shares.max())
+    return low if low == high else f"{low} to {high}"
+
+
 def _form(pattern: str, scale: float = 1) -> Form:
     def write(value: float) -> str:
         if math.isnan(value):
@@ -57,5 +62,6 @@ points = _form("{:z.1f} points", 100)
 fine_points = _form("{:z.2f} points", 100)
 plain = _form("{:z.2f}")
 signed = _form("{:+z.2f}")
+count = _form("{:.2g}")
 times = _form("{:.1f} times")
 steps = _form("{:z,.0f} steps")

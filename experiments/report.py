@@ -1,6 +1,6 @@
 """The built-in report, and the progress bar of any report."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import joblib
@@ -9,8 +9,11 @@ from rich.console import Console
 
 import interp
 from experiments import beyond, mechanism, one_model, paper, variants
-from experiments.beyond import ten_times
+from experiments.beyond import erasure, explanations, steering, stress, ten_times, testbed
+from experiments.beyond.models import leading_model
 from experiments.mechanism import forming
+from experiments.mechanism.picture import draw_carry, measure_carry
+from experiments.mechanism.sections import DIVISIONS, six_task_models
 from experiments.paper import recorded
 from experiments.paper.sections import MEASURED_CLAIMS
 from experiments.paper.study import studies
@@ -22,27 +25,57 @@ from training.config import stored_config
 
 # Each holds a gigabyte or two, and with more the longest experiment sets the time anyway.
 _MOST_PROCESSES = 4
+Pages = Mapping[str, Sequence[interp.Experiment]]
 # What writes each record that the report reads, given a folder for the runs that it trains.
 RECORDS: dict[str, Callable[[Path], None]] = {
     "claims": lambda _: recorded.write_record(MEASURED_CLAIMS, studies(interp.Runs())),
+    "division": lambda _: DIVISIONS.write(six_task_models(interp.Runs(), every=True).values()),
+    "circuits": lambda _: explanations.CIRCUITS.write([interp.load("six-task")]),
+    "erasure": lambda _: erasure.ERASURES.write([interp.load("six-task")]),
+    "steering": lambda _: steering.STEERING.write([interp.load("six-task-paper")]),
+    "testbed": testbed.write_record,
     "forming": forming.write_record,
     "carry": carry.write_record,
     "rates": tuning.write_record,
+    "stress": stress.write_record,
     "ten-times": ten_times.write_record,
 }
 
 
-def built_in(model: str | None, runs: Path | None) -> tuple[interp.Experiment, ...]:
+@interp.experiment
+def introduction(runs: interp.Runs, seed: int) -> dict:
+    """How small transformers copy, group and sort
+
+    Li and McClelland (2023) trained two-layer transformers to rearrange lists of colored shapes,
+    and took them apart to see how they do it. We trained such models again, tested the paper's
+    claims on them, and went further. Our main model sorts as an odometer counts, with a carry.
+    """
+    chosen = leading_model(runs)
+    if not (carry := chosen and measure_carry(chosen[1], seed)):
+        return {}
+    return {
+        "The carry\nHow three heads sort by shape, then color, then texture.": draw_carry(carry)
+    }
+
+
+def built_in(model: str | None, runs: Path | None) -> Pages:
     """The paper and what goes beyond it, or the experiments on one model."""
     if model is not None and runs is not None:
         raise InputError("Pass --model for a report on one model, or --runs for a sweep, not both.")
     if model is not None:
-        return one_model.EXPERIMENTS
-    return (*paper.EXPERIMENTS, *mechanism.EXPERIMENTS, *variants.EXPERIMENTS, *beyond.EXPERIMENTS)
+        return {"": one_model.EXPERIMENTS}
+    return {
+        "": [introduction],
+        "The paper": paper.EXPERIMENTS,
+        "The mechanism": (*mechanism.EXPERIMENTS, *beyond.EXPLANATIONS),
+        "Lengths and failures": beyond.LENGTHS,
+        "Variants": variants.EXPERIMENTS,
+        "The testbed": [testbed.testbed],
+    }
 
 
 def run_with_progress(
-    experiments: Sequence[interp.Experiment],
+    pages: Pages,
     only: Sequence[str],
     model: str | None,
     runs: Path | None,
@@ -52,7 +85,7 @@ def run_with_progress(
     processes: int | None = 1,
     full: bool = False,
 ) -> Path:
-    by_name = {experiment.name: experiment for experiment in experiments}
+    by_name = {experiment.name: experiment for page in pages.values() for experiment in page}
     chosen = [by_name[name] for name in check_choices("experiment", only or by_name, by_name)]
     loaded = None if model is None else interp.load(model, device)
     checked_runs = None if runs is None else _checked_runs(runs)
@@ -83,7 +116,7 @@ def run_with_progress(
                 console.print(f"{done + 1}/{len(chosen)} {experiment.name}", highlight=False)
 
         return interp.write_report(
-            chosen,
+            chosen if only else pages,
             loaded,
             out,
             runs=checked_runs,

@@ -20,6 +20,6 @@ def checksum(*parts: bytes | str | np.ndarray | Tensor) -> str:
     return running.hexdigest()
 
 
-def digest(*parts: str | np.ndarray | Tensor, size: int = 8) -> str:
+def digest(*parts: bytes | str | np.ndarray | Tensor, size: int = 8) -> str:
     """Enough of a `checksum` to tell things apart by name."""
     return checksum(*parts)[:size]

@@ -1,12 +1,15 @@
-"""What the paper did not do: explanations that are tested, and exact and longer answers."""
+"""What the paper did not do: explanations that are tested, failures, and longer answers."""
 
-from experiments.beyond import erasure, explanations, lengths, steering, ten_times
+from experiments.beyond import erasure, explanations, failures, lengths, steering, ten_times
 
-EXPERIMENTS = (
+EXPLANATIONS = (
     explanations.circuits,
     explanations.attention_weights,
     steering.steering,
     erasure.readable_and_used,
+)
+LENGTHS = (
+    failures.smallest_failures,
     lengths.exact_answers,
     lengths.long_sequences,
     ten_times.ten_times,

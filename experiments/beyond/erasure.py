@@ -3,8 +3,10 @@
 import pandas as pd
 
 import interp
-from experiments.paper.sections import RECOMPUTED
+from experiments.beyond.models import leading_model
+from experiments.paper.sections import NOT_RUN
 from experiments.presenting import percent, points
+from experiments.records import Remembered
 
 _SITE = "blocks.0.hook_resid_post"
 _SEQUENCES, _LENGTH = 1_200, 12
@@ -19,7 +21,7 @@ _SHOWN = {
 
 
 @interp.experiment
-def readable_and_used(seed: int) -> dict:
+def readable_and_used(runs: interp.Runs, seed: int, full: bool) -> dict:
     """Can a feature be read, and is it used?
 
     A probe shows that a feature is there, and not that the model needs it. So we erase all linear
@@ -31,21 +33,31 @@ def readable_and_used(seed: int) -> dict:
     mean drop of three random erasures of the same rank and size. Each eraser is fitted on 800 lists
     of 12 items, or on more if it leaves a trace, and everything is scored on half as many others.
     """
-    model = interp.load("six-task")
-    table = pd.concat(
-        _effects(model, task, feature, seed)
-        for task in model.suite.task_names
-        for feature in model.suite.feature_names
-    )
+    if not (chosen := leading_model(runs)):
+        return {"finding": NOT_RUN}
+    recipe, model = chosen
+    table, source = ERASURES.of(model, seed, afresh=full)
     order = table.query("metric == 'label_accuracy'").reset_index(drop=True)
     order["used"] = order["low"] > order["random_drop"] + _MARGIN
     caption = "A probe's accuracy, where chance is a fifth, and the drop in label accuracy."
     return {
-        "finding": _finding(model.suite, order),
+        **_findings(model.suite, order),
         f"Read, and used\n{caption}": _draw(order),
         "The data": {"Erasures": table.reset_index(drop=True)},
-        "source": RECOMPUTED,
+        "source": f"This is the first seed of the {recipe} recipe. {source}",
     }
+
+
+def _erasures(model: interp.Transformer, seed: int) -> pd.DataFrame:
+    suite = model.suite
+    return pd.concat(
+        _effects(model, task, feature, seed)
+        for task in suite.task_names
+        for feature in suite.feature_names
+    )
+
+
+ERASURES = Remembered("erasure", _erasures)
 
 
 def _effects(model: interp.Transformer, task: str, feature: str, seed: int) -> pd.DataFrame:
@@ -59,18 +71,19 @@ def _effects(model: interp.Transformer, task: str, feature: str, seed: int) -> p
         return on(4 * _SEQUENCES)
 
 
-def _finding(suite: interp.Suite, order: pd.DataFrame) -> str:
+def _findings(suite: interp.Suite, order: pd.DataFrame) -> dict[str, str]:
     keys = {task.name: task.keys or () for task in suite.tasks}
     is_key = pd.Series([line.target in keys[line.task] for line in order.itertuples()])
     of_keys, others = order[is_key], order[~is_key]
-    return (
-        f"In six-task, the worst probe of any feature under any task reads "
-        f"{percent(order['read_before'].min())} of items right. But the order of the answer uses "
+    return {
+        "finding": f"A probe reads every feature under every task in at least "
+        f"{percent(order['read_before'].min())} of items, but the order of the answer uses "
         f"{of_keys['used'].sum()} of the {len(of_keys)} that are sort keys of their task, and "
-        f"{others['used'].sum()} of the {len(others)} that are not. Erasing a sort key costs "
-        f"{points(of_keys['drop'].min())} to {points(of_keys['drop'].max())} of label accuracy, "
-        f"and any other feature at most {points(others['drop'].max())}."
-    )
+        f"{others['used'].sum()} of the {len(others)} that are not.",
+        "costs": f"Erasing a sort key costs {points(of_keys['drop'].min())} to "
+        f"{points(of_keys['drop'].max())} of label accuracy, and any other feature at most "
+        f"{points(others['drop'].max())}.",
+    }
 
 
 def _draw(order: pd.DataFrame) -> object:

@@ -1,68 +1,81 @@
 import pandas as pd
 
 import interp
-from experiments.beyond.models import first_seeds
-from experiments.paper.sections import NOT_RUN, RECOMPUTED
-from experiments.presenting import percent
+from experiments.beyond.models import leading_model
+from experiments.paper.sections import NOT_RUN
+from experiments.presenting import percent, pick, span
+from experiments.records import RECOMPUTED, Remembered
 
-_LEADING_RECIPE = "fast"
+_COLUMNS = {
+    ("circuit", "teacher"): "circuit",
+    ("even", "teacher"): "even",
+    ("scrambled", "teacher"): "scrambled",
+    ("random", "teacher"): "random",
+    ("circuit", "rollout"): "circuit, rollout",
+    ("even", "rollout"): "even, rollout",
+}
 
 
 @interp.experiment
 def circuits(runs: interp.Runs, seed: int, full: bool) -> dict:
-    """Circuits that read no answer
+    """Circuits, and how much their masks give away
 
     A search zeroes every MLP, and all of each head's attention along a relation, that a task can do
-    without. The relations compare a query with a key, and none is computed from the true answer, so
-    the circuit can also run on its own outputs (rollout). The search sees 20 sequences, and the
-    scores come from 60 others, as a share of the whole model's accuracy: the lower of item and
-    label. "Scrambled" keeps a circuit's masks and shuffles its queries and keys. "Random" is
-    circuits of the same size. Without --full we search one task, on short sequences.
+    without. No relation is computed from the true answer. But a relation such as "a later color"
+    makes the task's comparison for the head, and under teacher forcing "a later position" is just
+    the items still to be copied. So we also let each head attend evenly inside its masks ("even"):
+    what that keeps is the masks' work. "Scrambled" keeps the masks and shuffles the queries and
+    keys, and "random" is circuits of the same size. The search sees 20 lists of 5 to 50 items, and
+    the scores come from 60 others.
     """
-    if not (chosen := _first_model(runs)):
+    if not (chosen := leading_model(runs)):
         return {"finding": NOT_RUN}
     recipe, model = chosen
-    tasks, lengths = (model.suite.task_names, (5, 50)) if full else (["sort_shape"], (5, 15))
-    by_task = {
-        task: interp.find_circuit(
-            model,
-            model.suite.sample(80, lengths, seed=seed, task=task),
-            answer_free=True,
-            controls=5,
-            seed=seed,
-        )
-        for task in tasks
-    }
-    scores = _by_task({task: circuit.scores for task, circuit in by_task.items()})
-    lowest = scores.pivot_table("faithfulness", "task", ["condition", "mode"], "min", sort=False)
-    shares = pd.DataFrame(
-        {
-            "teacher-forced": lowest["circuit", "teacher"],
-            "rollout": lowest["circuit", "rollout"],
-            "random": lowest["random", "teacher"],
-            "scrambled": lowest["scrambled", "teacher"],
-        }
+    table, source = CIRCUITS.of(model, seed, afresh=full)
+    edges, scores = (
+        table.dropna(subset=name).dropna(axis=1, how="all") for name in ("kept", "mean")
     )
-    sizes = {task: len(circuit.edges) for task, circuit in by_task.items()}
-    finding = (
-        f"On lengths {lengths[0]} to {lengths[1]} of {'every task' if full else tasks[0]}, a "
-        f"circuit of at most {max(sizes.values())} parts keeps at least "
-        f"{percent(shares['teacher-forced'].min())} of the model's teacher-forced accuracy, and "
-        f"{percent(shares['rollout'].min())} under rollout. Random circuits keep at most "
-        f"{percent(shares['random'].max())}. Each is the lower share, of items or of labels."
+    edges = edges.fillna({"relation": ""}).astype({"kept": bool, "uses_answer": bool})
+    shares = pick(scores, metric="label_accuracy").pivot(
+        index="task", columns=["condition", "mode"], values="faithfulness"
     )
+    shares = pd.DataFrame({name: shares[key] for key, name in _COLUMNS.items()})
+    whole = pick(scores, metric="exact", mode="teacher").pivot(
+        index="task", columns="condition", values="mean"
+    )
+    tasks = model.suite.task_names
+    by_task = {task: interp.Circuit([], pick(edges, task=task)) for task in tasks}
+    sizes = edges.groupby("task")["kept"].sum()
     return {
-        "finding": finding,
+        "finding": f"A circuit of at most {sizes.max()} parts keeps {span(shares['circuit'])} of "
+        "the model's teacher-forced label accuracy, but its masks alone keep "
+        f"{span(shares['even'])}, "
+        f"and it gets {span(whole['circuit'])} of whole answers right where the model gets "
+        f"{span(whole['model'])}.",
         "Circuits\nA line joins a head to each relation that it keeps.": interp.plot_circuit(
             by_task
         ),
-        "Share of the model's accuracy": shares.map(percent).assign(parts=sizes).reset_index(),
+        "Share of the model's label accuracy": shares.map(percent).assign(parts=sizes).loc[tasks],
+        "Whole answers": whole.loc[tasks, ["model", "circuit", "even"]].map(percent),
         "The data": {
-            "Scores": scores,
-            "Edges": _by_task({task: circuit.table for task, circuit in by_task.items()}),
+            "Scores": scores.reset_index(drop=True),
+            "Edges": edges.reset_index(drop=True),
         },
-        "source": f"This is the first seed of the {recipe} recipe. {RECOMPUTED}",
+        "source": f"This is the first seed of the {recipe} recipe. {source}",
     }
+
+
+def _search(model: interp.Transformer, seed: int) -> pd.DataFrame:
+    """Each task's candidates, which have `kept`, and its scores, which have a `mean`."""
+    tables = []
+    for task in model.suite.task_names:
+        batch = model.suite.sample(80, (5, 50), seed=seed, task=task)
+        circuit = interp.find_circuit(model, batch, controls=5, seed=seed)
+        tables += [circuit.table.assign(task=task), circuit.scores.assign(task=task)]
+    return pd.concat(tables, ignore_index=True)
+
+
+CIRCUITS = Remembered("circuits", _search)
 
 
 @interp.experiment
@@ -75,7 +88,7 @@ def attention_weights(runs: interp.Runs, seed: int) -> dict:
     items. A token's embedding is a sum of parts, so this layer's scores are exactly a sum of the
     figure's cells, one for each value of the query with each value of the key.
     """
-    if not (chosen := _first_model(runs)):
+    if not (chosen := leading_model(runs)):
         return {"finding": NOT_RUN}
     recipe, model = chosen
     lines = {task: _with_constant_first_layer(model, task, seed) for task in model.suite.task_names}
@@ -83,9 +96,9 @@ def attention_weights(runs: interp.Runs, seed: int) -> dict:
     at_inputs = accuracies["constant at the inputs"]
     finding = (
         "If the first layer's attention gives a constant at the answer's items, label accuracy "
-        f"stays at {percent(accuracies['constant at the outputs'].min())} or more. With one at the "
-        f"input items it runs from {percent(at_inputs.max())} in {at_inputs.idxmax()} to "
-        f"{percent(at_inputs.min())} in {at_inputs.idxmin()}."
+        f"stays at {percent(accuracies['constant at the outputs'].min())} or more, but with "
+        f"one at the input items it runs from {percent(at_inputs.max())} in {at_inputs.idxmax()} "
+        f"to {percent(at_inputs.min())} in {at_inputs.idxmin()}."
     )
     tables = interp.attention_tables(model)
     caption = "The first layer's scores\nThey are read from the weights alone."
@@ -108,13 +121,3 @@ def _with_constant_first_layer(model: interp.Transformer, task: str, seed: int) 
             scores = interp.evaluate(model, batch)
         accuracies[f"constant at the {role}s"] = scores["label_accuracy"].mean()
     return accuracies
-
-
-def _first_model(runs: interp.Runs) -> tuple[str, interp.Transformer] | None:
-    """The one that the account of the carry begins with."""
-    models = first_seeds(runs, "six-task")
-    return min(models.items(), key=lambda item: item[0] != _LEADING_RECIPE, default=None)
-
-
-def _by_task(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    return pd.concat(tables, names=["task"]).reset_index("task").reset_index(drop=True)

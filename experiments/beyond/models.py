@@ -14,6 +14,12 @@ def first_seeds(runs: interp.Runs, name: str) -> dict[str, interp.Transformer]:
     }
 
 
+def leading_model(runs: interp.Runs) -> tuple[str, interp.Transformer] | None:
+    """The six-task model that the account of the carry begins with, and its recipe."""
+    models = first_seeds(runs, "six-task")
+    return min(models.items(), key=lambda item: item[0] != "fast", default=None)
+
+
 def first_seeds_of_the_papers_model(runs: interp.Runs) -> dict[str, interp.Transformer]:
     """The same for "six-task", without length scaling, and with the paper's recipes first."""
     models = first_seeds(runs, "six-task")

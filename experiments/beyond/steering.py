@@ -4,8 +4,9 @@ import torch
 
 import interp
 from experiments.beyond.models import first_seeds_of_the_papers_model
-from experiments.paper.sections import NOT_RUN, RECOMPUTED
-from experiments.presenting import percent, pick
+from experiments.paper.sections import NOT_RUN
+from experiments.presenting import pick, span
+from experiments.records import Remembered
 
 # Layer 1's values are left alone, so an edit can change where it looks but not what it reads out.
 _STEERING = ["blocks.1.hook_q_input", "blocks.1.hook_k_input"]
@@ -33,38 +34,45 @@ def steering(runs: interp.Runs, seed: int, full: bool) -> dict:
     results = _steer(models[lead], lead, seed, full)
     for recipe in others if full else ():
         results[f"Under the {recipe} recipe"] = _steer(models[recipe], recipe, seed, full)
-    return results | {"source": f"This is the first seed of the {lead} recipe. {RECOMPUTED}"}
+    return results
 
 
 def _steer(model: interp.Transformer, recipe: str, seed: int, full: bool) -> dict:
+    table, source = STEERING.of(model, seed, afresh=full)
+    swapped, removed = (
+        pick(table, metric=metric) for metric in ("follows the swap", "label_accuracy")
+    )
+    caption = "How often the model follows the new order, by the subspace that is swapped."
+    return {
+        "finding": _finding(model.suite, recipe, swapped),
+        f"Swapping, {recipe} recipe\n{caption}": _plot(swapped),
+        "More figures, and the data": {
+            f"Removing, {recipe} recipe\nLabel accuracy with a subspace projected out.": _plot(
+                removed
+            ),
+            f"Steering, {recipe} recipe: data": table,
+        },
+        "source": f"This is the first seed of the {recipe} recipe. {source}",
+    }
+
+
+def _swap_and_remove(model: interp.Transformer, seed: int) -> pd.DataFrame:
     model.set_use_split_qkv_input(True)
     fitting = model.suite.sample(100, 20, seed=seed, purpose="subspaces")
     acts = interp.collect(model, fitting, "blocks.0.hook_resid_post", role=["input", "output"])
     removals, swaps = [], []
     for task in model.suite.tasks:
-        if not (task.group_by or full):
-            continue
         in_task = acts.where(task=task.name)
         batch = model.suite.sample(100, 20, seed=seed, task=task.name)
         subspaces = _subspaces(in_task, model.suite.feature_names, seed)
-        if full:
-            removals += _remove(model, batch[:50], subspaces, in_task.values.mean(axis=0))
+        removals += _remove(model, batch[:50], subspaces, in_task.values.mean(axis=0))
         if task.group_by:
             swaps += _swap(model, model.suite.pairs(batch, task.group_by, seed=seed), subspaces)
-
     swapped = _summarize(swaps, "follows_the_swap", seed).assign(metric="follows the swap")
-    caption = "How often the model follows the new order, by the subspace that is swapped."
-    more: dict[str, object] = {f"Swapping, {recipe} recipe: data": swapped}
-    if removals:
-        removed = _summarize(removals, "label_accuracy", seed)
-        name = f"Removing, {recipe} recipe"
-        more[f"{name}\nLabel accuracy with a subspace projected out."] = _plot(removed)
-        more[f"{name}: data"] = removed
-    return {
-        "finding": _finding(model.suite, recipe, swapped),
-        f"Swapping, {recipe} recipe\n{caption}": _plot(swapped),
-        "More figures, and the data": more,
-    }
+    return pd.concat([swapped, _summarize(removals, "label_accuracy", seed)], ignore_index=True)
+
+
+STEERING = Remembered("steering", _swap_and_remove)
 
 
 def _summarize(tables: list[pd.DataFrame], metric: str, seed: int) -> pd.DataFrame:
@@ -82,9 +90,8 @@ def _finding(suite: interp.Suite, recipe: str, swapped: pd.DataFrame) -> str:
     by_control = pick(swapped, subspace="matched")["mean"]
     return (
         f"Under the {recipe} recipe, swapping the sort key's subspace makes the model follow the "
-        f"new order in {percent(by_key.min())} to {percent(by_key.max())} of cases, depending on "
-        f"the task. A matched random subspace does so in {percent(by_control.min())} to "
-        f"{percent(by_control.max())}."
+        f"new order in {span(by_key)} of cases, depending on the task, against {span(by_control)} "
+        "for a matched random subspace."
     )
 
 

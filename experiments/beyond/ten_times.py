@@ -11,11 +11,12 @@ import training
 from experiments.beyond.lengths import a_sequence_per_row
 from experiments.paper.sections import NOT_RUN
 from experiments.presenting import accuracy, pick, plain_means, tenths
+from experiments.records import record_file, recorded_for
 from interp.files import write_csv
-from interp.runs.storage import ARTIFACTS, read_record
+from interp.runs.storage import read_record
 
 NAME = "six-task-250"
-RECORD = ARTIFACTS / "measurements" / "ten_times.csv"
+RECORD = record_file("ten_times")
 GAPS_RECORD = RECORD.with_name("ten_times_gaps.csv")
 SEEDS = (0, 1)
 LENGTHS = (1, 2, 5, 10, 25, 50, 100, 150, 200, 250)
@@ -62,14 +63,6 @@ def write_record(folder: Path) -> None:
         write_csv(file, pd.concat(tables, ignore_index=True))
 
 
-def _read(file: Path, runs: interp.Runs) -> pd.DataFrame:
-    """The record's lines on weights that are among `runs`."""
-    stored = [record for (name, _, _), record in runs.records.items() if name == NAME]
-    weights = [record["weights_sha256"][:16] for record in stored if record["weights_sha256"]]
-    lines = pick(pd.read_csv(file, dtype={"weights": str}), weights=weights)
-    return lines.drop(columns="weights")
-
-
 @interp.experiment
 def ten_times(runs: interp.Runs) -> dict:
     """Ten times the training length
@@ -80,7 +73,7 @@ def ten_times(runs: interp.Runs) -> dict:
     large groups, and labels that are far apart with a rival just behind. Each length is tested on
     100 lists a task. Writing freely, an answer counts only if every token is right.
     """
-    record = _read(RECORD, runs)
+    record = recorded_for(RECORD, runs)
     if record.empty:
         return {"finding": NOT_RUN}
     overall = record.groupby(["seed", "length"], as_index=False)[list(_COLUMNS)].mean()
@@ -97,7 +90,9 @@ def ten_times(runs: interp.Runs) -> dict:
         "By length\nThe training lengths are shaded.": _draw(overall),
         f"At length {LENGTHS[-1]}, by task": _in_words(by_task[["seed", "task", *_COLUMNS]]),
         "Mistakes inside a group, and the data": {
-            f"At length {LENGTHS[-1]}, by the gap to the next label": _read(GAPS_RECORD, runs),
+            f"At length {LENGTHS[-1]}, by the gap to the next label": recorded_for(
+                GAPS_RECORD, runs
+            ),
             "By length": _in_words(overall),
             "By length and task: data": record,
         },

@@ -10,10 +10,10 @@ import training
 from experiments.mechanism.division import LENGTHS, Serving, choosing_steps, serving_heads
 from experiments.mechanism.steps import Steps, last_heads, tasks_with_keys
 from experiments.mechanism.successors import read_tables, successor_lines
+from experiments.records import record_file
 from interp.files import write_csv
-from interp.runs.storage import ARTIFACTS
 
-RECORD = ARTIFACTS / "measurements" / "forming.csv"
+RECORD = record_file("forming")
 SEEDS = (0, 1, 2)
 _PARTS = ["right", "finds", "successor", "rests", "loudness"]
 

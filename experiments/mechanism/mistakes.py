@@ -12,16 +12,19 @@ import interp
 from experiments.mechanism.steps import Steps, tasks_with_keys
 from experiments.mechanism.successors import loudness, read_tables
 from interp.analyses.attention.table_fit import HeadTables
+from interp.evaluation.answers import Answers, decode_answers
+from interp.evaluation.scores import item_fields, token_table
 from interp.seeds import stream
+from interp.tasks.sort_keys import column_of
 
 LENGTHS = (26, 50)
-TABLES, COMBINED, ALL_TASKS = "the tables", "those below, task and key", "all tasks"
-SIMPLE = {
-    "length": "length",
-    "step": "place in the answer",
-    "gap": "gap to the nearest value",
-    "candidates": "number of candidates",
-}
+ALL_TASKS = "all tasks"
+CONFIDENCE, BOTH, TABLES, TREES = PREDICTORS = (
+    "the model's own confidence",
+    "the trees, given the tables",
+    "the tables",
+    "the trees",
+)
 _FITTED_SEQUENCES, _ROWS_AT_ONCE, _RESAMPLES = 300, 50, 300
 
 
@@ -46,35 +49,67 @@ def doubt(tables: HeadTables, steps: Steps) -> Float[np.ndarray, " step"]:
 def ranked_steps(model: interp.Transformer, n: int, seed: int) -> pd.DataFrame:
     """Fresh steps, with each predictor's score and whether the model then got them `wrong`.
 
-    The simple predictors get their sign, and their combination its training, from the model's
-    mistakes on the sample that the tables are fitted on.
+    The trees are trained on the model's mistakes in the sample that the tables are fitted on.
     """
     fitted, fresh = [], []
     for task in tasks_with_keys(model.suite):
         fitting = Steps.sample(model.suite, task, _FITTED_SEQUENCES, LENGTHS, seed, "tables")
-        steps = Steps.sample(model.suite, task, n, LENGTHS, seed, "ranking")
-        scores = {TABLES: doubt(read_tables(model, fitting, jointly=True), steps)}
-        fitted.append(fitting.table.assign(wrong=~fitting.right(model)))
-        fresh.append(steps.table.assign(**scores, wrong=~steps.right(model)))
-    return _with_simple_predictors(pd.concat(fitted), pd.concat(fresh, ignore_index=True), seed)
+        tables = read_tables(model, fitting, jointly=True)
+        fitted.append(_observed(model, tables, fitting))
+        fresh.append(
+            _observed(model, tables, Steps.sample(model.suite, task, n, LENGTHS, seed, "ranking"))
+        )
+    known, new = pd.concat(fitted, ignore_index=True), pd.concat(fresh, ignore_index=True)
+
+    simple = ["task", "decided_by", "length", "step", "candidates", "gap", "second_gap"]
+    simple += item_fields(model)
+    for name, columns in {TREES: simple, BOTH: [*simple, TABLES]}.items():
+        features = pd.concat([known[columns], new[columns]])
+        features = features.astype(
+            dict.fromkeys(columns[2:], float) | dict.fromkeys(columns[:2], "category")
+        )
+        trees = HistGradientBoostingClassifier(max_iter=100, max_depth=5, random_state=seed)
+        new[name] = 0.0
+        if 1 < known["wrong"].sum() < len(known) - 1:
+            trees.fit(features[: len(known)], known["wrong"])
+            new[name] = trees.decision_function(features[len(known) :])
+    return new[["task", "sequence", "wrong", *PREDICTORS]]
 
 
-def _with_simple_predictors(fitted: pd.DataFrame, fresh: pd.DataFrame, seed: int) -> pd.DataFrame:
-    both = pd.concat([fitted, fresh], ignore_index=True)
-    features = both[list(SIMPLE)].fillna(0).astype(float)
-    features["kind"] = (both["task"] + both["decided_by"]).astype("category").cat.codes
-    known, new, wrong = features[: len(fitted)], features[len(fitted) :], fitted["wrong"].to_numpy()
-
-    scores = {}
-    for column, name in SIMPLE.items():
-        sign = -1 if auc(known[column].to_numpy(), wrong) < 0.5 else 1
-        scores[name] = sign * new[column].to_numpy()
-    trees = HistGradientBoostingClassifier(
-        max_iter=60, max_depth=4, categorical_features=["kind"], random_state=seed
+def _observed(model: interp.Transformer, tables: HeadTables, steps: Steps) -> pd.DataFrame:
+    """Each step, with the current item's values, from one pass of the model."""
+    decoded = list(decode_answers(model, steps.batch, "teacher"))
+    scores = token_table(model, steps.batch, "teacher", decoded)
+    current = {name: steps.of_tokens(name) for name in item_fields(model)}
+    return steps.table.assign(
+        **current,
+        second_gap=second_gaps(steps),
+        wrong=scores[["item_accuracy", "label_accuracy"]].min(axis=1) < 1,
+        **{TABLES: doubt(tables, steps), CONFIDENCE: -_confidence(model, decoded)},
     )
-    has_both = 1 < wrong.sum() < len(wrong) - 1
-    scores[COMBINED] = trees.fit(known, wrong).decision_function(new) if has_both else 0.0
-    return fresh[["task", "sequence", "wrong", TABLES]].assign(**scores)
+
+
+def _confidence(model: interp.Transformer, decoded: list[Answers]) -> Float[np.ndarray, " step"]:
+    """The log-probability of the item that the model predicts, right or wrong."""
+    vocab, rows, values = model.suite.vocab, [], []
+    for answers in decoded:
+        is_item = answers.targets >= vocab.first_item
+        fields = vocab.split(answers.logits[is_item].double())
+        values.append(sum(fields[name].log_softmax(1).amax(1) for name in item_fields(model)))
+        rows.append(answers.rows[answers.owner[is_item].numpy()])
+    return np.concatenate(values)[np.concatenate(rows).argsort(kind="stable")]
+
+
+def second_gaps(steps: Steps) -> Float[np.ndarray, " step"]:
+    """From the deciding key's nearest candidate to its second. NaN without one, and at step 0."""
+    gaps = np.full(len(steps.table), np.nan)
+    for key in steps.keys:
+        is_decided = steps.decided_by(key).numpy()
+        values = steps.batch.layout[column_of(key)][steps.table["row"][is_decided]]
+        ahead = np.abs(values - steps.of_tokens(column_of(key))[is_decided, None])
+        nearest = np.sort(np.where(steps.candidates[key][is_decided], ahead, np.nan), axis=1)
+        gaps[is_decided] = nearest[:, 1] - nearest[:, 0]
+    return gaps
 
 
 def auc(scores: Float[np.ndarray, " step"], wrong: Bool[np.ndarray, " step"]) -> float:

@@ -7,14 +7,17 @@ import torch
 from jaxtyping import Float
 from matplotlib.axes import Axes
 from matplotlib.figure import SubFigure
+from matplotlib.patches import PathPatch
+from matplotlib.transforms import Affine2D
 
 import interp
-from experiments.drawing import draw_item
 from experiments.mechanism.division import LENGTHS, choosing_steps, serving_heads
 from experiments.mechanism.steps import Steps
 from experiments.mechanism.successors import loudest, loudness, read_tables, value_table
+from interp.tasks import paper
 from interp.views.figures import style
 from interp.views.figures.style import GREY, Figure
+from interp.views.pages.lists import outline
 
 TASK = "sort_shape"
 # Written so that each key decides a step. The attention on it is the model's own.
@@ -24,6 +27,7 @@ _EXAMPLE = (
 )
 _SHOWN_STEPS = (1, 2, 4)
 _INK = "#222222"
+_HATCHES = {"dotted": "....", "dashed": "-----", "striped": "//////"}
 
 
 @dataclass(frozen=True)
@@ -124,17 +128,26 @@ def _draw_step(axis: Axes, carry: Carry, step: int) -> None:
     axis.text(step - 1, 1.85, "current", ha="center", size="small")
     axis.text(columns[-1], 1.05, "rest", ha="center", va="center", size="small")
     for place, values in enumerate(carry.items):
-        draw_item(axis, place, 1.05, *values)
+        _draw_item(axis, place, 1.05, *values)
 
     for row, attention in enumerate(carry.attention[step]):
         axis.axhline(-row, color="#DDDDDD", lw=0.6, zorder=1)
         ink = _INK if carry.keys[row] == key else "#AAAAAA"
         axis.scatter(columns, np.full(len(columns), -row), 130 * attention, ink, lw=0, zorder=2)
     axis.text(step - 0.6, -3.3, "output", ha="right", va="center", size="small")
-    draw_item(axis, step, -3.3, *carry.outputs[step])
+    _draw_item(axis, step, -3.3, *carry.outputs[step])
 
     axis.set(xlim=(-0.7, n_items + 0.8), ylim=(-4, 2.5), aspect="equal", xticks=[])
     axis.set_title(f"{key} decides")
     axis.set_yticks(-np.arange(len(carry.keys)), [f"{name} head" for name in carry.keys])
     axis.tick_params(length=0)
     axis.spines[:].set_visible(False)
+
+
+def _draw_item(axis: Axes, x: float, y: float, shape: str, color: str, texture: str) -> None:
+    ink, path = (
+        paper.INKS[color],
+        outline(shape).transformed(Affine2D().scale(0.72).translate(x, y)),
+    )
+    fill = ink if texture == "solid" else "white"
+    axis.add_patch(PathPatch(path, fc=fill, ec=ink, lw=1.4, hatch=_HATCHES.get(texture)))

@@ -16,12 +16,13 @@ from experiments.mechanism.division import (
 from experiments.mechanism.picture import TASK, draw_carry, measure_carry
 from experiments.mechanism.steps import Steps, tasks_with_keys
 from experiments.mechanism.successors import read_tables, successor_lines, value_table
-from experiments.paper.sections import NOT_RUN, RECOMPUTED
-from experiments.presenting import MISSING, percent, pick, plain
+from experiments.paper.sections import NOT_RUN
+from experiments.presenting import MISSING, percent, pick, plain, span
+from experiments.records import RECOMPUTED, Remembered
 from interp.tasks.rules import POSITION
-from interp.tasks.sort_keys import sort_keys
 from training.presets import TABLE_S3
 
+DIVISIONS = Remembered("division", lambda model, seed: division_of_labor(model, seed=seed))
 _GAINS = (1.0, 2.0, 3.0, 4.0, 6.0, 10.0)
 _TEST_NAMES = {
     picking.REST: "finer heads rest",
@@ -44,13 +45,13 @@ def six_task_runs(runs: interp.Runs) -> dict[str, tuple[str, str, int]]:
     return {"{}, {} recipe, seed {}".format(*key): key for key in keys}
 
 
-def _models(runs: interp.Runs, every: bool) -> dict[str, interp.Transformer]:
+def six_task_models(runs: interp.Runs, every: bool) -> dict[str, interp.Transformer]:
     chosen = list(six_task_runs(runs).items())[: None if every else 1]
     return {title: interp.load(runs.folders[key]) for title, key in chosen}
 
 
 @interp.experiment
-def carry(runs: interp.Runs, seed: int) -> dict:
+def carry(runs: interp.Runs, seed: int, full: bool) -> dict:
     """The model sorts with a carry
 
     A task orders items by a list of keys, such as shape, then color, then texture. A key's
@@ -62,25 +63,20 @@ def carry(runs: interp.Runs, seed: int) -> dict:
     each key keeps at most half of its steps without its own heads, and at least half without any
     other key's. It is "clean" at 10% and 90%. Copy and reverse have one key, so nothing to divide.
     """
-    models = _models(runs, every=True)
+    models = six_task_models(runs, every=True)
     if not models:
         return {"finding": NOT_RUN}
-    (title, model), suite = next(iter(models.items())), interp.Suite()
-    several_keys = [task.name for task in suite.tasks if len(sort_keys(suite, task)) > 1]
-    divisions = {
-        name: division_of_labor(tested, None if tested is model else several_keys, seed=seed)
-        for name, tested in models.items()
-    }
+    title, model = next(iter(models.items()))
+    found = {name: DIVISIONS.of(tested, seed, afresh=full) for name, tested in models.items()}
+    divisions = {name: table for name, (table, _) in found.items()}
     judged = _stacked({name: verdicts(table) for name, table in divisions.items()})
     by_model = judged.groupby("model", sort=False)[["divided", "clean"]].all()
     lead = judged[judged["model"] == title]
     finding = (
-        f"In {title}, without the heads that serve one sort key (such as shape), at most "
-        f"{percent(lead['served'].max())} of the steps that this key decides stay right. "
-        f"Of any other key's, at least {percent(lead['others'].min())} do. "
-        f"Of {len(models)} six-task models, "
-        f"{by_model['divided'].sum()} divide the work in this way in every task, and "
-        f"{by_model['clean'].sum()} by a stricter test."
+        "In the six-task model each sort key has heads of its own: without them at most "
+        f"{percent(lead['served'].max())} of the steps that this key decides stay right, against "
+        f"at least {percent(lead['others'].min())} of any other key's, and "
+        f"{by_model['divided'].sum()} of our {len(models)} models divide the work so in every task."
     )
 
     ablations = "Ablations by key\nThe share of steps that stay right."
@@ -96,7 +92,7 @@ def carry(runs: interp.Runs, seed: int) -> dict:
             _verdict_table(judged)
         ),
         "More figures, and the data": dict(rest) | {"Ablations: data": _stacked(divisions)},
-        "source": f"The figures show {title}. {RECOMPUTED}",
+        "source": f"The finding and the figures are of {title}. {found[title][1]}",
     }
 
 
@@ -124,7 +120,7 @@ def loudest_head(runs: interp.Runs, seed: int, full: bool) -> dict:
     heads at a wrong item, only the first says that it will output that item. Last, we amplify the
     coarser heads, which should then win. We test 60 fresh sequences a task, of 15 to 25 items.
     """
-    models = _models(runs, every=full)
+    models = six_task_models(runs, every=full)
     if not models:
         return {"finding": NOT_RUN}
     (title, model), *others = models.items()
@@ -134,11 +130,14 @@ def loudest_head(runs: interp.Runs, seed: int, full: bool) -> dict:
     by = ["task", "coarser", "finer", "test", "gain"]
     summary = interp.summarize(tests, by, ["follows", "stays"], seed=seed)
     without_mlp = interp.summarize(no_mlp, ["task", "decided_by"], "right", seed=seed)
-    follows = summary[summary["metric"] == "follows"].groupby("test")["mean"].apply(_span)
+    follows = summary[summary["metric"] == "follows"].groupby("test")["mean"].apply(span)
     finding = (
         "When the heads of a finer key (such as texture) are made to look away, the model skips to "
         f"the coarser key's next item in {follows[picking.REST]} of steps, depending on the task "
-        "and the keys. Aimed at a wrong item, the finer heads make the model output it in "
+        "and the keys."
+    )
+    aimed = (
+        "Aimed at a wrong item, the finer heads make the model output it in "
         f"{follows[picking.WAKE]}, and the coarser heads in {follows[picking.DISTRACT]}. "
         f"With the last MLP at its mean as few as {percent(without_mlp['mean'].min())} of a key's "
         "steps stay right."
@@ -158,6 +157,7 @@ def loudest_head(runs: interp.Runs, seed: int, full: bool) -> dict:
     return {
         "finding": finding,
         caption: figures.draw_picking(summary),
+        "aimed": aimed,
         "What the tables say of each key's heads": _successor_table(successors),
         "More figures, and the data": more,
         "source": f"This is {title}. {RECOMPUTED} --full adds the other models.",
@@ -190,7 +190,7 @@ def _other_models(models: Iterable[tuple[str, interp.Transformer]], seed: int) -
         rises = successors.groupby("task")["loudness"].diff().dropna() > 0
         lines.append(
             {"model": title, "finer is louder": f"{rises.sum()} of {len(rises)}"}
-            | {_TEST_NAMES[test]: _span(shares) for test, shares in by_pair.groupby("test")}
+            | {_TEST_NAMES[test]: span(shares) for test, shares in by_pair.groupby("test")}
         )
     return pd.DataFrame(lines).fillna(MISSING)
 
@@ -220,10 +220,14 @@ def predicting_mistakes(runs: interp.Runs, seed: int, full: bool) -> dict:
     its table gives them, times its loudness. A step is doubtful if the best candidate of the
     deciding key barely leads the second. The predictor is not told which is right, and has seen
     none of the model's mistakes. Only then is the model run. The AUC is the chance that a wrong
-    step is ranked above a right one, and our aim was 0.9. The simple predictors are fitted to the
-    model's mistakes on the first sample, and combined by boosted trees.
+    step is ranked above a right one, and 0.5 is chance.
+
+    The rivals are boosted trees that are trained on the model's mistakes in the first sample. They
+    know the task, the deciding key, the length, the step, the number of candidates, the gap to the
+    nearest, the gap from that to the second, and the current item's values. The model's own
+    confidence needs the model to be run, so it is a ceiling, and no account.
     """
-    models = _models(runs, every=False)
+    models = six_task_models(runs, every=False)
     if not models:
         return {"finding": NOT_RUN}
     ((title, model),) = models.items()
@@ -232,14 +236,18 @@ def predicting_mistakes(runs: interp.Runs, seed: int, full: bool) -> dict:
     tables = overall.loc[mistakes.TABLES]
     if pd.isna(tables["auc"]):
         return {"finding": f"In {title}, the steps were all right or all wrong: nothing to rank."}
-    simple = overall.loc[list(mistakes.SIMPLE.values()), "auc"]
+    trees, both, own = (
+        plain(overall.loc[name, "auc"])
+        for name in (mistakes.TREES, mistakes.BOTH, mistakes.CONFIDENCE)
+    )
     finding = (
-        "Tables of what each head attends to rank "
-        f"{tables['mistakes']:,} mistakes among {tables['steps']:,} fresh steps "
-        f"with an AUC of {_with_interval(tables)}, which "
-        f"{'meets' if tables['auc'] >= 0.9 else 'falls short of'} our aim. The best simple "
-        f"predictor reaches {plain(simple.max())}, and all of "
-        f"them together {plain(overall.loc[mistakes.COMBINED, 'auc'])}."
+        f"Tables of what each head attends to rank the model's mistakes with an AUC of "
+        f"{plain(tables['auc'])}, against {trees} for trees that know nothing of its heads and "
+        f"{own} for its own confidence."
+    )
+    added = (
+        f"Given the tables' score as well, the trees go from {trees} to {both}. That is what the "
+        f"tables add. These are {tables['mistakes']:,} mistakes among {tables['steps']:,} steps."
     )
     more = {"AUCs: data": aucs}
     if full:
@@ -256,14 +264,14 @@ def predicting_mistakes(runs: interp.Runs, seed: int, full: bool) -> dict:
         "Predicting mistakes\nBars are 95% intervals, from resampling sequences.": (
             figures.draw_aucs(aucs)
         ),
+        "added": added,
         "The data": more,
         "source": f"This is {title}. {RECOMPUTED} --full adds more steps, and other seeds.",
     }
 
 
 def _aucs(model: interp.Transformer, n: int, seed: int) -> pd.DataFrame:
-    predictors = [mistakes.TABLES, mistakes.COMBINED, *mistakes.SIMPLE.values()]
-    return mistakes.auc_table(mistakes.ranked_steps(model, n, seed), predictors, seed)
+    return mistakes.auc_table(mistakes.ranked_steps(model, n, seed), mistakes.PREDICTORS, seed)
 
 
 @interp.experiment
@@ -281,9 +289,9 @@ def carry_forming() -> dict:
     medians, can_rest = formed[parts].median(), formed.dropna(subset="rests")
     finding = (
         "As medians over tasks, keys and seeds, a key's heads find the items that could come next "
-        f"by training step {medians['finds']:,.0f}, and single out the nearest value by "
-        f"{medians['successor']:,.0f}. They learn to rest when there is none by "
-        f"{medians['rests']:,.0f}. Resting comes after finding in "
+        f"by training step {medians['finds']:,.0f}, single out the nearest value by "
+        f"{medians['successor']:,.0f}, and learn to rest when there is none by "
+        f"{medians['rests']:,.0f}, which comes after finding in "
         f"{(can_rest['rests'] > can_rest['finds']).sum()} of {len(can_rest)} cases."
     )
     by_seed = formed.groupby("seed")[parts].median().map("{:,.0f}".format)
@@ -305,12 +313,3 @@ def carry_forming() -> dict:
 
 def _stacked(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
     return pd.concat(tables, names=["model"]).reset_index("model").reset_index(drop=True)
-
-
-def _span(shares: pd.Series) -> str:
-    low, high = percent(shares.min()), percent(shares.max())
-    return low if low == high else f"{low} to {high}"
-
-
-def _with_interval(line: pd.Series) -> str:
-    return f"{plain(line['auc'])} (95% interval {plain(line['low'])} to {plain(line['high'])})"

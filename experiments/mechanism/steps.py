@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 import interp
@@ -45,6 +45,10 @@ class Steps:
 
     def decided_by(self, key: str) -> Bool[Tensor, " step"]:
         return torch.tensor((self.table["decided_by"] == key).to_numpy())
+
+    def of_tokens(self, column: str) -> Int[np.ndarray, " step"]:
+        """A column of `meta` at each step's own token, with -1 for NA."""
+        return self.batch.layout[column][self.batch.layout.mask("predicting")]
 
     def where(self, *relations: str) -> Bool[Tensor, "step key"]:
         """Where any of these relations holds."""

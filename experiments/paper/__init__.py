@@ -4,16 +4,16 @@ from experiments.paper import (
     accuracy_tables,
     architectures,
     encodings,
-    introduction,
     shared_code,
     single_task,
     six_task,
     sort_keys,
+    tasks,
     variance,
 )
 
 EXPERIMENTS = (
-    introduction.introduction,
+    tasks.the_tasks,
     encodings.encodings,
     encodings.label_embeddings,
     architectures.depth,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 import interp
-from experiments.paper.claims import Correction, Numbers, Shown, claim
+from experiments.paper.claims import Effect, Numbers, Shown, claim
 from experiments.paper.sections import RECORDED, Panel, section
 from experiments.paper.study import MissingRun, SeedRuns, Study
 from experiments.presenting import accuracy, over_seeds, percent, pick, points
@@ -30,8 +30,8 @@ _BANDS = "Bands are standard errors over seeds."
         "sort_2 < 0.95",
         "middle < first - 0.05",
     ],
-    finding="One layer gets {copy} of item features right in copy and {reverse} in reverse. In "
-    "sort_shape it gets {sort_1} with one head and {sort_2} with two, and two layers get "
+    finding="One layer gets {copy} of item features right in copy and {reverse} in reverse, but in "
+    "sort_shape only {sort_1} with one head and {sort_2} with two, where two layers get "
     "{sort_1_1}.",
     shown={
         "copy": Shown("copy, one layer", accuracy, "99.03%"),
@@ -42,6 +42,11 @@ _BANDS = "Bands are standard errors over seeds."
         "first": Shown("The same, on the first item", accuracy, "high"),
         "middle": Shown("and on the 11th to 20th", accuracy, "low"),
     },
+    effects=[
+        Effect("two layers' lead over one head", "sort_1_1 - sort_1", points, 0.2311),
+        Effect("two layers' lead over two heads", "sort_1_1 - sort_2", points, 0.0859),
+        Effect("the first item's lead over the middle", "first - middle", points),
+    ],
 )
 def sorting_needs_two_layers(runs: SeedRuns) -> Numbers:
     """Teacher-forced item accuracy on lengths 26 to 50. Names give the heads in each layer."""
@@ -76,19 +81,18 @@ def depth(study: Study) -> Iterator[Panel]:
     "One head a layer cannot learn six tasks, and more heads help most in the second layer.",
     reported="[1,1] and [n,1] are worst, and [1,n] is comparable with [n,n] (Fig 3B).",
     of="the mean",
-    rule=["one_one < 0.9", "second_lead > 0", "both_lead <= 0.02"],
-    finding="With one head a layer, {one_one} of item features are right under rollout. Putting "
-    "extra heads in the second layer, and not in the first, gains {second_lead}. Giving them to "
-    "the first layer as well changes that by {both_lead}.",
+    rule=["one_one < 0.9", "second_lead > 0", "abs(both_lead) <= 0.02"],
+    finding="One head a layer gets {one_one} of item features right under rollout, extra heads "
+    "gain {second_lead} more in the second layer than in the first, and having them in both "
+    "changes that by {both_lead}.",
     shown={
         "one_one": Shown("Item accuracy with one head a layer", percent, "lowest"),
         "second_lead": Shown("Extra heads in the second layer, against the first", points, "more"),
         "both_lead": Shown("in both layers, against the second", points, "about 0"),
     },
-    known_before=True,
+    effects=[Effect("the second layer's lead", "second_lead", points)],
     remark="Differences are taken within a seed, so they leave out a seed that only one of two "
-    "models has. The figure has every seed. The rule limits only what heads in both layers gain, "
-    "and not what they lose.",
+    "models has. The figure has every seed.",
 )
 def heads_belong_in_layer_1(runs: SeedRuns) -> Numbers:
     """Item accuracy under rollout on lengths 26 to 50, by the heads in each layer.
@@ -150,6 +154,10 @@ def _placement(first: int, second: int) -> str:
         "six_task": Shown("Answers at least 95% right, six tasks", percent, "high"),
         "sort": Shown("sort_shape alone", percent, "high"),
     },
+    effects=[
+        Effect("the share over a half, six tasks", "six_task - 0.5", points),
+        Effect("the share over a half, sort_shape", "sort - 0.5", points),
+    ],
 )
 def errors_are_mild(runs: SeedRuns) -> Numbers:
     """The share of teacher-forced answers of lengths 41 to 50 whose items are 95% right or more."""
@@ -175,13 +183,19 @@ def errors_are_mild(runs: SeedRuns) -> Numbers:
         ),
         "rollout_strict": Shown("rollout", accuracy),
     },
-    correction=Correction(
-        ["teacher_to_25 >= 0.999", "rollout_to_25 < teacher_to_25"],
-        "It looked at lengths up to 25, where the paper's figure runs to 50.",
-    ),
+    effects=[
+        Effect(
+            "the fall under rollout at the longest lengths",
+            "teacher_longest - rollout_longest",
+            points,
+            0.08,
+        )
+    ],
+    remark="The paper's curves fall to between 62% and 92% at length 50. Its size here is the "
+    "least of those falls.",
 )
 def eos_is_predicted(runs: SeedRuns) -> Numbers:
-    """The six-task model's EOS accuracy on lengths 5 to 50.
+    """The six-task model's EOS accuracy on lengths 5 to 50, and on the longest, 46 to 50.
 
     By the paper's measure, EOS has only the task tokens to beat. By the strict one, items too.
     """
@@ -191,8 +205,8 @@ def eos_is_predicted(runs: SeedRuns) -> Numbers:
             numbers[mode + suffix] = runs.accuracy_at(
                 "six-task", metric, "length", range(5, 51), mode=mode
             )
-        numbers[f"{mode}_to_25"] = runs.accuracy(
-            "six-task", "eos_accuracy_paper", mode=mode, lengths="training"
+        numbers[f"{mode}_longest"] = runs.accuracy_at(
+            "six-task", "eos_accuracy_paper", "length", range(46, 51), mode=mode
         )
     return numbers
 

@@ -4,10 +4,10 @@ A claim is a function from one seed's runs to named numbers, under its rule. Its
 those numbers are measured. The claims themselves stand beside their figures.
 """
 
-import dataclasses
 import inspect
+import math
 import string
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ import pandas as pd
 from experiments.paper.study import PAPERS_RECIPES, MissingRun, SeedRuns, Study
 from experiments.presenting import MISSING, Form
 from interp.report.claims import Claim
-from interp.report.replication import Outcome, Replication, Subject, outcome
+from interp.report.replication import Replication, Size, Subject, outcome
 
 Numbers = Mapping[str, float]
 Statistic = Callable[[SeedRuns], Numbers]
@@ -30,27 +30,28 @@ class Shown(NamedTuple):
     in_the_paper: str = MISSING
 
 
-class Correction(NamedTuple):
-    """A rule that misread the paper, and was changed after its result was seen."""
+class Effect(NamedTuple):
+    """A formula of a claim's numbers that is positive if it is true, and the paper's size."""
 
-    first_rule: list[str]
-    reason: str
+    words: str
+    formula: str
+    form: Form
+    published: float = math.nan
 
 
 @dataclass(frozen=True, kw_only=True)
 class PaperClaim(Claim):
     """`finding` is a sentence with a place for some of the numbers that are `shown`.
 
-    `subject` is what the paper makes the claim of. `known_before` says that a prototype preceded
-    the rule, and `remark` is what a reader needs in order to compare the paper's values with ours.
+    `subject` is what the paper makes the claim of, and `effects` are weighed for their size.
+    `remark` is what a reader needs in order to compare the paper's values with ours.
     """
 
     measure: Statistic
     subject: Subject
     finding: str
     shown: Mapping[str, Shown]
-    correction: Correction | None = None
-    known_before: bool = False
+    effects: Sequence[Effect]
     remark: str = ""
 
     def numbers(self, runs: SeedRuns) -> pd.Series:
@@ -91,6 +92,22 @@ class Evidence:
         numbers = self.best if self.claim.subject == "the best model" else self.seeds.mean()
         return numbers.reindex(list(self.claim.shown))
 
+    def by_seed(self, effect: Effect) -> pd.Series:
+        return self.seeds.eval(effect.formula).dropna()
+
+    def size(self, effect: Effect, others: Iterable["Evidence"]) -> Size:
+        """Its uncertainty is two standard errors over seeds.
+
+        One seed shows no spread, so it borrows that of whichever of `others` has the most seeds.
+        """
+        values = self.by_seed(effect)
+        ours = values.mean()
+        if self.claim.subject == "the best model":
+            ours = self.best.reindex(self.seeds.columns).to_frame().T.eval(effect.formula).item()
+        most = max((other.by_seed(effect) for other in others), key=len)
+        spread = (values if len(values) > 1 else most).std()
+        return Size(effect.words, ours, 2 * spread / math.sqrt(len(values) or 1), effect.published)
+
     @property
     def known_in_finding(self) -> int:
         places = [name for _, name, _, _ in string.Formatter().parse(self.claim.finding) if name]
@@ -124,51 +141,42 @@ def judge(claim: PaperClaim, evidence: Mapping[str, Evidence]) -> Replication:
     evidence = {
         recipe: measured for recipe, measured in evidence.items() if not measured.seeds.empty
     }
+    sizes = {
+        recipe: [measured.size(effect, evidence.values()) for effect in claim.effects]
+        for recipe, measured in evidence.items()
+    }
     outcomes = {
-        recipe: outcome(claim, claim.subject, measured.seeds, measured.best)
+        recipe: outcome(claim, claim.subject, measured.seeds, measured.best, sizes[recipe])
         for recipe, measured in evidence.items()
     }
     lines = {recipe: measured.seeds for recipe, measured in evidence.items()}
     table = pd.concat(lines, names=["recipe"]).reset_index() if lines else None
-    first_rule = claim.correction.first_rule if claim.correction else claim.tests
-    first = dataclasses.replace(claim, tests=first_rule)
-    uncorrected = {
-        recipe: outcome(first, claim.subject, measured.seeds, measured.best)
-        for recipe, measured in evidence.items()
-        if claim.correction and recipe in PAPERS_RECIPES
-    }
     return Replication(
         claim,
         claim.judge(table).table,
         subject=claim.subject,
         deciding={recipe: outcomes[recipe] for recipe in outcomes if recipe in PAPERS_RECIPES},
         others={recipe: outcomes[recipe] for recipe in outcomes if recipe not in PAPERS_RECIPES},
-        comparison=_comparison(claim, evidence),
-        first=first.judge(table),
-        notes=_notes(claim, uncorrected),
-        uncorrected=uncorrected,
+        comparison=_comparison(claim, evidence, sizes),
+        note=claim.remark,
     )
 
 
-def _comparison(claim: PaperClaim, evidence: Mapping[str, Evidence]) -> pd.DataFrame:
+def _comparison(
+    claim: PaperClaim, evidence: Mapping[str, Evidence], sizes: Mapping[str, Sequence[Size]]
+) -> pd.DataFrame:
     heading = "Best model" if claim.subject == "the best model" else "Mean over seeds"
-    columns: dict[str, Sequence[str]] = {
-        heading: [shown.words for shown in claim.shown.values()],
-        "Li and McClelland": [shown.in_the_paper for shown in claim.shown.values()],
+    shown, effects = claim.shown.values(), claim.effects
+    columns = {
+        heading: [x.words for x in shown] + [f"Effect: {x.words}" for x in effects],
+        "Li and McClelland": [x.in_the_paper for x in shown]
+        + [x.form(x.published) for x in effects],
     }
     for recipe, measured in evidence.items():
-        heading = f"Ours, {recipe} recipe{' (recorded)' * measured.is_recorded}"
-        columns[heading] = [measured.cell(name) for name in claim.shown]
+        cells = [measured.cell(name) for name in claim.shown]
+        cells += [
+            MISSING if math.isnan(ours) else f"{effect.form(ours)} (± {effect.form(uncertainty)})"
+            for effect, (_, ours, uncertainty, _) in zip(effects, sizes[recipe], strict=True)
+        ]
+        columns[f"Ours, {recipe} recipe"] = cells
     return pd.DataFrame(columns)
-
-
-def _notes(claim: PaperClaim, uncorrected: Mapping[str, Outcome]) -> list[str]:
-    notes = [claim.remark] if claim.remark else []
-    if claim.known_before:
-        notes.append("When this rule was written, we had seen its result in an early trial model.")
-    if claim.correction:
-        note = f"This rule was corrected after its result was seen. {claim.correction.reason}"
-        for recipe, before in uncorrected.items():
-            note += f" By the first rule, {recipe} recipe: {before.verdict}, {before.count}."
-        notes.append(note)
-    return notes

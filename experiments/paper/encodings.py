@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import pandas as pd
 
 import interp
-from experiments.paper.claims import Numbers, Shown, claim
-from experiments.paper.sections import RECOMPUTED, RECORDED, Panel, section
+from experiments.paper.claims import Effect, Numbers, Shown, claim
+from experiments.paper.sections import RECORDED, Panel, section
 from experiments.paper.study import SeedRuns, Study
-from experiments.presenting import accuracy, over_seeds, pick, plain, tenths
+from experiments.presenting import accuracy, over_seeds, pick, plain, points, tenths
+from experiments.records import RECOMPUTED
 
 _RUNS = {"labels": "sort", "sinusoidal": "sort-sinusoidal", "learnable": "sort-learnable"}
 _LENGTHS = {"training": "lengths 5 to 25, as in training", "longer": "lengths 26 to 50"}
@@ -38,7 +39,17 @@ _WORDS = {
         "sinusoidal_item": Shown("with sinusoidal positions", accuracy, "57.04%"),
         "learnable_item": Shown("with learned positions", accuracy, "73.15%"),
     },
-    known_before=True,
+    effects=[
+        Effect(
+            "labels' lead over sinusoidal positions",
+            "labels_item - sinusoidal_item",
+            points,
+            0.4256,
+        ),
+        Effect(
+            "labels' lead over learned positions", "labels_item - learnable_item", points, 0.2645
+        ),
+    ],
 )
 def labels_generalise(runs: SeedRuns) -> Numbers:
     """Teacher-forced item and label accuracy on sort_shape, at lengths 26 to 50."""
@@ -62,6 +73,10 @@ def labels_generalise(runs: SeedRuns) -> Numbers:
         "sinusoidal": Shown("with sinusoidal positions", tenths, "lower"),
         "learnable": Shown("with learned positions", tenths, "lower"),
     },
+    effects=[
+        Effect("labels' lead over sinusoidal positions", "labels - sinusoidal", points),
+        Effect("labels' lead over learned positions", "labels - learnable", points),
+    ],
 )
 def labels_learn_faster(runs: SeedRuns) -> Numbers:
     """The mean height of the learning curve of item accuracy, on the training lengths."""
@@ -112,7 +127,7 @@ def order_of_labels(model: interp.Transformer, seed: int) -> Numbers:
         "sort": Shown("in the model that only sorts", plain, "no order"),
         "chance": Shown("The most that chance gives", plain),
     },
-    known_before=True,
+    effects=[Effect("the six-task model's lead in order", "six_task - sort", plain)],
 )
 def labels_are_ordered(runs: SeedRuns) -> Numbers:
     """The rank correlation of two labels' difference with the distance between their embeddings.

@@ -1,21 +1,21 @@
-"""The claims' numbers under our own recipes, recorded so that a report need not measure them.
+"""The claims' numbers for every seed, recorded so that a report need not measure them.
 
-They decide no verdict. `sortlens measure claims` writes the record, and `--full` ignores it.
+`sortlens measure claims` writes the record, and `--full` ignores it.
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
 from experiments.paper.claims import Evidence, PaperClaim, gather
-from experiments.paper.study import PAPERS_RECIPES, Study
+from experiments.paper.study import Study
 from experiments.presenting import pick
+from experiments.records import record_file
 from interp.digests import checksum
 from interp.files import write_csv
-from interp.runs.storage import ARTIFACTS
 
-RECORD = ARTIFACTS / "measurements" / "claims.csv"
+RECORD = record_file("claims")
 _BEST = "best"
 
 
@@ -30,10 +30,10 @@ def recorded(claim: PaperClaim, study: Study) -> Evidence | None:
     return Evidence(claim, seeds, numbers.loc[_BEST], is_recorded=True)
 
 
-def write_record(claims: Iterable[PaperClaim], studies: Iterable[Study]) -> None:
-    ours, tables = [study for study in studies if study.recipe not in PAPERS_RECIPES], []
-    for claim in claims:
-        for study in ours:
+def write_record(claims: Sequence[PaperClaim], studies: Iterable[Study]) -> None:
+    tables = []
+    for study in studies:
+        for claim in claims:
             evidence = gather(claim, study)
             numbers = pd.concat([evidence.seeds, evidence.best.to_frame(_BEST).T])
             lines = numbers.reset_index(names="seed").melt("seed", var_name="number")

@@ -1,7 +1,6 @@
 """A section of the report: its claims' findings, one figure, the verdicts, and the rest folded."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -12,12 +11,15 @@ import interp
 from experiments.paper.claims import Evidence, PaperClaim, gather, judge
 from experiments.paper.recorded import recorded
 from experiments.paper.study import PAPERS_RECIPES, MissingRun, Study, studies
-from interp.report.replication import DEPENDS, Replication
+from experiments.records import RECOMPUTED
+from interp.report.replication import DEPENDS
 
 NOT_RUN = "The runs that this section needs are missing."
 RECORDED = "The numbers are read from the records of the training runs."
-RECOMPUTED = "The numbers were computed from the stored weights for this report."
-_EXCEPT_RECORDED = "Those marked as recorded were computed earlier, and --full computes them again."
+_FROM_THE_RECORD = (
+    "The figures were computed from the stored weights for this report. The claims' numbers are "
+    "read from a record, which sortlens measure claims writes, and --full computes them again."
+)
 
 # The claims of every section that reads weights.
 MEASURED_CLAIMS: list[PaperClaim] = []
@@ -69,19 +71,29 @@ def write_section(
 
     lead = max(known, key=lambda study: _known(evidence[study.title]))  # the first, if they tie
     panels = _panels(draw, lead)
+    leading, has_recipe_in_words = evidence[lead.title], lead.title not in PAPERS_RECIPES
+    findings = [
+        _under(lead.title, measured.finding)
+        if has_recipe_in_words or result.verdict == DEPENDS
+        else measured.finding
+        for measured, result in zip(leading, verdicts.values(), strict=True)
+    ]
     results: dict[str, Any] = {
-        "finding": _finding(lead.title, evidence, list(verdicts.values())),
+        "finding": findings[0],
         **notices(known),
         **_pictures(panels[:1]),
+        **{f"finding {number}": finding for number, finding in enumerate(findings[1:], 2)},
         **verdicts,
         "More figures, and the data": _pictures(panels[1:]) | _data(panels),
     }
-    from_record = [study for study in known if evidence[study.title][0].is_recorded]
-    for study in known:
-        if study is not lead and study not in from_record:
+    for study in known if lead.full else ():
+        if study is not lead:
             results[f"Under the {study.title} recipe"] = _under_another_recipe(draw, study)
-    sources = [f"The finding and the figure are under the {lead.title} recipe.", source]
-    return results | {"source": " ".join(sources + [_EXCEPT_RECORDED] * bool(from_record))}
+    if any(evidence[study.title][0].is_recorded for study in known):
+        source = _FROM_THE_RECORD
+    return results | {
+        "source": f"The findings and figures are under the {lead.title} recipe. {source}"
+    }
 
 
 def notices(recipes: Sequence[Study]) -> dict[str, str]:
@@ -93,19 +105,8 @@ def notices(recipes: Sequence[Study]) -> dict[str, str]:
     }
 
 
-def _finding(lead: str, evidence: dict[str, list[Evidence]], verdicts: list[Replication]) -> str:
-    """Under the leading recipe, and under the paper's other one where their verdicts differ."""
-    findings = [measured.finding for measured in evidence[lead]]
-    if lead not in PAPERS_RECIPES:
-        findings.append(f"That is under the {lead} recipe, as the paper's lacks some runs.")
-    for index, result in enumerate(verdicts):
-        for recipe, outcome in result.deciding.items():
-            if result.verdict == DEPENDS and recipe != lead:
-                findings.append(
-                    f"Under the {recipe} recipe, claim {result.claim.label} is {outcome.verdict} "
-                    f"({outcome.count}): {evidence[recipe][index].finding}"
-                )
-    return " ".join(findings)
+def _under(recipe: str, finding: str) -> str:
+    return f"Under the {recipe} recipe, {finding[0].lower()}{finding[1:]}"
 
 
 def _known(evidence: Sequence[Evidence]) -> int:
@@ -113,15 +114,15 @@ def _known(evidence: Sequence[Evidence]) -> int:
 
 
 def _under_another_recipe(draw: Panels, study: Study) -> dict[str, Any]:
-    panels, suffix = _panels(draw, study, None if study.full else 1), f", {study.title} recipe"
+    panels, suffix = _panels(draw, study), f", {study.title} recipe"
     return _pictures(panels, suffix) | _data(panels, suffix)
 
 
-def _panels(draw: Panels, study: Study, most: int | None = None) -> list[Panel]:
+def _panels(draw: Panels, study: Study) -> list[Panel]:
     """Those that come before the first whose runs are missing."""
     panels: list[Panel] = []
     with suppress(MissingRun):
-        for panel in itertools.islice(draw(study), most):
+        for panel in draw(study):
             panels.append(panel)
     return panels
 

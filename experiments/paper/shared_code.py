@@ -6,18 +6,15 @@ import pandas as pd
 from sklearn.linear_model import LogisticRegression
 
 import interp
-from experiments.paper.claims import Correction, Numbers, Shown, claim
-from experiments.paper.sections import RECOMPUTED, Panel, section
+from experiments.paper.claims import Effect, Numbers, Shown, claim
+from experiments.paper.sections import Panel, section
 from experiments.paper.study import SeedRuns, Study
 from experiments.paper.variance import AFTER, BEFORE, FIRST_KEY
-from experiments.presenting import percent, signed
+from experiments.presenting import percent, points, signed
+from experiments.records import RECOMPUTED
 
 _GROUPED_BY = {task: key for task, key in FIRST_KEY.items() if key != "label"}
 _SECOND_KEY = {"sort_shape": "color", "sort_color": "shape"}
-_SPLIT = Correction(
-    ["first_key > 0", "first_over_second > 0", "second_key > 0"],
-    "One rule covered both sort keys, and so hid that they come out differently.",
-)
 
 
 def group_cosines(model: interp.Transformer, seed: int) -> pd.DataFrame:
@@ -54,9 +51,11 @@ first_key_grows_similar = claim(
     shown={
         "first_key_gross": Shown("Change in cosine, first key, at least", signed, "+0.15 to +0.22"),
         "first_key": Shown("beyond that of any two items", signed),
-        "first_over_second": Shown("beyond that of the second key", signed, "above 0"),
     },
-    correction=_SPLIT,
+    effects=[
+        Effect("the change", "first_key_gross", signed, 0.15),
+        Effect("its lead over the second key's", "first_over_second", signed),
+    ],
 )(similarity_rises)
 
 second_key_grows_similar = claim(
@@ -67,7 +66,7 @@ second_key_grows_similar = claim(
     rule=["second_key > 0"],
     finding="For the second key the change is {second_key}, in the sort where it is lower.",
     shown={"second_key": Shown("Change in cosine, second key, at least", signed, "+0.03 to +0.07")},
-    correction=_SPLIT,
+    effects=[Effect("the change", "second_key", signed, 0.03)],
     remark="The authors' figure keeps about half of the pairs of an item with itself, and ours has "
     "none.",
 )(similarity_rises)
@@ -109,15 +108,18 @@ def transfers(model: interp.Transformer, seed: int) -> pd.DataFrame:
     of="the best model",
     rule=["sort_shape_shape >= 0.95", "(group_color_color >= 0.3) & (group_color_color <= 0.9)"],
     finding="A decoder that learns to read shape under group_shape reads shape under sort_shape "
-    "{sort_shape_shape} of the time, and color under group_color {group_color_color} of the time. "
-    "Chance is 20%.",
+    "{sort_shape_shape} of the time, and color under group_color {group_color_color} of the time, "
+    "where chance is 20%.",
     shown={
         "sort_shape_shape": Shown("Shape under sort_shape", percent, "100%"),
         "group_color_color": Shown("Color under group_color", percent, "57%"),
         "sort_shape_color": Shown("Color under sort_shape", percent, "59%"),
         "sort_color_color": Shown("Color under sort_color", percent),
     },
-    known_before=True,
+    effects=[
+        Effect("shape, over chance", "sort_shape_shape - 0.2", points, 0.8),
+        Effect("color, over chance", "group_color_color - 0.2", points, 0.37),
+    ],
     remark="The paper's 59% may be meant for sort_color, since sort_shape does not group by color. "
     "The rule reads neither.",
 )

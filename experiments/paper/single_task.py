@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 
 import interp
-from experiments.paper.claims import Numbers, Shown, claim
-from experiments.paper.sections import RECOMPUTED, Panel, section
+from experiments.paper.claims import Effect, Numbers, Shown, claim
+from experiments.paper.sections import Panel, section
 from experiments.paper.study import SeedRuns, Study
-from experiments.presenting import over_seeds, percent, pick, plain, signed, times
+from experiments.presenting import over_seeds, percent, pick, plain, points, times
+from experiments.records import RECOMPUTED
 from interp.tasks.relations import rest_of_group
 
 _PICTURES = {
@@ -60,6 +61,10 @@ def best_heads(model: interp.Transformer, seed: int) -> Numbers:
         "sort_1_next": Shown("One layer, one head: on the next item", percent, "inconsistent"),
         "sort_2_next": Shown("One layer, two heads: on the next item", percent, "inconsistent"),
     },
+    effects=[
+        Effect("attention on the group, beyond even", "sort_rest - 1", times),
+        Effect("two layers' lead on the next item", "sort_next - sort_1_next", points),
+    ],
 )
 def group_then_item(runs: SeedRuns) -> Numbers:
     """On 100 sequences of lengths 26 to 50.
@@ -113,9 +118,9 @@ def attention_to_eos(model: interp.Transformer, seed: int) -> pd.DataFrame:
     shown={
         "start": Shown("Attention to EOS with seven items of the group left", percent, "low"),
         "end": Shown("with none left", percent, "higher"),
-        "rise": Shown("The rise", signed, "positive"),
         "correlation": Shown("Rank correlation with the items left", plain, "negative"),
     },
+    effects=[Effect("the rise", "rise", points)],
 )
 def eos_attention_rises(runs: SeedRuns) -> Numbers:
     """Layer 0's mean attention to the first EOS in sort_shape, by the group's items still to come.

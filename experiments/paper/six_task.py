@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import pandas as pd
 
 import interp
-from experiments.paper.claims import Numbers, Shown, claim
-from experiments.paper.sections import RECOMPUTED, Panel, section
+from experiments.paper.claims import Effect, Numbers, Shown, claim
+from experiments.paper.sections import Panel, section
 from experiments.paper.study import SeedRuns, Study
 from experiments.presenting import percent, pick, plain, points
+from experiments.records import RECOMPUTED
 
 _RELATED = [("copy", "reverse"), ("group_shape", "group_color"), ("sort_shape", "sort_color")]
 _SAME_KEY = [("copy", "reverse"), ("group_shape", "sort_shape"), ("group_color", "sort_color")]
@@ -50,6 +51,10 @@ def next_group_head(model: interp.Transformer, seed: int) -> pd.Series:
         "task_gap": Shown("Gap between related tasks' losses, over their sum", percent, "small"),
         "item_label_correlation": Shown("Correlation of item and label losses", plain, "alike"),
     },
+    effects=[
+        Effect("the overlap of related tasks' losses", "1 - task_gap", points),
+        Effect("the correlation", "item_label_correlation", plain),
+    ],
 )
 def heads_are_shared(runs: SeedRuns) -> Numbers:
     """From the teacher-forced drops without each head, on 50 sequences of lengths 26 to 50.
@@ -71,14 +76,15 @@ def heads_are_shared(runs: SeedRuns) -> Numbers:
     reported="One head of the second layer (Figs 5A, 5C).",
     of="the best model",
     rule=["attention >= 0.25", "rollout_drop >= 0.1", "rollout_drop >= 2 * teacher_drop"],
-    finding="One head puts {attention} of its attention on the next group's first item. Without "
-    "it, item accuracy falls by {teacher_drop} under teacher forcing, and by {rollout_drop} under "
-    "rollout.",
+    finding="One head puts {attention} of its attention on the next group's first item, and "
+    "without it item accuracy falls by {teacher_drop} under teacher forcing and by {rollout_drop} "
+    "under rollout.",
     shown={
         "attention": Shown("Its attention to that item", percent, "consistent"),
         "teacher_drop": Shown("Loss without it, teacher-forced", points, "small"),
         "rollout_drop": Shown("under rollout", points, "large"),
     },
+    effects=[Effect("the further loss under rollout", "rollout_drop - teacher_drop", points)],
 )
 def one_head_shifts_group(runs: SeedRuns) -> Numbers:
     """For the head that attends most to the next group's first item, in the four tasks that group.
@@ -137,6 +143,7 @@ def task_cosines(model: interp.Transformer, seed: int) -> pd.DataFrame:
         "related": Shown("Cosine of tasks with the same first key", plain, "higher"),
         "others": Shown("of other pairs", plain, "lower"),
     },
+    effects=[Effect("related tasks' lead", "related - others", plain)],
 )
 def related_tasks_are_similar(runs: SeedRuns) -> Numbers:
     """The mean cosine of the three pairs of tasks that share their first key, and of the rest."""
@@ -169,13 +176,17 @@ def task_and_item_attention(model: interp.Transformer, seed: int) -> pd.DataFram
     reported="The second layer's heads do so together (Fig 5C).",
     of="the best model",
     rule=["task_token >= 0.25", "next_item >= 0.5"],
-    finding="The first layer puts {task_token} of its attention on the task token. The second "
+    finding="The first layer puts {task_token} of its attention on the task token, and the second "
     "layer's heads together give the next item a weight of at least {next_item} in every task, "
     "where each head has 1 to give.",
     shown={
         "task_token": Shown("Layer 0 on the task token", percent, "heavy"),
         "next_item": Shown("Layer 1 on the next item, summed over heads", plain, "a diagonal"),
     },
+    effects=[
+        Effect("attention on the task token", "task_token", points),
+        Effect("attention on the next item", "next_item", plain),
+    ],
 )
 def task_then_item(runs: SeedRuns) -> Numbers:
     """On 100 sequences of length 30.

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 import interp
-from experiments.paper.claims import Numbers, Shown, claim
+from experiments.paper.claims import Effect, Numbers, Shown, claim
 from experiments.paper.sections import RECORDED, Panel, section
 from experiments.paper.study import SeedRuns, Study
 from experiments.presenting import fine_points, over_seeds, pick, steps
@@ -25,13 +25,18 @@ _LEVEL = 0.95
     of="the mean",
     rule=["label_lead > 0", "item_lead > 0", "label_sooner > 0", "item_sooner > 0"],
     finding="In the four tasks that go by the labels, label accuracy leads item accuracy by "
-    "{label_lead}. In the two sorts, which go by the items, item accuracy leads by {item_lead}.",
+    "{label_lead}, and in the two sorts item accuracy leads by {item_lead}.",
     shown={
         "label_lead": Shown("Tasks that go by labels: labels lead by", fine_points, "above 0"),
-        "label_sooner": Shown("and reach 95% sooner by", steps, "above 0"),
         "item_lead": Shown("Sorts: items lead by", fine_points, "above 0"),
-        "item_sooner": Shown("and reach 95% sooner by", steps, "above 0"),
     },
+    effects=[
+        Effect("labels' lead", "label_lead", fine_points, 0.0035),
+        Effect("items' lead", "item_lead", fine_points, 0.0128),
+        Effect("labels reach 95% sooner by", "label_sooner", steps),
+        Effect("in the sorts, items do by", "item_sooner", steps),
+    ],
+    remark="The paper's sizes are those of [1,4] in its Table S3.",
 )
 def sort_keys_come_first(runs: SeedRuns) -> Numbers:
     """The six-task model's teacher-forced accuracy on lengths 26 to 50.

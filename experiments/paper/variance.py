@@ -6,10 +6,11 @@ from typing import NamedTuple
 import pandas as pd
 
 import interp
-from experiments.paper.claims import Correction, Numbers, Shown, claim
-from experiments.paper.sections import RECOMPUTED, Panel, section
+from experiments.paper.claims import Effect, Numbers, Shown, claim
+from experiments.paper.sections import Panel, section
 from experiments.paper.study import SeedRuns, Study
-from experiments.presenting import percent, pick, points, tenths
+from experiments.presenting import count, percent, pick, points, tenths
+from experiments.records import RECOMPUTED
 
 BEFORE, AFTER = "blocks.0.hook_resid_pre", "blocks.0.hook_resid_post"
 FIRST_KEY = {
@@ -48,7 +49,7 @@ def embedding_shares(model: interp.Transformer, seed: int) -> Numbers:
     of="the best model",
     rule=["shape > texture", "color > texture", "label > texture", "sort_top_features > 0.5"],
     finding="In the six-task model's embeddings, shape has {shape} of the variance, color {color} "
-    "and the label {label}. Texture, which the order depends on least, has {texture}.",
+    "and the label {label}, while texture, which the order depends on least, has {texture}.",
     shown={
         "shape": Shown("Share of variance: shape", percent, "more"),
         "color": Shown("color", percent, "more"),
@@ -58,6 +59,10 @@ def embedding_shares(model: interp.Transformer, seed: int) -> Numbers:
             "sort_shape alone: the features' part of the top 12 dimensions", percent, "dominant"
         ),
     },
+    effects=[
+        Effect(f"{factor}'s lead over texture", f"{factor} - texture", points)
+        for factor in ("shape", "color", "label")
+    ],
 )
 def embeddings_favour_sort_keys(runs: SeedRuns) -> Numbers:
     """Shares of the variance of all 6,250 embeddings of an item with a label."""
@@ -105,9 +110,11 @@ def layer_0_partitions(model: interp.Transformer, seed: int) -> dict[str, interp
     "key by {over_embedding} or more.",
     shown={
         "over_embedding": Shown("The key's gain across layer 0, at least", points, "above 0"),
-        "over_other_tasks": Shown("Its lead over the other tasks, at least", points, "above 0"),
     },
-    known_before=True,
+    effects=[
+        Effect("that gain", "over_embedding", points),
+        Effect("the key's lead over the other tasks", "over_other_tasks", points),
+    ],
 )
 def layer_0_reweights(runs: SeedRuns) -> Numbers:
     """The share of a task's first sort key after layer 0, in 200 sequences of length 30.
@@ -175,16 +182,13 @@ def two_item_accuracy(model: interp.Transformer, seed: int) -> pd.Series:
     of="the best model",
     rule=["next > current"],
     finding="After the last layer, the next item explains {next} of the variance, and "
-    "the current item {current}. The next item's lead is {least_lead} in its worst task.",
+    "the current item {current}; the next item leads in {tasks_ahead} of the six tasks.",
     shown={
         "next": Shown("Variance explained by the next item", percent, "more"),
         "current": Shown("by the current item", percent, "less"),
-        "least_lead": Shown("The next item's lead, in the task where it is least", points),
+        "tasks_ahead": Shown("Tasks in which the next item leads, of six", count),
     },
-    correction=Correction(
-        ["least_lead > 0"],
-        "It asked for a lead in each task by itself, which the paper does not claim.",
-    ),
+    effects=[Effect("the next item's lead", "next - current", points)],
 )
 def next_item_dominates(runs: SeedRuns) -> Numbers:
     """Layer 1's variance at the first answer item of 2,000 two-item sequences, over all tasks."""
@@ -194,7 +198,7 @@ def next_item_dominates(runs: SeedRuns) -> Numbers:
     return {
         "next": following.mean(),
         "current": current.mean(),
-        "least_lead": (following - current).min(),
+        "tasks_ahead": (following > current).sum(),
     }
 
 
@@ -210,7 +214,7 @@ def next_item_dominates(runs: SeedRuns) -> Numbers:
         "copy_and_reverse": Shown("Item accuracy, copy and reverse", tenths, "99% and 98%"),
         "group_and_sort": Shown("groupings and sorts", tenths, "about 90%"),
     },
-    known_before=True,
+    effects=[Effect("the gap", "copy_and_reverse - group_and_sort", points, 0.085)],
 )
 def two_items_are_harder(runs: SeedRuns) -> Numbers:
     """Teacher-forced item accuracy on 2,000 two-item sequences."""

@@ -6,10 +6,10 @@ import pandas as pd
 
 import training
 from experiments.mechanism import division_of_labor, verdicts
+from experiments.records import record_file
 from interp.files import write_csv
-from interp.runs.storage import ARTIFACTS
 
-RECORD = ARTIFACTS / "measurements" / "carry_in_variants.csv"
+RECORD = record_file("carry_in_variants")
 ARCHITECTURES = {
     "six-task": "post-norm, as in the paper",
     "six-task-prenorm": "pre-norm",

@@ -50,8 +50,9 @@ def positions(runs: interp.Runs) -> dict:
     labels, none, rope, alibi = (tenths(means[name]) for name in POSITIONS)
     by_length = _by_length(runs, POSITIONS, ["item_accuracy"])
     return {
-        "finding": f"On lists longer than any in training, item accuracy is {labels} with labels, "
-        f"against {none} with no positions, {rope} with RoPE and {alibi} with ALiBi.",
+        "finding": f"On lists longer than any in training, teacher-forced item accuracy is "
+        f"{labels} with labels, against {none} with no positions, {rope} with RoPE and {alibi} "
+        "with ALiBi.",
         f"Ways to show position\n{_BY_LENGTH}": _draw_by_length(by_length),
         f"Scores\n{_SCORES}": _scores(runs, POSITIONS, _ITEMS),
         "By task, the learning rates, and the data": {
@@ -78,7 +79,7 @@ def shuffled_labels(runs: interp.Runs) -> dict:
     return {
         "finding": f"On lists longer than any in training, shuffled labels give "
         f"{accuracy(items['sorts-shuffled'])} of items and {accuracy(labels['sorts-shuffled'])} of "
-        f"labels right. Ascending labels give {accuracy(items['sorts-ascending'])} and "
+        f"labels right, where ascending ones give {accuracy(items['sorts-ascending'])} and "
         f"{accuracy(labels['sorts-ascending'])}.",
         f"Shuffled labels\n{_BY_LENGTH}": _draw_by_length(by_length),
         f"Scores\n{_SCORES}": _scores(runs, LABELS, {**_ITEMS, **_LABELS}),
@@ -123,8 +124,9 @@ def carry_in_variants(runs: interp.Runs) -> dict:
     )
     return {
         "finding": f"The heads divide the sort keys among them in {divided['six-task-prenorm']} "
-        f"cases under pre-norm, and in {divided['six-task-attention-only']} without MLPs. With the "
-        f"paper's architecture they do so in {divided['six-task']}. With nothing ablated, a case's "
+        f"cases under pre-norm, and in {divided['six-task-attention-only']} without MLPs, against "
+        f"{divided['six-task']} with the paper's architecture.",
+        "intact": "With nothing ablated, a case's "
         f"weakest key gets on average {intact['six-task-prenorm']}, "
         f"{intact['six-task-attention-only']} and {intact['six-task']} of its steps right, in the "
         "same order.",

@@ -8,11 +8,11 @@ import pandas as pd
 
 import interp
 import training
+from experiments.records import record_file
 from interp.files import write_csv
-from interp.runs.storage import ARTIFACTS
 from training.presets import VARIANTS
 
-RECORD = ARTIFACTS / "measurements" / "learning_rates.csv"
+RECORD = record_file("learning_rates")
 # No recorded run has this seed.
 _SEED = 100
 _FIRST_RATES = (2.5e-3, 5e-3, 1e-2)

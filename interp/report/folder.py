@@ -16,6 +16,7 @@ from interp.digests import checksum
 from interp.errors import InputError
 from interp.files import from_csv, holds_files, read_bytes, write_files
 
+FORMAT = 2
 MANIFEST = "report.json"
 PAGE = "index.html"
 VERDICTS = "verdicts"
@@ -29,12 +30,16 @@ class ReportFolder:
     """The report that is there stays as it is until `publish`.
 
     `earlier_sections` has its sections' HTML by name, and `kept` those that have not been `run`.
+    `earlier_pages` has the title of the page that each was on, which for the first page is "".
     """
 
     def __init__(self, path: Path, run: list[str]) -> None:
         self.path, self.earlier = path, read_manifest(path)
         self.earlier_page = self._text(PAGE)
-        self.earlier_sections: dict[str, str] = dict(_SECTION.findall(self.earlier_page))
+        self.earlier_sections, self.earlier_pages = dict[str, str](), dict[str, str]()
+        for file, title in ({PAGE: ""} | self.earlier["pages"]).items():
+            for name, html in _SECTION.findall(self._text(file)):
+                self.earlier_sections[name], self.earlier_pages[name] = html, title
         self.kept = {name: html for name, html in self.earlier_sections.items() if name not in run}
 
         folders = {_slug(name) for name in [*run, VERDICTS]}
@@ -43,6 +48,7 @@ class ReportFolder:
             for file in self.earlier["files"]
             if file.partition("/")[0] in folders and not self._is_in_kept(f'href="{quote(file)}"')
         }
+        self._replaced |= self.earlier["pages"].keys()
         self._new: dict[str, bytes] = {}
 
     def kept_verdicts(self) -> list[dict[str, str]]:
@@ -59,19 +65,27 @@ class ReportFolder:
 
     def add(self, section: str, name: str, suffix: str, content: bytes) -> str:
         """Add a file, and return its path within the folder."""
-        stem = f"{_slug(section)}/{_slug(name)}"
+        return self._add(f"{_slug(section)}/{_slug(name)}", suffix, content)
+
+    def add_page(self, title: str) -> str:
+        """The name of its file, which `publish` fills."""
+        return self._add(_slug(title), "html", b"")
+
+    def _add(self, stem: str, suffix: str, content: bytes) -> str:
         while self._is_taken(f"{stem}.{suffix}"):
             stem += "_"
         self._new[f"{stem}.{suffix}"] = content
         return f"{stem}.{suffix}"
 
-    def publish(self, page: str, about: dict[str, Any]) -> None:
-        new = self._new | {PAGE: page.encode()}
+    def publish(self, pages: dict[str, str], about: dict[str, Any]) -> None:
+        new = {file: content for file, content in self._new.items() if file not in pages}
+        new |= {file: page.encode() for file, page in reversed(pages.items())}
         staying = [file for file in self.earlier["files"] if file not in self._replaced]
         checksums = {file: self.earlier["sha256"].get(file) for file in staying}
         checksums |= {file: checksum(content) for file, content in new.items()}
-        files = sorted(checksums.keys() - {PAGE})
-        manifest = json.dumps(about | {"files": files, "sha256": checksums}, indent=1)
+        files = sorted(checksums.keys() - pages.keys())
+        listing = {"format": FORMAT, "files": files, "sha256": checksums}
+        manifest = json.dumps(about | listing, indent=1)
 
         edited = self._copies_of_edited(new)
         # The manifest goes before the files that it lists, and the page after those it links to.
@@ -96,7 +110,7 @@ class ReportFolder:
 
     def _is_taken(self, file: str) -> bool:
         is_another = os.path.lexists(self.path / file) and file not in self._replaced
-        return is_another or file in self._new
+        return is_another or file in self._new or file == PAGE
 
     def _is_in_kept(self, attribute: str) -> bool:
         return any(attribute in html for html in self.kept.values())
@@ -109,17 +123,21 @@ class ReportFolder:
 def read_manifest(folder: Path) -> dict[str, Any]:
     """Of the report in a folder. A folder that holds anything else is refused."""
     if not holds_files(folder):
-        return {"files": [], "sha256": {}}
+        return {"files": [], "sha256": {}, "pages": {}}
     try:
         manifest = json.loads(read_bytes(folder / MANIFEST))
         if set(manifest) >= _MANIFEST_KEYS and "sortlens" in manifest["versions"]:
             pattern = r"[\w-]+/[\w-]+\.(csv|png|pdf)"
             files = [name for name in manifest["files"] if re.fullmatch(pattern, name)]
-            return {"sha256": {}} | manifest | {"files": files}  # release 0.1 has no checksums
-    except (ValueError, TypeError):
+            titles = manifest.get("pages", {}).items()
+            pages = {file: title for file, title in titles if re.fullmatch(r"[\w-]+\.html", file)}
+            if manifest.get("format", 1) <= FORMAT:  # format 1 has no checksums, and one page
+                return {"sha256": {}} | manifest | {"files": files, "pages": pages}
+    except (ValueError, TypeError, AttributeError):
         pass
     raise InputError(
-        f"{folder} holds files that are not a report of sortlens's. Choose a new or empty folder."
+        f"{folder} holds files that are not a report that this release can read. "
+        "Choose a new or empty folder."
     )
 
 

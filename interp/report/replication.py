@@ -1,7 +1,9 @@
 """A published claim, judged in the way that its source reports it, for each recipe."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import pandas as pd
 
@@ -18,18 +20,38 @@ VERDICTS = (REPLICATED, PARTLY, NOT_REPRODUCED, DEPENDS, TOO_FEW)
 Subject = Literal["the mean", "the best model", "every seed"]
 
 
+class Size(NamedTuple):
+    """An effect that is positive in the claim's direction. What is not known is NaN."""
+
+    name: str
+    ours: float
+    uncertainty: float
+    published: float = math.nan
+
+    @property
+    def weakness(self) -> str:
+        """Why it falls short, or ""."""
+        if self.ours <= 0:
+            return "absent or reversed"
+        if self.ours < self.published / 2:
+            return "under half of the paper's"
+        return "within our uncertainty" if self.ours <= self.uncertainty else ""
+
+
 @dataclass(frozen=True)
 class Outcome:
     """A verdict under one recipe.
 
     `whole` says of each seed that has the runs for every test whether it passes, and `partial` of
-    each other seed whether it passes those that it can take. `failed` has the subject's failures.
+    each other seed whether it passes those that it can take. `failed` has the subject's failed
+    tests, and `weak` its effects that fall short.
     """
 
     verdict: str
     whole: tuple[bool, ...] = ()
     partial: tuple[bool, ...] = ()
     failed: tuple[str, ...] = ()
+    weak: tuple[Size, ...] = ()
 
     @property
     def count(self) -> str:
@@ -42,11 +64,13 @@ class Outcome:
         return ", and ".join(counts) or "no runs"
 
 
-def outcome(claim: Claim, subject: Subject, seeds: pd.DataFrame, best: pd.Series) -> Outcome:
+def outcome(
+    claim: Claim, subject: Subject, seeds: pd.DataFrame, best: pd.Series, sizes: Sequence[Size] = ()
+) -> Outcome:
     """Judge one recipe. `seeds` has a line of numbers per seed, and `best` the best model's.
 
-    A claim is replicated if its subject passes every test. It is partly replicated if its subject
-    passes some tests and fails others, or if it fails but some seed passes them all.
+    A claim is replicated if its subject passes every test and none of its effects is weak. It is
+    not reproduced if no test passes, no seed passes them all, and no effect is positive.
     """
     by_seed = claim.results(seeds).dropna(how="all")
     if by_seed.empty:
@@ -58,53 +82,41 @@ def outcome(claim: Claim, subject: Subject, seeds: pd.DataFrame, best: pd.Series
         results = claim.results(numbers.to_frame().T).iloc[0]
 
     passes, is_complete = by_seed.all(axis=1), by_seed.notna().all(axis=1)
-    taken = results.dropna().astype(bool)
+    taken, weak = results.dropna().astype(bool), tuple(size for size in sizes if size.weakness)
     if taken.any() and not taken.all():
         verdict = PARTLY
     elif results.isna().any():
         verdict = TOO_FEW
     elif taken.all():
-        verdict = REPLICATED
+        verdict = PARTLY if weak else REPLICATED
     else:
-        verdict = PARTLY if (passes & is_complete).any() else NOT_REPRODUCED
+        has_support = (passes & is_complete).any() or any(size.ours > 0 for size in sizes)
+        verdict = PARTLY if has_support else NOT_REPRODUCED
     whole, partial = tuple(passes[is_complete]), tuple(passes[~is_complete])
-    return Outcome(verdict, whole, partial, failed=tuple(taken.index[~taken]))
-
-
-def _agreed(outcomes: dict[str, Outcome]) -> str:
-    """What the recipes agree on, of those that have the runs."""
-    verdicts = {outcome.verdict for outcome in outcomes.values()} - {TOO_FEW}
-    if len(verdicts) > 1:
-        return DEPENDS
-    return verdicts.pop() if verdicts else TOO_FEW
+    return Outcome(verdict, whole, partial, tuple(taken.index[~taken]), weak)
 
 
 @dataclass(frozen=True, eq=False)
 class Replication(Verdict):
     """`deciding` has the outcomes under the source's own training, and `others` the rest.
 
-    `comparison` is the source's values beside ours, as text. Of the rule as it was first written,
-    `uncorrected` has the deciding outcomes if it was changed since, and `first` the count over
-    every seed of every recipe. `notes` say what was known before it, or changed after.
+    `comparison` is the source's values beside ours, as text, and `note` what a reader needs in
+    order to compare them.
     """
 
     subject: Subject
     deciding: dict[str, Outcome]
     others: dict[str, Outcome]
     comparison: pd.DataFrame
-    first: Verdict
-    notes: list[str] = field(default_factory=list)
-    uncorrected: dict[str, Outcome] = field(default_factory=dict)
+    note: str = ""
 
     @property
     def verdict(self) -> str:
         """What the deciding recipes agree on, of those that have the runs."""
-        return _agreed(self.deciding)
-
-    @property
-    def uncorrected_verdict(self) -> str:
-        """What the verdict would be, had the rule been left as it was first written."""
-        return _agreed(self.uncorrected or self.deciding)
+        verdicts = {outcome.verdict for outcome in self.deciding.values()} - {TOO_FEW}
+        if len(verdicts) > 1:
+            return DEPENDS
+        return verdicts.pop() if verdicts else TOO_FEW
 
     @property
     def basis(self) -> str:
@@ -116,17 +128,11 @@ class Replication(Verdict):
 
     @property
     def summary(self) -> dict[str, object]:
-        """The verdict's line, with each recipe's outcome and that of the first rule."""
+        """The verdict's line, with each recipe's outcome."""
         line = super().summary | {"judged_on": self.subject}
         for recipe, outcome in (self.deciding | self.others).items():
             line[f"{recipe}_verdict"] = outcome.verdict
             line[f"{recipe}_seeds"] = outcome.count
             line[f"{recipe}_fails"] = " and ".join(outcome.failed)
-        return line | {
-            "rule": " and ".join(self.claim.tests),
-            "first_rule": " and ".join(self.first.claim.tests),
-            "first_rule_verdict": self.uncorrected_verdict,
-            "first_rule_pooled": self.first.verdict,
-            "first_rule_pooled_basis": self.first.basis,
-            "notes": " ".join(self.notes),
-        }
+            line[f"{recipe}_weak"] = "; ".join(f"{x.name}: {x.weakness}" for x in outcome.weak)
+        return line | {"rule": " and ".join(self.claim.tests), "notes": self.note}

@@ -7,6 +7,7 @@ import interp
 from experiments.beyond import lengths, ten_times
 from experiments.beyond.steering import _swap
 from experiments.one_model.accuracy import accuracy
+from experiments.records import recorded_for
 
 
 def test_no_two_rows_share_a_sequence_and_each_task_gets_every_length():
@@ -45,7 +46,7 @@ def test_mistakes_inside_a_group_are_counted_by_their_gap():
 
 @pytest.mark.slow
 def test_the_record_of_ten_times_holds_what_the_shipped_model_gives():
-    recorded = ten_times._read(ten_times.RECORD, interp.Runs()).query("seed == 0 and length == 50")
+    recorded = recorded_for(ten_times.RECORD, interp.Runs()).query("seed == 0 and length == 50")
     measured = ten_times.at_length(interp.load("six-task-250"), 50)
     for column, tolerance in (("item_accuracy", 1e-3), ("label_accuracy", 1e-3), ("exact", 0.011)):
         assert measured[column].tolist() == pytest.approx(recorded[column].tolist(), abs=tolerance)

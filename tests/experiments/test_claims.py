@@ -275,7 +275,7 @@ def _(holds):
         "current": partition({task: {"residual": 0.6} for task in TASKS}),
     }
     found = variance.TwoItems(partitions, pd.DataFrame())
-    planted = {"next": 0.6 if holds else 0.35, "current": 0.4, "least_lead": -0.3}
+    planted = {"next": 0.6 if holds else 0.35, "current": 0.4, "tasks_ahead": 5 * holds}
     return one_seed({(variance.two_item_variance, "six-task"): found}), planted
 
 
@@ -295,10 +295,9 @@ def _(holds):
         for mode, score in beyond_25.items()
         for at in range(5, 51)
     ]
-    metrics = [line("six-task", 1.0, mode=mode, lengths="training") for mode in beyond_25]
-    planted = {"teacher": 1, "teacher_strict": 0.5, "rollout_to_25": 1}
+    planted = {"teacher": 1, "teacher_strict": 0.5, "rollout_longest": beyond_25["rollout"]}
     planted["rollout"] = (21 + 25 * beyond_25["rollout"]) / 46
-    return one_seed(scores=scores, metrics=metrics), planted
+    return one_seed(scores=scores), planted
 
 
 @pytest.mark.parametrize("holds", [True, False])
@@ -312,6 +311,14 @@ def test_a_planted_case_gives_its_numbers_and_its_verdict(label, holds):
     assert results.notna().all()
     assert results.all() == holds
     assert set(claim.shown) <= set(numbers.index)
+    sizes = [numbers.to_frame().T.eval(effect.formula).item() for effect in claim.effects]
+    assert not holds or min(sizes) > 0
+
+
+@pytest.mark.parametrize(("both_lead", "passes"), [(-0.1, False), (-0.01, True), (0.1, False)])
+def test_heads_in_both_layers_must_neither_gain_nor_lose(both_lead, passes):
+    numbers = pd.DataFrame({"one_one": [0.5], "second_lead": 0.1, "both_lead": both_lead})
+    assert architectures.heads_belong_in_layer_1.results(numbers).all(axis=None) == passes
 
 
 def test_every_claim_has_a_case():

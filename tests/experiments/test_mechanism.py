@@ -148,11 +148,11 @@ def test_doubt_finds_a_planted_confusion():
     """Label 7 is scored just below 8 and not far above, so the model errs where both are left."""
     model = interp.constructed_model()
 
-    def confuse(module, inputs, q):
-        seven, eight = q[:, :, 1, 7], q[:, :, 1, 8]
-        seven.copy_(seven.minimum(eight - 1))
+    def confuse(module, inputs, scores):
+        labels = torch.from_numpy(model.current_pass.layout["label"])[:, None]
+        scores[:, 1] -= 21 * (labels == 7)
 
-    model.blocks[1].attn.hook_q.register_forward_hook(confuse)
+    model.blocks[1].attn.hook_attn_scores.register_forward_hook(confuse)
     tables = successors.read_tables(model, steps_of(model, "copy", n=40))
     fresh = Steps(model.suite.sample(30, 12, task="copy", seed=1))
     wrong = ~fresh.right(model)
@@ -200,3 +200,15 @@ def test_sections_cope_with_a_sweep_that_lacks_the_models(tmp_path):
     shutil.copytree(SHIPPED_RUNS / "copy-fast-0", tmp_path / "copy")
     for experiment in mechanism.EXPERIMENTS[:3]:
         assert "missing" in experiment.run(None, interp.Runs(tmp_path), 0)["finding"]
+
+
+def test_the_rivals_know_the_second_gap_and_the_models_confidence(model):
+    text = "copy: red star solid 1, red star empty 4, red star dotted 9, blue star empty 11"
+    gaps = mistakes.second_gaps(Steps(model.suite.parse(text)))
+    assert np.nan_to_num(gaps, nan=-1).tolist() == [-1, 5, 2, -1]
+
+    batch = model.suite.sample(5, (2, 9), task="reverse")
+    fields = model.suite.split_logits(model(batch)[batch.mask("predicting")])
+    expected = sum(x.softmax(1).amax(1).log() for name, x in fields.items() if name != "kind")
+    decoded = list(mistakes.decode_answers(model, batch, "teacher"))
+    assert mistakes._confidence(model, decoded) == pytest.approx(expected.tolist(), abs=1e-4)

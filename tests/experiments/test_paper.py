@@ -28,12 +28,12 @@ def encoding_runs(recipe, learned_by_seed):
 
 
 def test_our_own_recipe_is_shown_and_decides_nothing():
-    metrics = encoding_runs("fast", [0.99] * 4) + encoding_runs("paper", [0.7, 0.985])
+    metrics = encoding_runs("fast", [0.99] * 4) + encoding_runs("paper", [0.7, 0.74])
     result = verdict_on(encodings.labels_generalise, planted_runs(metrics))
-    assert (result.verdict, result.basis) == ("replicated", "paper: replicated, 1 of 2 seeds")
+    assert (result.verdict, result.basis) == ("replicated", "paper: replicated, 2 of 2 seeds")
     assert result.others["fast"].verdict == "partly replicated"
-    assert result.comparison.iloc[-1, 1:].tolist() == ["73.15%", "84.25%", "99.00%"]
-    assert result.summary["first_rule_pooled_basis"] == "fast: 0 of 4 seeds; paper: 1 of 2 seeds"
+    assert result.comparison.iloc[2, 1:].tolist() == ["73.15%", "72.00%", "99.00%"]
+    assert result.comparison.iloc[-1, 1:3].tolist() == ["26.4 points", "27.0 points (± 4.0 points)"]
 
     alone = verdict_on(encodings.labels_generalise, planted_runs(encoding_runs("fast", [0.7])))
     assert alone.verdict == "too few runs"
@@ -60,12 +60,10 @@ def page_on(claim, runs, folder):
 def test_the_page_gives_both_recipes_findings_and_the_test_that_fails(tmp_path):
     runs = planted_runs(encoding_runs("paper", [0.99]) + encoding_runs("authors", [0.7]))
     page = page_on(encodings.labels_generalise, runs, tmp_path)
-    first, second = page.split("Under the authors recipe, claim 1 is replicated (1 of 1 seed): ")
-    assert "99.00% with learned ones" in first
-    assert "70.00% with learned ones" in second
+    assert "Under the paper recipe, on sequences longer" in page
+    assert "99.00% with learned ones" in page and "70.00%" in page
     assert "paper recipe, the mean fails the tests <code>labels_item - learnable_item" in page
     assert "authors recipe, the mean fails" not in page
-    assert "By the first rules" not in page
 
 
 def test_an_altered_recipe_is_shown_as_such_and_decides_nothing(tmp_path):
@@ -81,20 +79,22 @@ def test_an_altered_recipe_is_shown_as_such_and_decides_nothing(tmp_path):
     assert "steps = 5" in accuracy_tables.tables(runs)["altered paper"]
 
 
-def test_a_corrected_rule_keeps_the_first_ones_outcome(tmp_path):
+def test_a_small_effect_is_only_partly_replicated(tmp_path):
     scores = [
         line("six-task", score, mode=mode, by="length", at=50)
-        for mode, score in {"teacher": 1.0, "rollout": 0.8}.items()
+        for mode, score in {"teacher": 1.0, "rollout": 0.99}.items()
     ]
-    metrics = [line("six-task", 1.0, mode=m, lengths="training") for m in ("teacher", "rollout")]
-    runs = planted_runs(metrics, scores)
-    result = verdict_on(architectures.eos_is_predicted, runs)
-    assert result.verdict == "replicated"
-    assert result.summary["first_rule_verdict"] == "partly replicated"  # only rollout fails
-    assert result.summary["first_rule_pooled"] == "does not hold"
-    assert "corrected after its result was seen" in result.summary["notes"]
-    page = page_on(architectures.eos_is_predicted, runs, tmp_path)
-    assert "the verdicts would be: claim 20, partly replicated." in page
+    page = page_on(architectures.eos_is_predicted, planted_runs(scores=scores), tmp_path)
+    assert pd.read_csv(tmp_path / "verdicts/all.csv")["verdict"].tolist() == ["partly replicated"]
+    assert 'at the longest lengths" is under half of the paper' in page
+
+
+def test_one_seed_borrows_the_spread_of_the_recipe_with_the_most():
+    metrics = encoding_runs("paper", [0.7]) + encoding_runs("fast", [0.5, 0.7, 0.9])
+    result = verdict_on(encodings.labels_generalise, planted_runs(metrics))
+    (weak,) = result.deciding["paper"].weak
+    assert (weak.ours, weak.uncertainty) == pytest.approx((0.29, 0.4))
+    assert result.verdict == "partly replicated"
 
 
 def test_the_best_model_is_picked_on_validation_and_for_each_name():
@@ -164,13 +164,14 @@ def test_embedding_shares_are_those_that_were_planted():
 
 
 @pytest.mark.slow
-def test_the_record_holds_what_the_shipped_weights_give():
-    (study,) = [study for study in studies(interp.Runs()) if study.recipe == "fast"]
+@pytest.mark.parametrize(("recipe", "seed"), [("fast", 3), ("paper", 1)])
+def test_the_record_holds_what_the_shipped_weights_give(recipe, seed):
+    (study,) = [study for study in studies(interp.Runs()) if study.recipe == recipe]
     assert MEASURED_CLAIMS
     for claim in MEASURED_CLAIMS:
-        measured = claim.numbers(study.seeds[3]).to_dict()
+        measured = claim.numbers(study.seeds[seed]).to_dict()
         assert pd.Series(measured).notna().any(), claim.label
-        kept = recorded(claim, study).seeds.loc[3].to_dict()
+        kept = recorded(claim, study).seeds.loc[seed].to_dict()
         # Another processor's rounding can turn a few answers of a rollout.
         assert kept == pytest.approx(measured, abs=0.01, nan_ok=True), claim.label
 

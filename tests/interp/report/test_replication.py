@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import interp
-from interp.report.replication import Outcome, Replication, outcome
+from interp.report.replication import Outcome, Replication, Size, outcome
 
 CLAIM = interp.Claim(1, "So.", ["a > 0.5", "b > 0.5"], "", "")
 NONE = [np.nan] * 3
@@ -41,6 +41,23 @@ def test_a_claim_is_judged_as_its_source_reports_it(subject, a, b, verdict, coun
 
 
 @pytest.mark.parametrize(
+    ("passes", "size", "verdict", "weakness"),
+    [
+        (1, Size("", 0.11, 0.1, 0.2), "replicated", ""),
+        (1, Size("", 0.11, np.nan), "replicated", ""),
+        (1, Size("", 0.09, 0.01, 0.2), "partly replicated", "under half of the paper's"),
+        (1, Size("", 0.11, 0.12, 0.2), "partly replicated", "within our uncertainty"),
+        (0, Size("", 0.01, 0.0, 0.2), "partly replicated", "under half of the paper's"),
+        (0, Size("", -0.01, 0.1, 0.2), "not reproduced here", "absent or reversed"),
+    ],
+)
+def test_the_size_of_an_effect_counts(passes, size, verdict, weakness):
+    seeds = pd.DataFrame({"a": [passes], "b": [passes]}, dtype=float)
+    assert outcome(CLAIM, "the mean", seeds, seeds.mean(), [size]).verdict == verdict
+    assert size.weakness == weakness
+
+
+@pytest.mark.parametrize(
     ("subject", "failed"),
     [("the mean", ("a > 0.5",)), ("the best model", ()), ("every seed", ("a > 0.5", "b > 0.5"))],
 )
@@ -62,6 +79,6 @@ def test_only_the_deciding_recipes_count(paper, authors, verdict):
     deciding = {"paper": Outcome(paper), "authors": Outcome(authors)}
     others = {"fast": Outcome("partly replicated")}
     nothing = pd.DataFrame()
-    judged = Replication(CLAIM, nothing, "the mean", deciding, others, nothing, CLAIM.judge())
+    judged = Replication(CLAIM, nothing, "the mean", deciding, others, nothing)
     assert judged.verdict == verdict
     assert judged.summary["authors_verdict"] == authors

@@ -1,0 +1,96 @@
+"""The smallest lists that an almost exact model gets wrong, and what training on them does."""
+
+import pandas as pd
+
+import interp
+from experiments.beyond import stress
+from experiments.beyond.models import first_seeds
+from experiments.paper.sections import NOT_RUN
+from experiments.presenting import percent, pick, tenths
+from experiments.records import recorded_for
+from interp.views.pages.lists import ListsView, answer_lines
+
+_PICTURES = 6
+_MISTAKES, _ORDINARY = "each failure's first wrong step", "every step of random 8-item lists"
+
+
+@interp.experiment
+def smallest_failures(runs: interp.Runs, seed: int) -> dict:
+    """The smallest lists that a model gets wrong
+
+    Random lists hide most of a model's faults. interp.find_failures changes a list for as long as
+    the right answer's margin falls, and then drops every item that the mistake does not need.
+    six-task-robust is six-task-exact, trained further on all that such searches found. The table
+    judges both with another search, whose moves and goal training never met.
+    """
+    if not (models := first_seeds(runs, "six-task-exact")):
+        return {"finding": NOT_RUN}
+    model = next(iter(models.values()))
+    found = interp.find_failures(model, seed=seed, progress=False)
+    if not found:
+        return {"finding": f"None of {found.climbs} climbs broke six-task-exact."}
+
+    smallest = found[:_PICTURES]
+    said, tasks = model.generate(smallest), smallest.rows["task"]
+    pictures = [(task, answer_lines(smallest[row], said[row])) for row, task in tasks.items()]
+    traits = shared_traits(model, found, model.suite.sample(200, stress.LENGTH, seed=seed))
+    ours, usual = traits.loc[_MISTAKES], traits.loc[_ORDINARY]
+    record = recorded_for(stress.RECORD, runs)
+    return {
+        "finding": f"A search breaks six-task-exact in {found.broken} of {found.climbs} tries, on "
+        f"lists as short as {found.lengths[0]} items{_after_mending(record)}.",
+        "The smallest failures": ListsView(model.suite, pictures),
+        "in common": f"The labels decide {percent(ours['labels decide'])} of these mistakes, and "
+        f"{percent(usual['labels decide'])} of ordinary steps. At such a mistake the wanted item "
+        f"is a median of {ours['median gap']:.0f} labels away, against {usual['median gap']:.0f}, "
+        f"and in {percent(ours['has a neighbour'])} another item has the label next to its own, "
+        f"against {percent(usual['has a neighbour'])}.",
+        "Wrong answers, by the kind of list": _counts(record),
+        "The data": {"What failures have in common": traits, "By task": record},
+        "source": "The search was run for this report. The table of wrong answers is read from a "
+        "record, which sortlens measure stress writes.",
+    }
+
+
+def shared_traits(
+    model: interp.Transformer, found: interp.Batch, ordinary: interp.Batch
+) -> pd.DataFrame:
+    """How often the labels decide a step, and where they do, how the wanted label lies."""
+    scores = interp.evaluate_tokens(model, found)
+    is_wrong = (scores[["item_accuracy", "label_accuracy"]] < 1).any(axis=1)
+    steps = {_MISTAKES: _steps(found)[is_wrong].groupby("row").head(1), _ORDINARY: _steps(ordinary)}
+    lines = {}
+    for name, table in steps.items():
+        by_label = pick(table, decided_by="position")
+        lines[name] = {
+            "labels decide": len(by_label) / len(table),
+            "median gap": by_label["gap"].astype(float).median(),
+            "has a neighbour": by_label["has_neighbour"].mean(),
+        }
+    return pd.DataFrame.from_dict(lines, orient="index").rename_axis("steps")
+
+
+def _steps(batch: interp.Batch) -> pd.DataFrame:
+    wanted = batch.meta.query("role == 'output'")
+    taken = set(zip(wanted["row"], wanted["label"], strict=True))
+    has_neighbour = [
+        (row, label - 1) in taken or (row, label + 1) in taken
+        for row, label in zip(wanted["row"], wanted["label"], strict=True)
+    ]
+    return batch.deciding_keys().assign(has_neighbour=has_neighbour)
+
+
+def _after_mending(record: pd.DataFrame) -> str:
+    searched = pick(record, kind=stress.SEARCHED).groupby("model")[["wrong", "lists"]].sum()
+    shares = (searched["wrong"] / searched["lists"]).reindex(stress.CLOSE_TO_EXACT)
+    if shares.isna().any():
+        return ""
+    before, after = map(tenths, shares)
+    return f", and training on failures takes a second search from {before} to {after}"
+
+
+def _counts(record: pd.DataFrame) -> pd.DataFrame:
+    both = pick(record, model=list(stress.CLOSE_TO_EXACT))
+    totals = both.groupby(["kind", "model"], sort=False)[["wrong", "lists"]].sum()
+    cells = [f"{wrong:,} of {lists:,}" for wrong, lists in totals.to_numpy()]
+    return pd.Series(cells, totals.index, dtype=str).unstack(sort=False)
