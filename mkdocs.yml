@@ -39,23 +39,24 @@ plugins:
 
 nav:
   - Overview: index.md
-  - Start:
+  - Start here:
+      - explore.md
       - concepts.md
-      - models.md
-      - glossary.md
-  - Take a model apart:
+  - How to:
       - hooks.md
       - interventions.md
       - attention.md
+      - failures.md
       - explaining.md
       - probes.md
+      - testbed.md
       - figures.md
       - language-models.md
-  - Make your own:
       - tasks.md
       - variants.md
       - training.md
   - Results:
+      - models.md
       - mechanism.md
       - reproduction.md
       - performance.md
@@ -70,7 +71,6 @@ nav:
       - reference/figures.md
       - reference/training.md
       - reference/reports.md
-  - The project:
       - formats.md
       - code.md
       - CHANGELOG.md

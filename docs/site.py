@@ -16,4 +16,4 @@ def on_files(files, config):
 
 
 def on_page_markdown(markdown, **_):
-    return markdown.replace("](../examples/", "](examples/")
+    return markdown.replace("../examples/", "examples/")
