@@ -16,7 +16,7 @@ from interp.testbed.cases import LENGTH, NAMES, Case, make_case
 from interp.testbed.methods import METHODS
 
 # Probes and erasers need far more lists than an ablation does.
-_ROWS = {"parts": 64, "features": 600}
+_ROWS = {"parts": 64, "features": 1_200}
 # Scores that differ by less than this share of the largest are ties: it is rounding.
 _DIGITS = 6
 

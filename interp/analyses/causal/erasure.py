@@ -38,6 +38,7 @@ _CHECKED_SHARE = 1 / 3
 _TOLERANCE = 0.2
 # With fewer held-out rows for each dimension, a probe would miss a trace that is there.
 _ROWS_A_DIMENSION = 6
+_ROUNDING = 1e-5
 
 
 def erase(
@@ -208,8 +209,9 @@ def _fresh_probe(
     cause = "too few rows are left to check it on"
     if shortfall <= 1:
         erased = eraser(torch.tensor(held_out.values)).numpy()
-        if np.ptp(erased, axis=0).max() < 1e-5 * np.ptp(held_out.values, axis=0).max():
-            erased = stream(seed, "nothing left").normal(size=erased.shape)
+        # A probe scales its inputs up, and would read the target in how float32 rounded it away.
+        rounding = _ROUNDING * np.abs(held_out.values).max()
+        erased = erased + stream(seed, "rounding").normal(0, rounding, erased.shape)
         line = probe(held_out.with_values(erased), target, baselines=["chance"], seed=seed).iloc[0]
         after, chance = line[line["scoring"]], line["chance"]
         shortfall = (after - chance) / (_TOLERANCE * max(1 - chance, 1e-9))
@@ -228,8 +230,9 @@ def _with_target(acts: Activations, target: Target) -> Activations:
 
 
 def _divided(acts: Activations, seed: int) -> tuple[Activations, Activations]:
-    split = acts.split(_CHECKED_SHARE, seed)
-    return acts[split.is_train], acts[split.is_test]
+    """A probe's test side lacks the rows that it has met, which would skew this check."""
+    is_train = acts.split(_CHECKED_SHARE, seed).is_train
+    return acts[is_train], acts[~is_train]
 
 
 def _concept(acts: Activations, target: Target) -> Float[Tensor, "token column"]:

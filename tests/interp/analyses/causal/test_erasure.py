@@ -7,6 +7,7 @@ from sklearn.linear_model import LogisticRegression
 
 import interp
 from interp import InputError
+from interp.testbed.cases import make_case
 
 SITE = "blocks.0.hook_resid_post"
 
@@ -76,3 +77,13 @@ def test_another_models_activations_are_refused(make_model, batch):
     acts = interp.collect(make_model(seed=1), batch, SITE, "input")
     with pytest.raises(InputError, match="own activations"):
         interp.erase(make_model(), acts, "shape")
+
+
+def test_erasure_where_equal_tokens_have_equal_activations():
+    case = make_case("trained 0")
+    batch = case.model.suite.sample(1_200, 8, task="copy")
+    line = interp.erasure_effects(case.model, batch, case.site, "shape", controls=1).iloc[0]
+    assert line["read_before"] > 0.9
+    assert line["read_after"] < 0.3
+    assert line["drop"] == pytest.approx(0, abs=0.005)  # copy orders by the label alone
+    assert line["sequences"] == 400
