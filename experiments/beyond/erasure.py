@@ -76,8 +76,8 @@ def _findings(suite: interp.Suite, order: pd.DataFrame) -> dict[str, str]:
     is_key = pd.Series([line.target in keys[line.task] for line in order.itertuples()])
     of_keys, others = order[is_key], order[~is_key]
     return {
-        "finding": f"A probe reads every feature under every task in at least "
-        f"{percent(order['read_before'].min())} of items, but the order of the answer uses "
+        "finding": "A probe reads every feature under every task, with an accuracy of "
+        f"{percent(order['read_before'].min())} at worst, but the order of the answer uses "
         f"{of_keys['used'].sum()} of the {len(of_keys)} that are sort keys of their task, and "
         f"{others['used'].sum()} of the {len(others)} that are not.",
         "costs": f"Erasing a sort key costs {points(of_keys['drop'].min())} to "

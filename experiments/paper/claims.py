@@ -174,9 +174,12 @@ def _comparison(
     }
     for recipe, measured in evidence.items():
         cells = [measured.cell(name) for name in claim.shown]
-        cells += [
-            MISSING if math.isnan(ours) else f"{effect.form(ours)} (± {effect.form(uncertainty)})"
-            for effect, (_, ours, uncertainty, _) in zip(effects, sizes[recipe], strict=True)
-        ]
+        cells += map(_with_uncertainty, sizes[recipe], [effect.form for effect in effects])
         columns[f"Ours, {recipe} recipe"] = cells
     return pd.DataFrame(columns)
+
+
+def _with_uncertainty(size: Size, form: Form) -> str:
+    if math.isnan(size.ours) or math.isnan(size.uncertainty):
+        return form(size.ours)
+    return f"{form(size.ours)} (± {form(size.uncertainty)})"
