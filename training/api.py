@@ -68,7 +68,7 @@ def train(
             with. It is left unchanged. Tasks are matched by name, and new ones' embeddings are
             drawn from the seed. Weights that are frozen in it stay so.
         data: Lists of your own, such as `interp.find_failures` gives, to mix with the fresh ones.
-            The run's record holds them.
+            They take the place of the configuration's, and the run's record holds them.
         out: The run folder. Without one, nothing is written or scored.
         resume: Continue the run in `out`, with the threads and frozen weights that it began with.
         device: Where to train. By default the CPU.

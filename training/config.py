@@ -70,7 +70,9 @@ class Config(Settings):
         start = fields.get("start_from")
         if not isinstance(start, Start | dict | None):
             fields["start_from"] = Start.of(start)
-        if isinstance(data := fields.get("data"), Batch):
+        if isinstance(data := fields.get("data"), str | os.PathLike):
+            raise InputError('data holds the lists themselves, as in ["copy: red star solid"].')
+        if isinstance(data, Batch):
             data.check_for(data.suite)
             fields["data"] = data.texts
         super().__init__(*unnamed, **_with_defaults(fields))
@@ -238,7 +240,11 @@ def _parsed(suite: Suite, texts: tuple[str, ...]) -> Batch:
     try:
         return suite.parse(texts)
     except InputError as error:
-        raise InputError(f"data: {error}") from None
+        if len(texts) == 1:
+            raise InputError(f"data: {error} The list is {texts[0]!r}.") from None
+        for text in texts:  # to name the one at fault
+            _parsed(suite, (text,))
+        raise
 
 
 def _check_holds_nothing_out(data: Batch) -> None:

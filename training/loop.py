@@ -187,7 +187,7 @@ class Run:
         progress.curves += points
         if self.folder:
             write_csv(self.folder / CURVES, pd.DataFrame(progress.curves))
-        if recipe.keep == "best":
+        if recipe.keep == "best" and progress.step:  # never the weights that it began with
             self._keep_if_best(points)
 
     def _keep_if_best(self, points: list[dict[str, Any]]) -> None:

@@ -68,5 +68,6 @@ def by_method(lines: pd.DataFrame) -> pd.DataFrame:
     methods = lines["method"]
     table = lines.pivot_table("auroc", "method", "models", sort=False).rename_axis(columns=None)
     table.insert(0, "AUROC", lines.groupby(methods)["auroc"].mean())
-    fooled = lines["fooled_by"].str.get_dummies(", ").groupby(methods).sum().astype(str)
+    traps = lines["fooled_by"].str.get_dummies(", ").drop(columns="", errors="ignore")
+    fooled = traps.groupby(methods).sum().astype(str)
     return table.join(fooled.add(" of " + methods.value_counts().astype(str), axis=0))

@@ -182,4 +182,4 @@ def _comparison(
 def _with_uncertainty(size: Size, form: Form) -> str:
     if math.isnan(size.ours) or math.isnan(size.uncertainty):
         return form(size.ours)
-    return f"{form(size.ours)} (± {form(size.uncertainty)})"
+    return f"{form(size.ours)} (± {form(size.uncertainty).lstrip('+')})"

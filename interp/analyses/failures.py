@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Int
 from rich.console import Console
 from rich.progress import Progress
 
+from interp.errors import InputError
 from interp.evaluation.answers import decode_answers
 from interp.evaluation.scores import evaluate
 from interp.limits import check_whole
@@ -46,6 +47,7 @@ def find_failures(
     *,
     climbs: int = 120,
     rounds: int = 150,
+    shortest: int = 1,
     progress: bool = True,
 ) -> Failures:
     """Search for small lists that a model gets wrong.
@@ -61,12 +63,13 @@ def find_failures(
         seed: The same seed gives the same result.
         climbs: How many lists to begin with, over all tasks.
         rounds: How many changes to try on each. With 0 this shrinks a random sample's failures.
+        shortest: Shrink no list below this length, such as the least that the model trained on.
         progress: Show a bar, in a terminal or a notebook.
 
     Returns:
         A batch of distinct rows, the shortest first, with the counts `climbs` and `broken`. Each is
-        wrong under free decoding, and right without any one of its items. None has an item that
-        its task holds out. The batch is empty if no climb ended wrong.
+        wrong under free decoding, and right without any one of its items unless it is `shortest`
+        already. None has an item that its task holds out. It is empty if no climb ended wrong.
 
     Raises:
         InputError: For an unknown task, or a length that the suite cannot hold.
@@ -84,6 +87,8 @@ def find_failures(
     suite, rng = model.suite, stream(seed, "failures")
     climbs, rounds = check_whole("climbs", climbs), check_whole("rounds", rounds, 0)
     low, high = suite.length_range(min(_LENGTH, suite.max_length) if length is None else length)
+    if check_whole("shortest", shortest) > low:
+        raise InputError(f"shortest is {shortest}, but lists begin at {low} items. Raise length.")
     suite.check_batch_size(climbs, high)
     lengths, tasks = (
         rng.integers(low, high + 1, climbs),
@@ -96,7 +101,7 @@ def find_failures(
     is_shown = progress and (console.is_terminal or console.is_jupyter)
     with Progress(console=console, transient=True, disable=not is_shown) as bar:
         for stage in bar.track(_stages(rounds), description="Searching"):
-            lists = _shrunk(model, climb(model, lists, stage, rng))
+            lists = _shrunk(model, climb(model, lists, stage, rng), shortest)
 
     (broken,) = np.nonzero(_is_wrong(model, lists))
     keys = [lists.lengths[broken], lists.sequences.first_equal(broken), lists.task[broken]]
@@ -142,18 +147,22 @@ def _is_wrong(model: Transformer, batch: Batch) -> Bool[np.ndarray, " row"]:
     return ~evaluate(model, batch, "free")["exact"].to_numpy()
 
 
-def _shrunk(model: Transformer, lists: Batch) -> Batch:
+def _shrunk(model: Transformer, lists: Batch, shortest: int) -> Batch:
     """Each wrong row, less all that it can lose. Runs of items go first, to spare long lists."""
     kept: dict[int, Places] = dict(enumerate(map(np.arange, lists.lengths)))
     rows = np.flatnonzero(_is_wrong(model, lists)).tolist()
-    run = {row: len(kept[row]) // 2 for row in rows}
+
+    def longest_run(row: int) -> int:
+        return min(len(kept[row]) // 2, len(kept[row]) - shortest)
+
+    run = {row: longest_run(row) for row in rows}
     while trials := [(row, rest) for row in rows for rest in _without(kept[row], run[row])]:
         owners, places = zip(*trials, strict=True)
         is_wrong = _is_wrong(model, _parts(lists, np.array(owners), list(places)))
         shrunk = dict(trials[trial] for trial in np.flatnonzero(is_wrong))
         kept |= shrunk
         for row in rows:
-            run[row] = min(run[row], len(kept[row]) // 2) if row in shrunk else run[row] // 2
+            run[row] = min(run[row], longest_run(row)) if row in shrunk else run[row] // 2
     return _parts(lists, np.arange(len(lists)), list(kept.values()))
 
 

@@ -243,8 +243,8 @@ class Batch:
         differing = [name for name in fields if getattr(suite, name) != getattr(self.suite, name)]
         if differing:
             raise InputError(
-                f"This batch comes from a suite with other {' and '.join(differing)} than the "
-                "model's. Sample it with model.suite.sample."
+                f"This batch comes from a suite with other {' and '.join(differing)} than the one "
+                "that it is used with. Make it with that suite's sample, or parse(batch.texts)."
             )
         if "tokens" in vars(self):
             self._check_tokens(np.arange(len(self)), self._build_tokens())

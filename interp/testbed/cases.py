@@ -28,7 +28,7 @@ _DESCENDING = [
 ]
 _WRITTEN = {
     "written": Suite(tasks=["reverse", "group_shape", "sort_color"], n_labels=12),
-    "written, repeats": Suite(tasks=["copy", *_DESCENDING], n_labels=12, repeats=True),
+    "written with repeats": Suite(tasks=["copy", *_DESCENDING], n_labels=12, repeats=True),
 }
 _TRAINED = {
     "trained 0": ("testbed-fast-0", ["copy", "group_shape", "sort_color"]),

@@ -54,6 +54,8 @@ def constructed_model(seed: int = 0, *, suite: Suite | None = None) -> Transform
         >>> constructed_model().roles["L1H1"]
         'key 1'
     """
+    if isinstance(seed, Suite):
+        raise InputError("Pass the suite by name, as in constructed_model(suite=suite).")
     model = written_model(
         Suite(tasks=["copy", "reverse"], n_labels=16) if suite is None else suite, seed
     )

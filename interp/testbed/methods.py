@@ -33,13 +33,14 @@ def patching(method: str, model: Transformer, batch: Batch) -> pd.Series:
 
 
 def attribution(model: Transformer, batch: Batch) -> pd.Series:
-    return _sizes(logit_attribution(model, batch), "logit")[components(model)]
+    shares = logit_attribution(model, batch)
+    return _sizes(shares[shares["component"].isin(components(model))], "logit")
 
 
 def attention(model: Transformer, batch: Batch) -> pd.Series:
     """On the next item or the task token, whichever gets more. An MLP has none."""
     scores = score_heads(model, batch, ["next_item", "task_token"])
-    return scores.groupby("head")["mean"].max().reindex(components(model), fill_value=0)
+    return scores.groupby("head")["mean"].max().round(6).reindex(components(model), fill_value=0)
 
 
 def circuit_search(model: Transformer, batch: Batch) -> Circuit:
@@ -65,7 +66,9 @@ def at_random(model: Transformer, batch: Batch, site: str | None = None) -> pd.S
 
 
 def _sizes(effects: pd.DataFrame, metric: str) -> pd.Series:
-    return effects[effects["metric"] == metric].groupby("component")["mean"].mean().abs()
+    """As shares of the largest, and rounded, so that float32's noise ranks nothing."""
+    sizes = effects[effects["metric"] == metric].groupby("component")["mean"].mean().abs()
+    return (sizes / (sizes.max() or 1)).round(6)
 
 
 Methods = dict[str, Callable[..., Any]]

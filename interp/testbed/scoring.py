@@ -17,8 +17,8 @@ from interp.testbed.methods import METHODS
 
 # Probes and erasers need far more lists than an ablation does.
 _ROWS = {"parts": 64, "features": 1_200}
-# Scores that differ by less than this share of the largest are ties: it is rounding.
-_DIGITS = 6
+# A trap's score is like an ordinary one within this share of the gap between used and unused.
+_ALIKE = 1e-3
 
 
 def score_method(
@@ -42,7 +42,7 @@ def score_method(
             "gradient" or "integrated" patching; "logit_attribution", "attention", "find_circuit",
             "probe", "erasure" or "random".
         track: "parts" or "features". By default "parts", unless the method named is for features.
-        cases: Some of "written", "written, repeats", "trained 0" and "trained 1".
+        cases: Some of "written", "written with repeats", "trained 0" and "trained 1".
         detail: Give a line for each part or feature instead, with its `score`, whether it is
             `used` (NA if that is unclear), the `trap` that it is in, and whether it `fooled`.
         seed: Draws the batches, and rotates and shuffles the models.
@@ -117,23 +117,20 @@ def _judged(scores: pd.Series, case: Case, track: str, task: str) -> pd.DataFram
     lines.loc[((lines["trap"] == grafts.TWIN) != lines["used"]).fillna(True), "trap"] = ""
 
     known = lines.dropna(subset="used")
-    levels, is_used = _levels(known["score"]), known["used"].astype(bool)
-    used, unused = (levels[(known["trap"] == "") & side].median() for side in (is_used, ~is_used))
-    seems_unused = (levels <= unused) & (levels != used)
-    seems_used = (levels >= used) & (levels != unused)
-    fooled = seems_unused.where(is_used, seems_used) & (known["trap"] != "")
+    given, is_used = known["score"], known["used"].astype(bool)
+    used, unused = (given[(known["trap"] == "") & side].median() for side in (is_used, ~is_used))
+    slack = _ALIKE * abs(used - unused)
+    fooled = (given <= unused + slack).where(is_used, given >= used - slack) & (known["trap"] != "")
+    if track == "parts":  # an ordinary unused feature may be there to read too, and is no control
+        fooled &= (given - is_used.map({True: used, False: unused})).abs() > slack
     return lines.assign(fooled=fooled.reindex(lines.index, fill_value=False)).reset_index()
-
-
-def _levels(scores: pd.Series) -> pd.Series:
-    return (scores / (scores.abs().max() or 1)).round(_DIGITS)
 
 
 def _summary(lines: pd.DataFrame) -> pd.DataFrame:
     known = lines.dropna(subset="used")
     is_used = known["used"].astype(bool)
     line = {
-        "auroc": roc_auc_score(is_used, _levels(known["score"])),
+        "auroc": roc_auc_score(is_used, known["score"]),
         "fooled_by": ", ".join(sorted(set(lines.loc[lines["fooled"], "trap"]))),
         "used": is_used.sum(),
         "unused": (~is_used).sum(),

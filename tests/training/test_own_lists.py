@@ -67,7 +67,7 @@ def test_mending_searches_no_longer_lists_than_its_start_saw():
     own = OwnLists(config, start)
     for step in range(20):
         own.search_if_due(step)
-    assert own.searches == 5 and set(own.lists.lengths) == {2, 3, 4}
+    assert own.searches == 5 and set(own.lists.lengths) == {3, 4}
     assert config.splits["longer"][0] == 5
 
 
@@ -79,7 +79,8 @@ def test_bad_data_is_refused():
     for config, data, message in [
         (holding, ["red star solid"], "holds out, in 'copy: star red solid"),
         (tiny(), interp.Suite().sample(1, 2, task="copy"), "data: |other tasks"),
-        (tiny(), ["copy: red star"], "data: 'red star' has no texture"),
+        (tiny(), ["copy: red star solid", "copy: red star"], "no texture.* is 'copy: red star'"),
+        (tiny(), "lists.txt", "holds the lists themselves"),
         (tiny(), edited, "edited in place"),
         (tiny(), torch.ones(2, 3), "data"),
         (tiny(), interp.find_failures(interp.constructed_model(), climbs=1, rounds=0), "empty"),

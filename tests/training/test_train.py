@@ -123,6 +123,12 @@ def test_the_best_checkpoint_is_chosen_on_validation(tmp_path):
     assert torch.equal(model.W_U, interp.load(tmp_path / "snapshots" / f"step-{best:06d}").W_U)
 
 
+def test_the_best_checkpoint_is_never_the_start(trained):
+    recipe = {"name": "tune", "keep": "best", "steps": 2, "learning_rate": 10.0}
+    model = train(start_from=trained, recipe=recipe | {"validation_rows": 6})
+    assert not torch.equal(model.W_U, trained.W_U)
+
+
 def test_a_hook_takes_part_in_training():
     config = tiny(weight_decay=0)
     model = interp.Transformer(config.suite, config.architecture)

@@ -148,3 +148,12 @@ def test_a_seed_decides_it(model):
 def test_mistakes_are_named(model, options, message):
     with pytest.raises(InputError, match=message):
         interp.find_failures(model, **options)
+
+
+def test_shrinking_stops_at_the_shortest_length():
+    model = interp.constructed_model()
+    with interp.ablate(model, "L1H1"):  # which breaks every list
+        found = interp.find_failures(model, (5, 9), climbs=6, rounds=5, shortest=5)
+        assert found.lengths.tolist() == [5] * 6
+    with pytest.raises(InputError, match="Raise length"):
+        interp.find_failures(model, (4, 9), shortest=5)

@@ -27,7 +27,8 @@ def score(method, *track, **options):
     [
         (lambda name, value: value, 1),
         (lambda name, value: torch.tensor(-value), 0),
-        (lambda name, value: 7 + 1e-9 * value, 0.5),  # which is rounding
+        (lambda name, value: 7, 0.5),
+        (lambda name, value: 1e7 + value, 1),
     ],
 )
 def test_the_truth_its_opposite_and_a_constant(track, change, auroc):
@@ -80,3 +81,8 @@ def test_a_name_must_fit_its_track():
         score("zero", "features")
     with pytest.raises(InputError, match="Did you mean 'gradient'"):
         score("gradients")
+
+
+def test_one_huge_score_leaves_the_others_in_their_order():
+    method = oracle(lambda name, value: value * (1e7 if name == "L1MLP" else 1))
+    assert score(method)["auroc"].tolist() == [1] * 3
