@@ -13,6 +13,7 @@ with app.setup:
     import interp
     from experiments.explore.scene import (
         EXAMPLE,
+        SAMPLE_LISTS,
         Lab,
         Scene,
         as_text,
@@ -43,8 +44,9 @@ def load(last_shown, model_name):
     with mo.status.spinner("Loading the model"):
         lab = Lab(model_name.value, interp.load(model_name.value))
     suite = lab.model.suite
-    batch, _set_batch = mo.state(first_list(suite, last_shown["text"]))
-    message, set_message = mo.state("")
+    _row, _note = first_list(suite, last_shown["text"])
+    batch, _set_batch = mo.state(_row)
+    message, set_message = mo.state(as_text(_note, "quiet"))
 
     def show(row, note=""):
         last_shown["text"] = row.texts[0]
@@ -102,8 +104,12 @@ def type_a_list(batch, set_message, show, suite):
         except interp.InputError as error:
             set_message(as_text(str(error), "mistake"))
 
-    box = mo.ui.text_area(
-        items_of(suite, batch()), rows=2, full_width=True, debounce=150, on_change=_read
+    # It is read on Enter. A box that is read between two keys can lose the second.
+    box = mo.ui.text(
+        items_of(suite, batch()),
+        label="Type a list and press Enter",
+        full_width=True,
+        on_change=_read,
     )
     mo.output.append(box)
     return
@@ -150,9 +156,7 @@ def answer(batch, scene):
 
 @app.cell
 def accuracy(lab, scene):
-    _about = (
-        f"Whole answers that are right, on {len(lab.sample)} random lists of {lab.sample_length}:"
-    )
+    _about = f"Whole answers that are right, on {SAMPLE_LISTS} random lists of {lab.sample_length}:"
     mo.Html(as_text(_about, "quiet") + scene.accuracy())
     return
 

@@ -19,11 +19,16 @@ EXAMPLE = (
 SAMPLE_LISTS, SAMPLE_LENGTH = 30, 10
 
 
-def first_list(suite: interp.Suite, text: str) -> interp.Batch:
-    """The list that was last shown, if this suite can hold it."""
+def first_list(suite: interp.Suite, text: str) -> tuple[interp.Batch, str]:
+    """The list that was last shown, if this suite can hold it, and a note if anything changed."""
+    task = suite.task_names[0]
     with suppress(interp.InputError):
-        return suite.parse(text)
-    return suite.sample(1, min(7, suite.max_length), task=suite.task_names[0])
+        return suite.parse(text), ""
+    with suppress(interp.InputError):
+        rows = suite.parse(text.partition(": ")[2], task=task)
+        return rows, f"This model lacks that task, so here is {task}."
+    note = "" if text == EXAMPLE else "This model cannot read that list, so here is another."
+    return suite.sample(1, min(7, suite.max_length), task=task), note
 
 
 def typed_list(suite: interp.Suite, text: str, task: str) -> interp.Batch:
@@ -60,7 +65,7 @@ class Lab:
 
     @cached_property
     def intact(self) -> pd.DataFrame:
-        return interp.evaluate(self.model, self.sample)
+        return interp.evaluate(self.model, self.sample, "free")
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,7 @@ class Scene:
         """Whole answers that are right, by task."""
         scores = {"intact": self.lab.intact}
         with self.ablation:
-            scores["now"] = interp.evaluate(self.lab.model, self.lab.sample)
+            scores["now"] = interp.evaluate(self.lab.model, self.lab.sample, "free")
         shares = {
             name: table.groupby("task", sort=False)["exact"].mean()
             for name, table in scores.items()
@@ -137,7 +142,7 @@ class Scene:
         setup += [f"text = {batch.texts[0]!r}", sample]
         body = [
             "print(model.generate(text))",
-            "print(interp.evaluate(model, sample).groupby('task')['exact'].mean())",
+            "print(interp.evaluate(model, sample, 'free').groupby('task')['exact'].mean())",
             f"print(interp.explain(model, text, step={step}))",
             "interp.view_attention(model, text, mode='free').save('heads.html')",
         ]

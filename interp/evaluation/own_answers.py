@@ -39,7 +39,9 @@ def said_meta(batch: Batch, said: Tokens) -> pd.DataFrame:
 
     is_real, is_same = said != PAD, said == batch.tokens
     next_is_same = torch.cat([is_same[:, 1:], is_same[:, -1:]], dim=1)
-    meta["said_right"] = pd.Series(next_is_same[is_real], dtype="boolean").where(is_step)
+    has_erred = (is_real & ~is_same).roll(-1, dims=1)[is_real].numpy()  # also about when to stop
+    is_right = pd.Series(next_is_same[is_real], dtype="boolean")
+    meta["said_right"] = is_right.where(is_step | has_erred)
 
     # A column of the user's may describe a true token that was not said.
     true_meta = batch.meta[is_real[batch.mask()].numpy()].reset_index(drop=True)

@@ -81,6 +81,11 @@ def expect_line(page, title, names):
     )
 
 
+def type_in(page, text):
+    page.locator("input[type=text]").fill(text)
+    page.keyboard.press("Enter")
+
+
 def items_said(model, text):
     names = model.to_str_tokens(model.generate(model.to_tokens(text)))
     prompt_size = names.index("<eos>") + 1
@@ -116,15 +121,21 @@ def test_switches_change_this_tab_alone_as_the_library_says(
     exec("\n".join(page.locator(".cm-line").all_text_contents()), {})
     assert ", ".join(said) in capsys.readouterr().out
 
+    other.get_by_role("switch").nth(5).click()  # without L1H3, reverse often fails only to stop
+    with interp.ablate(trained, "L1H3"):
+        scores = interp.evaluate(trained, sample[1::6], "free")
+    share = other.locator("#accuracy tbody tr:last-child td").nth(1)
+    expect(share).to_have_text(f"{scores['exact'].mean():.0%}")
+    other.get_by_role("switch").nth(5).click()
     other.get_by_label("Task").select_option("reverse")
     expect_line(other, "model", items_said(trained, EXAMPLE.replace("sort_shape", "reverse")))
 
 
 def test_typing_a_mistake_a_step_and_the_smallest_failure(url, open_tab, trained):
     page, text = open_tab(url), "group_color: blue star solid, red circle empty, blue cross dotted"
-    page.locator("textarea").first.fill(text)
+    type_in(page, text)
     expect_line(page, "model", items_said(trained, text))
-    page.locator("textarea").first.fill("<img src=x> star solid")
+    type_in(page, "<img src=x> star solid")
     expect(page.locator(".mistake")).to_contain_text("Unknown word '<img'")
     expect_line(page, "model", items_said(trained, text))
 
@@ -150,12 +161,18 @@ def test_typing_a_mistake_a_step_and_the_smallest_failure(url, open_tab, trained
     expect(page.get_by_role("switch")).to_have_count(10)
     expect_line(page, "model", items_said(interp.load("six-task-exact"), smallest))
 
+    type_in(page, "reverse: blue star solid #1, red circle empty #2")
+    expect_line(page, "wanted", ["circle red empty #2", "star blue solid #1"])
+    page.get_by_label("Model", exact=True).select_option("sort")
+    expect(page.get_by_text("This model lacks that task")).to_be_visible()
+    expect_line(page, "input", ["star blue solid #1", "circle red empty #2"])
+
 
 def test_a_suite_of_ones_own_gets_words_that_stay_text(open_tab, other_suite, tmp_path):
     model = interp.constructed_model(suite=other_suite)
     with serving("--model", str(interp.save(model, tmp_path / "<b>mine"))) as url:
         page = open_tab(url)
-        page.locator("textarea").first.fill("small </script>, very large =1+1")
+        type_in(page, "small </script>, very large =1+1")
         names = ["very large =1+1 #9", "small </script> #3"]
         expect(page.locator("#answer [data-line=model] .cell")).to_have_text(names)
         expect(page.locator(".explanation")).to_contain_text("$cost$ <b>")

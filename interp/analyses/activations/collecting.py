@@ -17,7 +17,8 @@ from interp.errors import InputError
 from interp.evaluation.conditions import measured_on
 from interp.evaluation.own_answers import said_meta, said_tokens
 from interp.model.hook_names import is_attention_map
-from interp.model.network import check_batch, require_unchanged
+from interp.model.inputs import Lists, as_batch
+from interp.model.network import require_unchanged
 from interp.model.running.recording import record
 from interp.model.sites import Site, SiteNames, find_sites
 from interp.model.transformer import Transformer
@@ -25,13 +26,13 @@ from interp.tasks import Batch, Layout, Roles
 
 
 def collect(
-    model: Transformer, batch: Batch, site: str, role: Roles = None, *, mode: str = "teacher"
+    model: Transformer, batch: Lists, site: str, role: Roles = None, *, mode: str = "teacher"
 ) -> Activations:
     """Read one site's activations at each token of a batch.
 
     Args:
         model: It runs with whatever hooks and interventions are on it.
-        batch: The rows to run.
+        batch: The rows to run, or text such as "copy: red circle solid, ...".
         site: A hook's name, or a component such as "L1H2", which gives that head's `hook_z`. A hook
             with a head axis gives its heads side by side.
         role: Keep only tokens with this role, or with any of a list. By default, all but padding.
@@ -42,7 +43,8 @@ def collect(
         `values` of shape [tokens, width], and the line of `batch.meta` for each token. On the
         model's own answers, `meta` and the baselines are of what it said. At each step, the `next_`
         columns then hold what it said next, `wanted_` the true item, and `said_right` whether those
-        agree.
+        agree. That is also False before a wrong task token or a missing EOS. An item's `rank` is
+        the place at which it was said.
 
     Raises:
         InputError: For an attention map, an unknown site or role, or too many values to hold.
@@ -62,13 +64,13 @@ def collect(
 
 
 def collect_many(
-    model: Transformer, batch: Batch, sites: SiteNames, role: Roles = None, *, mode: str = "teacher"
+    model: Transformer, batch: Lists, sites: SiteNames, role: Roles = None, *, mode: str = "teacher"
 ) -> dict[str, Activations]:
     """`collect` for several sites, from one pass.
 
     Args:
         model: It runs with whatever hooks and interventions are on it.
-        batch: The rows to run.
+        batch: The rows to run, or text such as "copy: red circle solid, ...".
         sites: Names of hooks or components.
         role: Keep only tokens with this role, or with any of a list. By default, all but padding.
         mode: As in `collect`.
@@ -79,7 +81,7 @@ def collect_many(
     Raises:
         InputError: For an attention map, an unknown site or role, or too many values to hold.
     """
-    check_batch(model, batch)
+    batch = as_batch(model, batch)
     chosen_sites = find_sites(model, sites)
     for site in chosen_sites:
         if is_attention_map(site.hook):

@@ -41,6 +41,7 @@ class Explanation:
         confidence: The probability that a repair had to give the wanted item.
         steps: A line per `step` of the row: the `wanted` and `predicted` item, whether that is
             `right`, and the wanted item's `probability`.
+        stops: Whether the model predicts EOS after the row's last item.
         fields: The same for this step, with a line per `field`: each feature, and the label.
             `rival` is the best other value, and `margin` the wanted value's logit less the rival's.
         attention: A line per `head` and key: its `pos`, `role` and `token`, whether it `is_wanted`
@@ -59,6 +60,7 @@ class Explanation:
     intervention: str
     confidence: float
     steps: pd.DataFrame
+    stops: bool
     fields: pd.DataFrame
     attention: pd.DataFrame
     added: pd.DataFrame
@@ -201,6 +203,8 @@ class Explanation:
             title += f" Wrong steps: {len(wrong)} of {len(self.steps)}, first at step {wrong[0]}."
         else:
             title += " No step of this row is wrong."
+        if not self.stops:
+            title += " After the last item, the model fails to stop."
         return title if self.intervention == "none" else f"{title} Under: {self.intervention}."
 
     def _shown_fields(self) -> pd.DataFrame:

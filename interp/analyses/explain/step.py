@@ -4,6 +4,8 @@ from numbers import Real
 
 import pandas as pd
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from interp.analyses.explain.explanation import Explanation
 from interp.analyses.explain.mending import check_healthy, list_repairs, try_repairs
@@ -15,6 +17,7 @@ from interp.limits import check_whole
 from interp.model.inputs import Lists, as_batch
 from interp.model.sites import find_heads, heads
 from interp.model.transformer import Transformer
+from interp.tasks import Batch
 
 
 @torch.no_grad()
@@ -85,12 +88,19 @@ def explain(
         intervention=model.intervention,
         confidence=float(confidence),
         steps=by_step,
+        stops=_stops(model, batch[row], logits),
         fields=fields,
         attention=read_attention(runner, chosen, sites),
         added=attribute(runner, chosen, fields),
         repairs=try_repairs(runner, repairs, float(confidence)),
         _tried={(repair.head, repair.name): repair for repair in repairs},
     )
+
+
+def _stops(model: Transformer, one_row: Batch, logits: Float[Tensor, "pos unit"]) -> bool:
+    vocab, tokens = model.suite.vocab, one_row.tokens[0]
+    said = vocab.encode(vocab.best_values(logits[len(tokens) - 2][None].cpu()))
+    return bool(said == tokens[-1])
 
 
 def _check_index(name: str, index: int, count: int, owner: str) -> int:

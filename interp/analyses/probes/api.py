@@ -154,6 +154,7 @@ def sweep_probes(
     *,
     roles: str | Iterable[str] = "output",
     tasks: str | Iterable[str] | None = None,
+    mode: str = "teacher",
     **options: Any,
 ) -> pd.DataFrame:
     """Collect activations, and fit a `probe` for each site, role, task and target.
@@ -165,6 +166,7 @@ def sweep_probes(
         targets: What to decode, as for `fit_probe`. Each needs a name of its own.
         roles: The tokens to read. Each role is probed by itself.
         tasks: By default, each of the batch's by itself. "all" pools them.
+        mode: As in `collect`.
         **options: `scoring`, `estimator` and the other options of `fit_probe`.
 
     Returns:
@@ -175,7 +177,7 @@ def sweep_probes(
     """
     tables, targets = [], _listed(targets)
     for role in check_roles(roles):
-        for acts in collect_many(model, batch, sites, role).values():
+        for acts in collect_many(model, batch, sites, role, mode=mode).values():
             prober = Prober(acts, **options)
             for question in _questions(acts, tasks, targets):
                 tables.append(prober.run(question, [question]).scores.assign(role=role))

@@ -97,3 +97,24 @@ def test_a_site_before_an_ablation_that_has_a_reference_can_be_read(model, metho
         expected = model.run_with_cache(batch.tokens)[1][SITE].flatten(0, 1)
     np.testing.assert_allclose(read[SITE].values, expected, atol=1e-5)
     np.testing.assert_allclose(read["L0H0"].values, interp.collect(model, batch, "L0H0").values)
+
+
+def test_a_failure_to_stop_is_a_mistake(trained):
+    text = (
+        "sort_color: circle purple dashed #9, square purple solid #30, pentagon orange striped #45"
+    )
+    assert interp.explain(trained, text).stops
+    with interp.ablate(trained, "L1H2"):
+        assert trained.to_str_tokens(trained.generate(trained.to_tokens(text)))[9] != "<eos>"
+        meta = interp.collect(trained, text, "L1H0", mode="free").meta
+        assert "fails to stop" in str(interp.explain(trained, text))
+    assert meta["said_right"].dropna().to_dict() == {5: True, 6: True, 7: True, 8: False}
+
+
+def test_a_sweep_of_probes_reads_the_models_own_answers(trained):
+    batch = trained.suite.sample(40, 6, task="copy")
+    with interp.ablate(trained, "L1H0"):
+        acts = interp.collect(trained, batch, "L1H2", "output", mode="rollout")
+        swept = interp.sweep_probes(trained, batch, "L1H2", "shape", mode="rollout", baselines=[])
+    assert swept["accuracy"].item() == interp.probe(acts, "shape", baselines=[])["accuracy"].item()
+    assert swept["mode"].item() == "rollout"
