@@ -1,5 +1,7 @@
 """What ships is what its records say."""
 
+import json
+
 import pytest
 
 import interp
@@ -24,10 +26,7 @@ def test_every_run_has_the_configuration_that_its_name_stands_for():
         assert (stored.built, stored.recipe) == (expected.built, expected.recipe), name
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["six-task", "sort", "six-task-exact", "six-task-long", "six-task-prenorm", "six-task-250"],
-)
+@pytest.mark.parametrize("name", list(json.loads((ARTIFACTS / "names.json").read_text())))
 def test_the_weights_score_as_recorded_on_a_fresh_sample(name):
     model, listed = interp.load(name), interp.list_models().loc[name]
     (record,) = [

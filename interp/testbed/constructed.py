@@ -1,7 +1,7 @@
 """The carry, written down as weights, so that the model's circuit is known.
 
 1. L0H0 attends to the task token, and copies the task to every position.
-2. L0MLP writes each item's values into a slot for each rank of the task's sort keys.
+2. L0MLP writes, for each rank of the task's sort keys, the values that the next item may have.
 3. Layer 1 has a head for each rank. It attends to the first item that ties with the current one on
    the earlier ranks and comes after it on this one, or else rests on EOS.
 4. Each copies its item, three times as loud as the rank before, so the finest that found one wins.
@@ -28,14 +28,14 @@ _MARGIN = 20.0
 _MOST_ORDERS, _MOST_RANKS = 50_000, 8
 _JUNK = 4
 
-TASK_HEAD, SLOTS, DECOY = "reads the task", "fills the slots", "decoy"
+TASK_HEAD, QUERIES, DECOY = "reads the task", "writes the queries", "decoy"
 
 
 def constructed_model(seed: int = 0, *, suite: Suite | None = None) -> Transformer:
     """Build a model whose weights are written down, and which gets every whole answer right.
 
     `model.roles` says what each head and MLP does. A task uses one head for each of its sort keys,
-    the head that "reads the task", and the MLP that "fills the slots" that those heads compare.
+    the head that "reads the task", and the MLP that "writes the queries" of those heads.
 
     Args:
         seed: Draws the decoys and a rotation of the stream. With a `suite` it shuffles the heads.
@@ -69,7 +69,7 @@ def written_roles(model: Transformer) -> dict[str, str]:
     """Before any shuffling."""
     ranks = {f"L1H{rank}": f"key {rank}" for rank in range(1, model.architecture.heads[1])}
     working = {"L0H0": TASK_HEAD} if model.suite.task_tokens else {}
-    return dict.fromkeys(components(model), DECOY) | working | {"L0MLP": SLOTS} | ranks
+    return dict.fromkeys(components(model), DECOY) | working | {"L0MLP": QUERIES} | ranks
 
 
 @torch.no_grad()
@@ -81,13 +81,13 @@ def written_model(suite: Suite, seed: int) -> Transformer:
     architecture = Architecture(
         heads=(2, stream.n_ranks + 1),
         d_model=stream.width,
-        d_mlp=sum(sum(sizes) for sizes in stream.sizes),
+        d_mlp=sum(1 + sum(sizes) for sizes in stream.sizes),
         encoding=encoding,
         norm="none",
         output_projection=True,
     )
     model = blank_model(suite, architecture, "constructed")
-    for step in (_embed, _read_task, _fill_slots, _find_next_items, _unembed):
+    for step in (_embed, _read_task, _write_queries, _find_next_items, _unembed):
         step(model, stream)
     rng = torch_stream(seed, "decoys")
     for layer, head in ((0, 1), (1, 0)):
@@ -108,19 +108,16 @@ class _Stream:
         self.keys = [_checked_keys(suite, task) for task in suite.tasks]
         self.sizes = [[vocab.field_sizes[column_of(key)] for key in keys] for keys in self.keys]
         self.n_ranks = max(map(len, self.sizes))
-        slot_sizes = [
-            max(sizes[rank] for sizes in self.sizes if rank < len(sizes))
-            for rank in range(self.n_ranks)
+        # What a unit that is sought adds to a key's score: more than any place in the order takes.
+        self.worth = [
+            1 + max(math.prod(sizes[rank:]) for sizes in self.sizes) for rank in range(self.n_ranks)
         ]
-        # How many values the keys from each rank on can have between them.
-        self.orders = [
-            max(math.prod(sizes[rank:]) for sizes in self.sizes) for rank in range(self.n_ranks)
-        ]
-        sizes = [vocab.n_units, vocab.n_units, len(suite.tasks), self.n_ranks, _JUNK, *slot_sizes]
-        n_heads, d_head = self.n_ranks + 1, max(vocab.n_units, sum(slot_sizes) + 1)
-        self.width = 2 * n_heads * math.ceil(max(sum(sizes) / n_heads, d_head) / 2)
-        # `token` has a dimension for each unit of the token here, and `copied` of the next one.
-        self.token, self.copied, self.task, self.numbers, self.junk, *self.slots = named_dimensions(
+        sizes = [len(suite.tasks), _JUNK, *[vocab.n_units] * (2 + self.n_ranks)]
+        multiple = math.lcm(2, self.n_ranks + 1)
+        self.width = multiple * math.ceil(sum(sizes) / multiple)
+        # `token` has a dimension for each unit of the token here, `copied` for those of the next
+        # one, and `sought` for those that each rank's head looks for.
+        self.task, self.junk, self.token, self.copied, *self.sought = named_dimensions(
             self.width, sizes
         )
         kinds = self.token[vocab.fields["kind"]]
@@ -154,7 +151,8 @@ def _embed(model: Transformer, stream: _Stream) -> None:
 def _read_task(model: Transformer, stream: _Stream) -> None:
     attn, n_tasks = model.blocks[0].attn, len(stream.task)
     if not model.suite.task_tokens:
-        model.embed.b_item.add_(stream.task[0])
+        for bias in (model.embed.b_item, model.embed.b_task):
+            bias.add_(stream.task[0])
         return
     # Twice the usual margin, because any leak is multiplied by the number of orders.
     attn.W_Q[0, :, 0] = stream.one * 2 * _MARGIN * attn.attn_scale
@@ -162,44 +160,50 @@ def _read_task(model: Transformer, stream: _Stream) -> None:
     attn.W_V[0, :, :n_tasks], attn.W_O[0, :n_tasks] = stream.task_tokens.T, stream.task
 
 
-def _fill_slots(model: Transformer, stream: _Stream) -> None:
-    """A neuron for each task, rank and value. `numbers` reads each rank and the rest as one."""
-    mlp, fields, neuron = model.blocks[0].mlp, model.suite.vocab.fields, 0
-    for task, keys, sizes in zip(stream.task, stream.keys, stream.sizes, strict=True):
-        for rank, (key, direction) in enumerate(keys.items()):
-            shares = [math.prod(sizes[rank + 1 :]) / orders for orders in stream.orders[: rank + 1]]
-            one_place = stream.one.new_tensor(shares) @ stream.numbers[: rank + 1]
-            for value, unit in enumerate(stream.token[fields[column_of(key)]]):
-                place = value if direction > 0 else sizes[rank] - 1 - value
-                mlp.W_in[:, neuron], mlp.b_in[neuron] = 2 * (unit + task), -3.0
-                mlp.W_out[neuron] = stream.slots[rank][place] + place * one_place
-                neuron += 1
+def _write_queries(model: Transformer, stream: _Stream) -> None:
+    """Each neuron fires for one task and one thing about the current token."""
+    mlp, neurons = model.blocks[0].mlp, []
+    for task, keys in zip(stream.task, stream.keys, strict=True):
+        by_rank = _units_in_order(model, keys)
+        earliest = _preference_for_earliest(stream, by_rank)
+        neurons.append((task + stream.start, stream.sought[0][-1] + earliest))  # any item will do
+        for rank, units in enumerate(by_rank):
+            for place, unit in enumerate(units):
+                later = stream.sought[rank][units[place + 1 :]].sum(0)
+                ties = sum(finer[unit] for finer in stream.sought[rank + 1 :])
+                neurons.append((task + stream.token[unit], later + ties + earliest * (rank == 0)))
+    for neuron, (reads, writes) in enumerate(neurons):
+        mlp.W_in[:, neuron], mlp.b_in[neuron], mlp.W_out[neuron] = 2 * reads, -3.0, writes
+
+
+def _preference_for_earliest(stream: _Stream, by_rank: list[list[int]]) -> Float[Tensor, " d"]:
+    """Each rank's head takes off an item's keys from that rank on, read as one number."""
+    sizes, total = [len(units) for units in by_rank], 0 * stream.one
+    for rank, units in enumerate(by_rank):
+        places = torch.arange(len(units)).double() * math.prod(sizes[rank + 1 :])
+        for sought, worth in zip(stream.sought[: rank + 1], stream.worth, strict=False):
+            total -= places / worth @ sought[units]
+    return total
 
 
 def _find_next_items(model: Transformer, stream: _Stream) -> None:
-    """Each test that a key passes is worth more than any number. EOS lies below every candidate."""
+    """A key is a token's own units. EOS scores just under the worst candidate."""
     attn, n_units = model.blocks[1].attn, len(stream.token)
-    for rank, orders in enumerate(stream.orders):
-        head, worth, slot = rank + 1, orders + 1, stream.slots[rank]
-        is_later = slot.cumsum(0) - slot + (stream.start if rank == 0 else 0)
-        queries = torch.cat([*stream.slots[:rank], is_later]) * worth
-        keys = torch.cat(stream.slots[: rank + 1])
-        any_query = (rank * worth + 1) * stream.eos - orders * stream.numbers[rank]
-        attn.W_Q[head, :, : len(keys) + 1] = (
-            _columns(queries, stream.one) * _MARGIN * attn.attn_scale
-        )
-        attn.W_K[head, :, : len(keys) + 1] = _columns(keys, any_query)
-
-        attn.W_V[head, :, :n_units] = stream.token.T
+    eos = n_units - 2
+    for rank, (sought, worth) in enumerate(zip(stream.sought, stream.worth, strict=True)):
+        head, queries = rank + 1, worth * sought
+        queries[eos] += (rank * worth + 1) * stream.one
+        attn.W_Q[head, :, :n_units] = queries.T * _MARGIN * attn.attn_scale
+        attn.W_K[head, :, :n_units] = attn.W_V[head, :, :n_units] = stream.token.T
         attn.W_O[head, :n_units] = 3**rank * stream.copied
         if rank > 0:  # a finer head that rests says nothing
-            attn.W_O[head, n_units - 2] = 0
+            attn.W_O[head, eos] = 0
 
 
-def _columns(
-    rows: Float[Tensor, "row d_model"], last: Float[Tensor, " d_model"]
-) -> Float[Tensor, "d_model row+1"]:
-    return torch.cat([rows, last[None]]).T
+def _units_in_order(model: Transformer, keys: dict[str, int]) -> list[list[int]]:
+    """For each key, the units of its values from the first in the answer to the last."""
+    units, fields = list(range(model.suite.vocab.n_units)), model.suite.vocab.fields
+    return [units[fields[column_of(key)]][::direction] for key, direction in keys.items()]
 
 
 def _unembed(model: Transformer, stream: _Stream) -> None:
@@ -209,3 +213,5 @@ def _unembed(model: Transformer, stream: _Stream) -> None:
         tasks = model.suite.vocab.fields["kind"].start + torch.arange(len(stream.task))
         model.W_U[:, tasks] = _MARGIN * (3**stream.n_ranks * stream.eos + stream.task).T
         model.b_U[tasks] = -_MARGIN
+    # A damaged model has ties, which rounding would break differently from one pass to the next.
+    model.b_U.sub_(torch.linspace(0, 0.1, len(model.b_U)))

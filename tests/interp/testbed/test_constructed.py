@@ -88,8 +88,8 @@ def test_patching_a_feature_finds_only_the_head_that_copies(model, batch):
     ("receiver", "senders"),
     [
         ("logits", {"L1H1"}),
-        ("L1H1.q", set()),  # at the first step, every item is a candidate
-        ("L1H1.k", {"L0MLP"}),
+        ("L1H1.q", {"L0MLP"}),
+        ("L1H1.k", set()),
         ("L1H1.v", set()),
         ("L1H0", set()),
         ("L0MLP", {"L0H0"}),
