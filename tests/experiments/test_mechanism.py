@@ -148,11 +148,12 @@ def test_doubt_finds_a_planted_confusion():
     """Label 7 is scored just below 8 and not far above, so the model errs where both are left."""
     model = interp.constructed_model()
 
-    def confuse(module, inputs, scores):
-        labels = torch.from_numpy(model.current_pass.layout["label"])[:, None]
-        scores[:, 1] -= 21 * (labels == 7)
+    def confuse(module, inputs, keys):
+        labels = torch.from_numpy(model.current_pass.layout["label"])
+        eos = model.suite.vocab.n_units - 2  # to which every query gives a score of 20
+        keys[:, :, 1, eos] -= 21 / 20 * (labels == 7)
 
-    model.blocks[1].attn.hook_attn_scores.register_forward_hook(confuse)
+    model.blocks[1].attn.hook_k.register_forward_hook(confuse)
     tables = successors.read_tables(model, steps_of(model, "copy", n=40))
     fresh = Steps(model.suite.sample(30, 12, task="copy", seed=1))
     wrong = ~fresh.right(model)

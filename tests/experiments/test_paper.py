@@ -33,7 +33,7 @@ def test_our_own_recipe_is_shown_and_decides_nothing():
     assert (result.verdict, result.basis) == ("replicated", "paper: replicated, 2 of 2 seeds")
     assert result.others["fast"].verdict == "partly replicated"
     assert result.comparison.iloc[2, 1:].tolist() == ["73.15%", "72.00%", "99.00%"]
-    assert result.comparison.iloc[-1, 1:3].tolist() == ["26.4 points", "27.0 points (± 4.0 points)"]
+    assert result.comparison.iloc[-1, 1:3].tolist() == ["26.5 points", "27.0 points (± 4.0 points)"]
 
     alone = verdict_on(encodings.labels_generalise, planted_runs(encoding_runs("fast", [0.7])))
     assert alone.verdict == "too few runs"

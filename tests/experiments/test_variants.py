@@ -75,7 +75,7 @@ def test_positions_are_compared_on_items():
 def test_shuffled_labels_are_set_against_ascending_ones():
     results = sections.shuffled_labels(quick_runs({"sorts-ascending": 0.9, "sorts-shuffled": 0.6}))
     assert "shuffled labels give 60.00% of items and 30.00% of labels" in results["finding"]
-    assert results["finding"].endswith("Ascending labels give 90.00% and 45.00%.")
+    assert results["finding"].endswith("ascending ones give 90.00% and 45.00%.")
 
 
 def test_the_carry_is_counted_by_architecture(monkeypatch, tmp_path):

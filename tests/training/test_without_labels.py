@@ -50,7 +50,7 @@ def test_text_and_circuits_do_without_labels(folder, monkeypatch):
     assert answer.endswith("<eos>, <reverse>, a2 b2, a1 b2, <eos>")
     assert model.to_string(model.to_tokens(answer)[0]) == answer
     circuit = interp.find_circuit(model, model.suite.sample(16, 3), keep=0.2, controls=1)
-    assert set(circuit.scores["metric"]) == {"item_accuracy"}
+    assert set(circuit.scores["metric"]) == {"item_accuracy", "exact"}
 
 
 def test_the_items_are_the_same_and_the_loss_has_no_term_for_a_label(make_model):

@@ -61,7 +61,8 @@ def test_shipped_models_load_and_are_listed():
     assert {"six-task", "sort"} <= set(listed.index)
     for name, line in listed.iterrows():
         model = interp.load(name)
-        scores = interp.evaluate(model, model.suite.sample(25, (26, 50), even_lengths=True))
+        longer = (26, 50) if model.suite.max_length >= 50 else (11, 12)  # the testbed has 12 labels
+        scores = interp.evaluate(model, model.suite.sample(25, longer, even_lengths=True))
         assert list(model.cfg.heads) == line["heads"]
         assert scores["item_accuracy"].mean() == pytest.approx(line["item_accuracy"], abs=0.01)
 
