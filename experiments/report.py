@@ -13,7 +13,7 @@ from experiments.beyond import erasure, explanations, steering, stress, ten_time
 from experiments.beyond.models import leading_model
 from experiments.mechanism import forming
 from experiments.mechanism.picture import draw_carry, measure_carry
-from experiments.mechanism.sections import DIVISIONS, six_task_models
+from experiments.mechanism.sections import AUCS, DIVISIONS, leading_seeds, six_task_models
 from experiments.paper import recorded
 from experiments.paper.sections import MEASURED_CLAIMS
 from experiments.paper.study import studies
@@ -30,6 +30,7 @@ Pages = Mapping[str, Sequence[interp.Experiment]]
 RECORDS: dict[str, Callable[[Path], None]] = {
     "claims": lambda _: recorded.write_record(MEASURED_CLAIMS, studies(interp.Runs())),
     "division": lambda _: DIVISIONS.write(six_task_models(interp.Runs(), every=True).values()),
+    "mistakes": lambda _: AUCS.write(leading_seeds(interp.Runs()).values()),
     "circuits": lambda _: explanations.CIRCUITS.write([interp.load("six-task")]),
     "erasure": lambda _: erasure.ERASURES.write([interp.load("six-task")]),
     "steering": lambda _: steering.STEERING.write([interp.load("six-task-paper")]),
@@ -53,9 +54,8 @@ def introduction(runs: interp.Runs, seed: int) -> dict:
     chosen = leading_model(runs)
     if not (carry := chosen and measure_carry(chosen[1], seed)):
         return {}
-    return {
-        "The carry\nHow three heads sort by shape, then color, then texture.": draw_carry(carry)
-    }
+    caption = "The carry\nEach key's loudest head, in a sort by shape, then color, then texture."
+    return {caption: draw_carry(carry)}
 
 
 def built_in(model: str | None, runs: Path | None) -> Pages:

@@ -26,8 +26,8 @@ def readable_and_used(runs: interp.Runs, seed: int, full: bool) -> dict:
 
     A probe shows that a feature is there, and not that the model needs it. So we erase all linear
     trace of one feature from the input items after the first layer, and check with a fresh probe
-    that it is gone. The model must copy every feature, whether it sorts by it or not, so we score
-    only the order of the answer: its labels, under teacher forcing.
+    that it is now near chance. The model must copy every feature, whether it sorts by it or not, so
+    we score only the order of the answer: its labels, under teacher forcing.
 
     A feature counts as used if the 95% interval of its drop lies at least two points above the
     mean drop of three random erasures of the same rank and size. Each eraser is fitted on 800 lists
@@ -81,8 +81,10 @@ def _findings(suite: interp.Suite, order: pd.DataFrame) -> dict[str, str]:
         f"{of_keys['used'].sum()} of the {len(of_keys)} that are sort keys of their task, and "
         f"{others['used'].sum()} of the {len(others)} that are not.",
         "costs": f"Erasing a sort key costs {points(of_keys['drop'].min())} to "
-        f"{points(of_keys['drop'].max())} of label accuracy, and any other feature at most "
-        f"{points(others['drop'].max())}.",
+        f"{points(of_keys['drop'].max())} of label accuracy, where random erasures of its size "
+        f"cost {points(of_keys['random_drop'].min())} to {points(of_keys['random_drop'].max())}. "
+        f"Erasing any other feature costs at most {points(others['drop'].max())}. A fresh probe "
+        f"then reads a feature in at most {percent(order['read_after'].max())} of items.",
     }
 
 

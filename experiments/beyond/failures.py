@@ -40,7 +40,8 @@ def smallest_failures(runs: interp.Runs, seed: int) -> dict:
         "finding": f"A search breaks six-task-exact in {found.broken} of {found.climbs} tries, on "
         f"lists as short as {found.lengths[0]} items{_after_mending(record)}.",
         "The smallest failures": ListsView(model.suite, pictures),
-        "in common": f"The labels decide {percent(ours['labels decide'])} of these mistakes, and "
+        "in common": f"Those are the smallest of {len(found)} failures. In "
+        f"{percent(ours['labels decide'])} of them the labels decide the first wrong step, against "
         f"{percent(usual['labels decide'])} of ordinary steps. At such a mistake the wanted item "
         f"is a median of {ours['median gap']:.0f} labels away, against {usual['median gap']:.0f}, "
         f"and in {percent(ours['has a neighbour'])} another item has the label next to its own, "
@@ -86,7 +87,7 @@ def _after_mending(record: pd.DataFrame) -> str:
     if shares.isna().any():
         return ""
     before, after = map(tenths, shares)
-    return f", and training on failures takes a second search from {before} to {after}"
+    return f", and training on them cuts a second search's successes from {before} to {after}"
 
 
 def _counts(record: pd.DataFrame) -> pd.DataFrame:

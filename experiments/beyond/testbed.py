@@ -54,14 +54,18 @@ def testbed() -> dict:
         "finding": f"The best of our methods at telling used parts from unused is {best}, with an "
         f"AUROC of {plain(parts['AUROC'][best])} where 1 is perfect; for features, erasure reaches "
         f"{means['erasure']} and probe accuracy {means['probe accuracy']}.",
-        "Which parts are used?\nThe mean AUROC over cases and tasks.": interp.plot_summary(
+        "Used against unused parts\nThe mean AUROC over cases and tasks.": interp.plot_summary(
             summary, "method", "models", xlabel="", ylabel="AUROC", size=(7, 3)
         ),
-        f"Parts\n{caption}": parts.round(2).astype(str),
-        f"Features\n{caption}": features.round(2).astype(str),
+        f"Parts\n{caption}": parts.map(_in_words),
+        f"Features\n{caption}": features.map(_in_words),
         "The data": {"By case and task": record},
         "source": "This is read from a record, which sortlens measure testbed writes.",
     }
+
+
+def _in_words(cell: float | str) -> str:
+    return cell if isinstance(cell, str) else plain(cell)
 
 
 def by_method(lines: pd.DataFrame) -> pd.DataFrame:

@@ -17,6 +17,7 @@ from experiments.mechanism.picture import TASK, draw_carry, measure_carry
 from experiments.mechanism.steps import Steps, tasks_with_keys
 from experiments.mechanism.successors import read_tables, successor_lines, value_table
 from experiments.paper.sections import NOT_RUN
+from experiments.paper.study import PAPERS_RECIPES
 from experiments.presenting import MISSING, percent, pick, plain, span
 from experiments.records import RECOMPUTED, Remembered
 from interp.tasks.rules import POSITION
@@ -70,13 +71,15 @@ def carry(runs: interp.Runs, seed: int, full: bool) -> dict:
     found = {name: DIVISIONS.of(tested, seed, afresh=full) for name, tested in models.items()}
     divisions = {name: table for name, (table, _) in found.items()}
     judged = _stacked({name: verdicts(table) for name, table in divisions.items()})
-    by_model = judged.groupby("model", sort=False)[["divided", "clean"]].all()
+    divided = judged.groupby("model", sort=False)["divided"].all()
+    by_the_paper = [name for name, key in six_task_runs(runs).items() if key[1] in PAPERS_RECIPES]
     lead = judged[judged["model"] == title]
     finding = (
         "In the six-task model each sort key has heads of its own: without them at most "
         f"{percent(lead['served'].max())} of the steps that this key decides stay right, against "
-        f"at least {percent(lead['others'].min())} of any other key's, and "
-        f"{by_model['divided'].sum()} of our {len(models)} models divide the work so in every task."
+        f"at least {percent(lead['others'].min())} of any other key's, but only "
+        f"{divided.sum()} of our {len(models)} models pass a looser test of that in every task, "
+        f"and {divided[by_the_paper].sum()} of the {len(by_the_paper)} that train as the paper did."
     )
 
     ablations = "Ablations by key\nThe share of steps that stay right."
@@ -97,7 +100,7 @@ def carry(runs: interp.Runs, seed: int, full: bool) -> dict:
 
 
 def _verdict_table(judged: pd.DataFrame) -> pd.DataFrame:
-    marks = judged["clean"].map({True: " (clean)", False: ""})
+    marks = judged["divided"].map({True: " (divided)", False: ""}).mask(judged["clean"], " (clean)")
     cells = judged["served"].map(percent) + " / " + judged["others"].map(percent) + marks
     table = judged.assign(cell=cells).pivot_table(
         "cell", "model", "task", aggfunc="first", sort=False
@@ -227,51 +230,48 @@ def predicting_mistakes(runs: interp.Runs, seed: int, full: bool) -> dict:
     nearest, the gap from that to the second, and the current item's values. The model's own
     confidence needs the model to be run, so it is a ceiling, and no account.
     """
-    models = six_task_models(runs, every=False)
-    if not models:
+    if not (models := leading_seeds(runs)):
         return {"finding": NOT_RUN}
-    ((title, model),) = models.items()
-    aucs = _aucs(model, 1000 if full else 150, seed)
-    overall = aucs[aucs["task"] == mistakes.ALL_TASKS].set_index("predictor")
-    tables = overall.loc[mistakes.TABLES]
-    if pd.isna(tables["auc"]):
+    title = next(iter(models))
+    found = {name: AUCS.of(model, seed, afresh=full) for name, model in models.items()}
+    aucs = _stacked({name: table for name, (table, _) in found.items()})
+    overall = pick(aucs, task=mistakes.ALL_TASKS)
+    by_model = overall.pivot(index="model", columns="predictor", values="auc").loc[list(models)]
+    if by_model.loc[title].isna().any():
         return {"finding": f"In {title}, the steps were all right or all wrong: nothing to rank."}
-    trees, both, own = (
-        plain(overall.loc[name, "auc"])
-        for name in (mistakes.TREES, mistakes.BOTH, mistakes.CONFIDENCE)
-    )
-    finding = (
-        f"Tables of what each head attends to rank the model's mistakes with an AUC of "
-        f"{plain(tables['auc'])}, against {trees} for trees that know nothing of its heads and "
-        f"{own} for its own confidence."
-    )
-    added = (
-        f"Given the tables' score as well, the trees go from {trees} to {both}. That is what the "
-        f"tables add. These are {tables['mistakes']:,} mistakes among {tables['steps']:,} steps."
-    )
-    more = {"AUCs: data": aucs}
-    if full:
-        seeds = {name: key for name, key in six_task_runs(runs).items() if name != title}
-        seeds = {name: key for name, key in seeds.items() if key[:2] == ("six-task", "fast")}
-        if seeds:
-            by_seed = {
-                name: _aucs(interp.load(runs.folders[key]), 150, seed)
-                for name, key in seeds.items()
-            }
-            more["Other seeds"] = pick(_stacked(by_seed), task=mistakes.ALL_TASKS)
+    lead, counts = by_model.loc[title].map(plain), overall.iloc[0]
+    wins = (by_model[mistakes.TABLES] > by_model[mistakes.TREES]).sum()
     return {
-        "finding": finding,
+        "finding": "Tables of what each head attends to rank the model's mistakes with an AUC of "
+        f"{lead[mistakes.TABLES]}, against {lead[mistakes.TREES]} for trees that know nothing of "
+        f"its heads and {lead[mistakes.CONFIDENCE]} for its own confidence, and they beat the "
+        f"trees in {wins} of {len(models)} seeds.",
         "Predicting mistakes\nBars are 95% intervals, from resampling sequences.": (
-            figures.draw_aucs(aucs)
+            figures.draw_aucs(found[title][0])
         ),
-        "added": added,
-        "The data": more,
-        "source": f"This is {title}. {RECOMPUTED} --full adds more steps, and other seeds.",
+        "added": f"Given the tables' score as well, the trees go from {lead[mistakes.TREES]} to "
+        f"{lead[mistakes.BOTH]}. That is what the tables add. These are {counts['mistakes']:,} "
+        f"mistakes among {counts['steps']:,} steps.",
+        "The AUC in each seed": by_model.map(plain).rename_axis(columns=None),
+        "The data": {"AUCs: data": aucs},
+        "source": f"The figure is of {title}. {found[title][1]}",
     }
 
 
-def _aucs(model: interp.Transformer, n: int, seed: int) -> pd.DataFrame:
-    return mistakes.auc_table(mistakes.ranked_steps(model, n, seed), mistakes.PREDICTORS, seed)
+def leading_seeds(runs: interp.Runs) -> dict[str, interp.Transformer]:
+    """The first of `six_task_runs`, and the other seeds of its name and recipe."""
+    keys = six_task_runs(runs)
+    leading = [key[:2] for key in keys.values()][:1]
+    return {
+        name: interp.load(runs.folders[key]) for name, key in keys.items() if key[:2] in leading
+    }
+
+
+def _aucs(model: interp.Transformer, seed: int) -> pd.DataFrame:
+    return mistakes.auc_table(mistakes.ranked_steps(model, 1_000, seed), mistakes.PREDICTORS, seed)
+
+
+AUCS = Remembered("mistakes", _aucs)
 
 
 @interp.experiment

@@ -126,10 +126,10 @@ def carry_in_variants(runs: interp.Runs) -> dict:
         "finding": f"The heads divide the sort keys among them in {divided['six-task-prenorm']} "
         f"cases under pre-norm, and in {divided['six-task-attention-only']} without MLPs, against "
         f"{divided['six-task']} with the paper's architecture.",
-        "intact": "With nothing ablated, a case's "
-        f"weakest key gets on average {intact['six-task-prenorm']}, "
-        f"{intact['six-task-attention-only']} and {intact['six-task']} of its steps right, in the "
-        "same order.",
+        "intact": "With nothing ablated, a case's weakest key gets on average "
+        f"{intact['six-task']} of its steps right with the paper's architecture, "
+        f"{intact['six-task-prenorm']} under pre-norm and {intact['six-task-attention-only']} "
+        "without MLPs.",
         f"The carry in three architectures\n{caption}": figure,
         f"Scores\n{_SCORES}": table,
         "Each case, the learning rates, and the data": {

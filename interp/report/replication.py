@@ -55,10 +55,10 @@ class Outcome:
 
     @property
     def count(self) -> str:
-        """Such as "3 of 4 seeds", or "0 of 1 seed, and 1 of 1 seed on part of the rule"."""
+        """Such as "3 of 4 seeds", or "0 of 1 seed, and 1 of 1 seed that took only some tests"."""
         counts = [
             f"{sum(passes)} of {len(passes)} seed{'s' * (len(passes) > 1)}{extent}"
-            for passes, extent in ((self.whole, ""), (self.partial, " on part of the rule"))
+            for passes, extent in ((self.whole, ""), (self.partial, " that took only some tests"))
             if passes
         ]
         return ", and ".join(counts) or "no runs"

@@ -16,8 +16,8 @@ NONE = [np.nan] * 3
         ("the mean", [1, 1, 1], [0, 0, 0], "partly replicated", "0 of 3 seeds"),
         ("the mean", [1, 0, 0], [1, 0, 0], "partly replicated", "1 of 3 seeds"),
         ("the mean", [1, 0, 0], [0, 1, 0], "not reproduced here", "0 of 3 seeds"),
-        ("the mean", [1, 1, 1], NONE, "too few runs", "3 of 3 seeds on part of the rule"),
-        ("the mean", [0, 0, 0], NONE, "too few runs", "0 of 3 seeds on part of the rule"),
+        ("the mean", [1, 1, 1], NONE, "too few runs", "3 of 3 seeds that took only some tests"),
+        ("the mean", [0, 0, 0], NONE, "too few runs", "0 of 3 seeds that took only some tests"),
         ("the mean", NONE, NONE, "too few runs", "no runs"),
         # The one seed that passes has not taken the test that the others fail too.
         (
@@ -25,13 +25,13 @@ NONE = [np.nan] * 3
             [1, 0, 0],
             [np.nan, 0, 0],
             "not reproduced here",
-            "0 of 2 seeds, and 1 of 1 seed on part of the rule",
+            "0 of 2 seeds, and 1 of 1 seed that took only some tests",
         ),
         ("the best model", [0, 0, 1], [0, 0, 1], "replicated", "1 of 3 seeds"),
         ("the best model", [1, 1, 0], [1, 1, 0], "partly replicated", "2 of 3 seeds"),
         ("every seed", [1, 1, 1], [1, 1, 1], "replicated", "3 of 3 seeds"),
         ("every seed", [1, 1, 0], [1, 1, 0], "partly replicated", "2 of 3 seeds"),
-        ("every seed", [1, 1, 1], NONE, "too few runs", "3 of 3 seeds on part of the rule"),
+        ("every seed", [1, 1, 1], NONE, "too few runs", "3 of 3 seeds that took only some tests"),
     ],
 )
 def test_a_claim_is_judged_as_its_source_reports_it(subject, a, b, verdict, count):

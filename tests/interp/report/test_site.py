@@ -68,7 +68,8 @@ def test_a_section_that_is_run_again_keeps_its_page_in_a_stored_site(tmp_path):
     assert (folder / "b-claims.kept-1.html").read_text().endswith("my note")
 
     index = interp.write_report(judged, None, folder).read_text()
-    assert "&lt;Seed&gt; 4 is so." in index
+    assert '&lt;Seed&gt; 4 is so. <span class="quiet">(Kept from' in index
+    assert "What is marked as kept is from an earlier report." in index
 
 
 def test_a_site_keeps_a_released_reports_section_and_a_users_page(tmp_path):
