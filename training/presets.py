@@ -63,10 +63,6 @@ TEN_TIMES: Fields = {
     "test_rows": 2_700,
     "decoded_rows": 300,
 }
-DIGITS: Fields = TEN_TIMES | {
-    # A head needs room to match a group and a label's high digit, and to compare its low one.
-    "architecture": {"heads": (2, 6), "d_model": 288, "d_mlp": 192, "label_basis": "digits"}
-}
 
 
 def _variant(learning_rate: float, suite: Fields | None = None, **architecture: Any) -> Fields:
@@ -101,6 +97,5 @@ LONGER = {
     "six-task-long": LONG,
     "six-task-250": TEN_TIMES,
     "six-task-robust": EXACT | {"start_from": "six-task-exact", "recipe": {"name": "mend"}},
-    "digits-unmended": DIGITS,
 }
 PRESETS = TABLE_S2 | TABLE_S3 | LONGER | VARIANTS | {"testbed": TESTBED}

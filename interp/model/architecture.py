@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from interp import limits
 from interp.errors import InputError
-from interp.model.positions import LABEL_BASES
+from interp.model.positions import FOURIER_FREQUENCIES
 from interp.settings import Count, Settings, Whole
 from interp.tasks import Suite
 
@@ -32,7 +32,7 @@ class Architecture(Settings):
             unembedding ("pre"), or nowhere ("none").
         output_projection: Learn `W_O`. Without it the heads are concatenated.
         label_basis: Give each label weights of its own ("one_hot"), or embed and predict labels
-            through fixed sines and cosines of their value ("fourier") or its two "digits".
+            through fixed sines and cosines of their value ("fourier").
 
     Raises:
         InputError: For a value or a combination that cannot be built, or a model too large.
@@ -49,7 +49,7 @@ class Architecture(Settings):
     length_scaling: bool = False
     norm: Literal["post", "pre", "none"] = "post"
     output_projection: bool = False
-    label_basis: Literal["one_hot", "fourier", "digits"] = "one_hot"
+    label_basis: Literal["one_hot", "fourier"] = "one_hot"
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -64,10 +64,10 @@ class Architecture(Settings):
                     f"RoPE rotates pairs of dimensions, and each of {count} heads would have "
                     f"{self.d_model // count}. Make d_model a multiple of twice every head count."
                 )
-        if self.label_basis != "one_hot" and self.encoding not in ("label", "learnable"):
+        if self.label_basis == "fourier" and self.encoding not in ("label", "learnable"):
             raise InputError(
                 f"The encoding {self.encoding!r} learns no label embedding, so it cannot have a "
-                "basis for one. Drop label_basis, or use the encoding 'label'."
+                "Fourier basis. Drop label_basis, or use the encoding 'label'."
             )
         limits.check_size("The parameters", self._in_layers, limits.PARAMETERS, _SMALLER)
         return self
@@ -97,8 +97,7 @@ class Architecture(Settings):
         """
         vocab = self.fit(suite).vocab
         other_units = vocab.n_units - vocab.n_labels
-        basis = LABEL_BASES.get(self.label_basis)
-        label_width = basis(vocab.n_labels).shape[1] if basis else vocab.n_labels
+        label_width = 2 * FOURIER_FREQUENCIES if self.label_basis == "fourier" else vocab.n_labels
         # Each embedding has a bias, and "item" is the one unit without a row.
         embedding_rows = other_units + 1
         if self.encoding in ("label", "learnable"):

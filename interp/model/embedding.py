@@ -6,12 +6,9 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interp.model.blueprint import built_in
-from interp.model.positions import sinusoids
+from interp.model.positions import fourier_basis, sinusoids
 from interp.model.read_only import read_only
 from interp.tasks.vocabulary import Vocabulary
-
-# Its columns are called waves, in the stored weights too, though they may be digits.
-Basis = Float[Tensor, "label wave"]
 
 
 def linear_init(rng: torch.Generator, fan_in: int, *shape: int) -> nn.Parameter:
@@ -76,15 +73,15 @@ class PosEmbed(_ByUnit):
 
 
 @built_in()
-class BasisPosEmbed(_ByUnit):
+class FourierPosEmbed(_ByUnit):
     """A label's embedding is a learned map of its row of a fixed `basis`."""
 
     basis: Tensor
 
-    def __init__(self, vocab: Vocabulary, d_model: int, rng: torch.Generator, basis: Basis) -> None:
+    def __init__(self, vocab: Vocabulary, d_model: int, rng: torch.Generator) -> None:
         super().__init__(vocab)
         self._other_units = (vocab.fields["label"].start, vocab.field_sizes["kind"])
-        self.register_buffer("basis", basis)
+        self.register_buffer("basis", fourier_basis(vocab.n_labels))
         n_waves = self.basis.shape[1]
         self.W_waves = linear_init(rng, n_waves, n_waves, d_model)
         self.b_pos = linear_init(rng, n_waves, d_model)
@@ -109,14 +106,14 @@ class Unembed(nn.Module):
 
 
 @built_in()
-class BasisUnembed(nn.Module):
+class FourierUnembed(nn.Module):
     """Where `Unembed` has a column for each label, this has one for each wave of a fixed basis."""
 
     basis: Tensor
 
-    def __init__(self, vocab: Vocabulary, d_model: int, rng: torch.Generator, basis: Basis) -> None:
+    def __init__(self, vocab: Vocabulary, d_model: int, rng: torch.Generator) -> None:
         super().__init__()
-        self.register_buffer("basis", basis)
+        self.register_buffer("basis", fourier_basis(vocab.n_labels))
         self._sizes = [vocab.fields["label"].start, self.basis.shape[1], vocab.field_sizes["kind"]]
         self.W_read = linear_init(rng, d_model, d_model, sum(self._sizes))
         self.b_read = linear_init(rng, d_model, sum(self._sizes))

@@ -1,4 +1,4 @@
-"""Fixed functions of a position or a label: sinusoids, bases for labels, RoPE and ALiBi."""
+"""Fixed functions of a position or a label: sinusoids, the Fourier basis, RoPE and ALiBi."""
 
 import math
 
@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 _HARMONICS, _SLOW_WAVES = 16, 3
+FOURIER_FREQUENCIES = _SLOW_WAVES + _HARMONICS
 _BASE = 10_000
 
 
@@ -31,16 +32,6 @@ def fourier_basis(n_labels: int) -> Float[Tensor, "label wave"]:
     frequencies = torch.cat([slow, harmonics])
     angles = torch.arange(n_labels)[:, None] * frequencies
     return torch.cat([angles.sin(), angles.cos()], dim=1).to(torch.get_default_dtype())
-
-
-def digit_basis(n_labels: int) -> Float[Tensor, "label digit"]:
-    """A label as two one-hot digits, the high one first, in the least base that holds them all."""
-    base, labels = math.isqrt(n_labels - 1) + 1, torch.arange(n_labels)
-    one_hot = torch.eye(base)
-    return torch.cat([one_hot[labels // base], one_hot[labels % base]], dim=1)
-
-
-LABEL_BASES = {"fourier": fourier_basis, "digits": digit_basis}
 
 
 def rotated(

@@ -15,7 +15,7 @@ from interp.model import copying, inputs
 from interp.model.architecture import Architecture
 from interp.model.blueprint import Blueprint, Change, built_in
 from interp.model.config import make_config
-from interp.model.embedding import BasisPosEmbed, BasisUnembed, Embed, PosEmbed, Unembed
+from interp.model.embedding import Embed, FourierPosEmbed, FourierUnembed, PosEmbed, Unembed
 from interp.model.history import Exposure
 from interp.model.hook_points import EditPoint, attached_edits, has_user_hooks, reaching
 from interp.model.inputs import Input
@@ -30,7 +30,6 @@ from interp.model.lens import (
 from interp.model.loss import loss_weights, token_losses
 from interp.model.network import USER_HOOKS, Network, check_batch
 from interp.model.passes import Pass, current_pass, running
-from interp.model.positions import LABEL_BASES
 from interp.model.read_only import read_only
 from interp.model.watching import watching
 from interp.seeds import torch_stream
@@ -60,8 +59,8 @@ class Transformer(Network):
         torch.Size([6, 4, 14, 14])
     """
 
-    pos_embed: PosEmbed | BasisPosEmbed
-    unembed: Unembed | BasisUnembed
+    pos_embed: PosEmbed | FourierPosEmbed
+    unembed: Unembed | FourierUnembed
     # Only a constructed model has this: what each of its heads and MLPs does.
     roles: dict[str, str]
     # Whether something may yet edit an activation in place, after a cache has been given it.
@@ -86,11 +85,11 @@ class Transformer(Network):
         architecture.check_size(self.suite)
         self.embed = Embed(vocab, cfg.d_model, rng)
         self.hook_embed = EditPoint()
-        basis = LABEL_BASES.get(architecture.label_basis)
+        is_fourier = architecture.label_basis == "fourier"
         if architecture.has_labels:
             self.pos_embed = (
-                BasisPosEmbed(vocab, cfg.d_model, rng, basis(vocab.n_labels))
-                if basis
+                FourierPosEmbed(vocab, cfg.d_model, rng)
+                if is_fourier
                 else PosEmbed(vocab, cfg.d_model, rng, architecture.encoding == "sinusoidal")
             )
             self.hook_pos_embed = EditPoint()
@@ -98,10 +97,7 @@ class Transformer(Network):
         self.blocks: Any = nn.ModuleList(blocks)
         if cfg.norm == "pre":
             self.ln_final = LayerNorm(cfg)
-        if basis:
-            self.unembed = BasisUnembed(vocab, cfg.d_model, rng, basis(vocab.n_labels))
-        else:
-            self.unembed = Unembed(vocab, cfg.d_model, rng)
+        self.unembed = (FourierUnembed if is_fourier else Unembed)(vocab, cfg.d_model, rng)
         self.setup()
         self.blueprint = Blueprint(self)
 

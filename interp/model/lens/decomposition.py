@@ -21,7 +21,7 @@ from transformer_lens.utilities import Slice
 
 from interp.errors import InputError, check_choice, unknown
 from interp.model.config import NO_MLPS
-from interp.model.embedding import BasisUnembed
+from interp.model.embedding import FourierUnembed
 from interp.model.hook_names import position_axis
 from interp.model.inputs import check_ids
 from interp.model.network import require_unchanged
@@ -44,7 +44,7 @@ class DecomposingCache(transformer_lens.ActivationCache):
             for name, weight in chain(model.named_parameters(), model.named_buffers())
             if name.endswith(_WEIGHTS_READ)
         }
-        if isinstance(model.unembed, BasisUnembed):  # whose W_U is built when asked for
+        if isinstance(model.unembed, FourierUnembed):  # whose W_U is built when asked for
             self._weights["unembed.W_U"] = model.unembed.W_U.detach()
 
     def __getitem__(self, key: Any) -> Tensor:

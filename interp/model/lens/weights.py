@@ -32,12 +32,12 @@ def stacked(part: str, name: str) -> property:
 
 
 def W_U(model: Network) -> Float[Tensor, "d_model d_out"]:
-    """The unembedding's own weights. With a label basis they are read-only."""
+    """The unembedding's own weights. With a Fourier basis they are read-only."""
     return model.unembed.W_U
 
 
 def b_U(model: Network) -> Float[Tensor, " d_out"]:
-    """The unembedding's own bias. With a label basis it is read-only."""
+    """The unembedding's own bias. With a Fourier basis it is read-only."""
     return model.unembed.b_U
 
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interp.model.embedding import BasisPosEmbed
+from interp.model.embedding import FourierPosEmbed
 from interp.model.layers import Attention, Block
 from interp.model.loss import is_scored
 from interp.model.network import Network
@@ -87,10 +87,10 @@ def _groups(is_query: Bool[Tensor, "batch pos"], is_key: Bool[Tensor, "batch pos
 def _embedding_factors(
     model: Network, ids: Int[Tensor, " token"]
 ) -> tuple[Float[Tensor, "token width"], Float[Tensor, "width d_model"]]:
-    """The embeddings are their product. A label basis takes the place of the labels' units."""
+    """The embeddings are their product. A Fourier basis takes the place of the labels' units."""
     units = model.suite.vocab.multi_hot(ids).to(model.cfg.dtype)
     pos_embed = getattr(model, "pos_embed", None)
-    if not isinstance(pos_embed, BasisPosEmbed):
+    if not isinstance(pos_embed, FourierPosEmbed):
         return units, model.embeddings_by_unit()
     labels, rows = model.suite.vocab.fields["label"], model.embed.by_unit()
     features, kinds = slice(labels.start), slice(labels.stop, None)
