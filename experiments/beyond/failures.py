@@ -11,7 +11,7 @@ from experiments.records import recorded_for
 from interp.views.pages.lists import ListsView, answer_lines
 
 _PICTURES = 6
-_MISTAKES, _ORDINARY = "each failure's first wrong step", "every step of random 8-item lists"
+_MISTAKES, _ORDINARY = "a failure's first wrong item", "every step of random 8-item lists"
 
 
 @interp.experiment
@@ -40,8 +40,9 @@ def smallest_failures(runs: interp.Runs, seed: int) -> dict:
         "finding": f"A search breaks six-task-exact in {found.broken} of {found.climbs} tries, on "
         f"lists as short as {found.lengths[0]} items{_after_mending(record)}.",
         "The smallest failures": ListsView(model.suite, pictures),
-        "in common": f"Those are the smallest of {len(found)} failures. In "
-        f"{percent(ours['labels decide'])} of them the labels decide the first wrong step, against "
+        "in common": f"Those are the smallest of {len(found)} failures. Of the {ours['count']:.0f} "
+        "that have a wrong item, the labels decide the first such step in "
+        f"{percent(ours['labels decide'])}, against "
         f"{percent(usual['labels decide'])} of ordinary steps. At such a mistake the wanted item "
         f"is a median of {ours['median gap']:.0f} labels away, against {usual['median gap']:.0f}, "
         f"and in {percent(ours['has a neighbour'])} another item has the label next to its own, "
@@ -64,6 +65,7 @@ def shared_traits(
     for name, table in steps.items():
         by_label = pick(table, decided_by="position")
         lines[name] = {
+            "count": len(table),
             "labels decide": len(by_label) / len(table),
             "median gap": by_label["gap"].astype(float).median(),
             "has a neighbour": by_label["has_neighbour"].mean(),
