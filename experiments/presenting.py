@@ -20,6 +20,11 @@ def pick(table: pd.DataFrame, **columns: Any) -> pd.DataFrame:
     return table.sort_values("name", key=lambda column: column.map(names.index), kind="stable")
 
 
+def wrong_steps(scores: pd.DataFrame) -> pd.Series:
+    """Which lines of `interp.evaluate_tokens` have a wrong feature, or a wrong label."""
+    return (scores[["item_accuracy", "label_accuracy"]] < 1).any(axis=1)
+
+
 def over_seeds(table: pd.DataFrame, by: list[str], metrics: list[str]) -> pd.DataFrame:
     """As `interp.summarize`, but over seeds, with `low` and `high` a standard error away."""
     per_seed = table.groupby([*by, "seed"], sort=False)[metrics].mean().reset_index()

@@ -11,7 +11,7 @@ from experiments.presenting import pick
 from interp.digests import digest
 from interp.files import write_csv
 from interp.model.fingerprints import weight_bytes
-from interp.runs.storage import ARTIFACTS
+from interp.runs.storage import ARTIFACTS, Record
 
 RECOMPUTED = "The numbers were computed from the stored weights for this report."
 
@@ -20,9 +20,14 @@ def record_file(name: str) -> Path:
     return ARTIFACTS / "measurements" / f"{name}.csv"
 
 
+def weights_of(run: Record) -> str:
+    """What a record's `weights` column calls this run."""
+    return (run["weights_sha256"] or "")[:16]
+
+
 def recorded_for(file: Path, runs: interp.Runs) -> pd.DataFrame:
     """A record's lines on weights that are among `runs`."""
-    weights = [(record["weights_sha256"] or "")[:16] for record in runs.records.values()]
+    weights = [weights_of(run) for run in runs.records.values()]
     lines = pick(pd.read_csv(file, dtype={"weights": str}), weights=weights)
     return lines.drop(columns="weights")
 

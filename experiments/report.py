@@ -52,10 +52,10 @@ def introduction(runs: interp.Runs, seed: int) -> dict:
     claims on them, and went further. Our main model sorts as an odometer counts, with a carry.
     """
     chosen = leading_model(runs)
-    if not (carry := chosen and measure_carry(chosen[1], seed)):
+    if not (measured := chosen and measure_carry(chosen[1], seed)):
         return {}
     caption = "The carry\nEach key's loudest head, in a sort by shape, then color, then texture."
-    return {caption: draw_carry(carry)}
+    return {caption: draw_carry(measured)}
 
 
 def built_in(model: str | None, runs: Path | None) -> Pages:

@@ -6,7 +6,7 @@ import interp
 from experiments.beyond import stress
 from experiments.beyond.models import first_seeds
 from experiments.paper.sections import NOT_RUN
-from experiments.presenting import percent, pick, tenths
+from experiments.presenting import percent, pick, tenths, wrong_steps
 from experiments.records import recorded_for
 from interp.views.pages.lists import ListsView, answer_lines
 
@@ -58,8 +58,7 @@ def shared_traits(
     model: interp.Transformer, found: interp.Batch, ordinary: interp.Batch
 ) -> pd.DataFrame:
     """How often the labels decide a step, and where they do, how the wanted label lies."""
-    scores = interp.evaluate_tokens(model, found)
-    is_wrong = (scores[["item_accuracy", "label_accuracy"]] < 1).any(axis=1)
+    is_wrong = wrong_steps(interp.evaluate_tokens(model, found))
     steps = {_MISTAKES: _steps(found)[is_wrong].groupby("row").head(1), _ORDINARY: _steps(ordinary)}
     lines = {}
     for name, table in steps.items():

@@ -8,7 +8,7 @@ import pandas as pd
 import interp
 from experiments.beyond.models import first_seeds
 from experiments.paper.sections import NOT_RUN
-from experiments.presenting import accuracy, pick, plain_means, tenths
+from experiments.presenting import accuracy, pick, plain_means, tenths, wrong_steps
 from interp.runs.collection import RUN_KEYS
 from training import preset
 
@@ -108,8 +108,7 @@ def a_sequence_per_row(
 def _mistakes(model: interp.Transformer, batch: interp.Batch) -> pd.DataFrame:
     """By the kind of step: how many are wrong, and how much layer 1 attends to the right item."""
     steps = interp.attention_to(model, batch, "next_item")
-    scores = interp.evaluate_tokens(model, batch)
-    steps["wrong"] = (scores[["item_accuracy", "label_accuracy"]] < 1).any(axis=1)
+    steps["wrong"] = wrong_steps(interp.evaluate_tokens(model, batch))
     steps["on_next_item"] = steps.filter(regex=r"^L1H").sum(axis=1)
     following = batch.meta["group"].shift(-1)[batch.meta["step"].notna()].reset_index(drop=True)
     steps["kind_of_step"] = "within a group"

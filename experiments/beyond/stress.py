@@ -1,6 +1,7 @@
 """The shipped models on hard lists. The search here shares no move and no goal with training's."""
 
 import itertools
+import math
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from jaxtyping import Int
 
 import interp
 from experiments.beyond.lengths import a_sequence_per_row
-from experiments.records import record_file
+from experiments.records import record_file, weights_of
 from interp.files import write_csv
 from interp.runs.storage import find_run, read_record
 from interp.seeds import stream
@@ -26,7 +27,7 @@ Lists = Int[np.ndarray, "list item column"]  # the features, then the label
 def write_record(_: Path, seed: int = 0) -> None:
     tables = []
     for name in (*CLOSE_TO_EXACT, *OTHERS):
-        weights = read_record(find_run(name))["weights_sha256"][:16]
+        weights = weights_of(read_record(find_run(name)))
         table = stress(interp.load(name), seed, is_thorough=name in CLOSE_TO_EXACT)
         tables.append(table.assign(model=name, weights=weights))
     write_csv(RECORD, pd.concat(tables, ignore_index=True))
@@ -47,7 +48,7 @@ def stress(model: interp.Transformer, seed: int, is_thorough: bool) -> pd.DataFr
             WIDE_GAP: with_one_wide_gap(suite, 2_000, seed),
             "26 to 50 items, random": a_sequence_per_row(suite, 1_000, (26, 50), seed),
             "every list of 1 item": suite.batch(every[:, :1], every[:, 1:]),
-            "2 items, random": a_sequence_per_row(suite, -(-(10**6) // n_tasks), (2, 2), seed),
+            "2 items, random": a_sequence_per_row(suite, math.ceil(10**6 / n_tasks), (2, 2), seed),
         }
     scores = {kind: interp.evaluate(model, batch, "free") for kind, batch in batches.items()}
     lines = pd.concat(scores, names=["kind"]).assign(wrong=lambda table: ~table["exact"])

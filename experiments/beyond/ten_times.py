@@ -10,8 +10,8 @@ import interp
 import training
 from experiments.beyond.lengths import a_sequence_per_row
 from experiments.paper.sections import NOT_RUN
-from experiments.presenting import accuracy, pick, plain_means, tenths
-from experiments.records import record_file, recorded_for
+from experiments.presenting import accuracy, pick, plain_means, tenths, wrong_steps
+from experiments.records import record_file, recorded_for, weights_of
 from interp.files import write_csv
 from interp.runs.storage import read_record
 
@@ -44,7 +44,7 @@ def mistakes_by_gap(model: interp.Transformer, batch: interp.Batch) -> pd.DataFr
     stays_in_group = (meta["role"] == "output") & (meta["group"].shift(-1) == meta["group"])
     steps = meta[stays_in_group.fillna(False)]
     steps = steps.merge(interp.evaluate_tokens(model, batch), on=["row", "step"])
-    is_wrong = (steps[["item_accuracy", "label_accuracy"]] < 1).any(axis=1)
+    is_wrong = wrong_steps(steps)
     names = [f"{low + 1} to {high}" for low, high in itertools.pairwise(_GAP_EDGES)]
     gaps = pd.cut(steps["next_label"] - steps["label"], _GAP_EDGES, labels=names).rename("gap")
     return is_wrong.groupby(gaps, observed=True).agg(steps="size", wrong="sum").reset_index()
@@ -55,7 +55,7 @@ def write_record(folder: Path) -> None:
     for seed in SEEDS:
         run = folder / f"{NAME}-quick-{seed}"
         model = training.train(NAME, seed=seed, out=run, resume=True, threads=1)
-        source = {"seed": seed, "weights": read_record(run)["weights_sha256"][:16]}
+        source = {"seed": seed, "weights": weights_of(read_record(run))}
         scores += [at_length(model, length).assign(**source) for length in LENGTHS]
         grouping = model.suite.sample(ROWS_A_TASK, LENGTHS[-1], task=_GROUP_TASKS, seed=0)
         mistakes.append(mistakes_by_gap(model, grouping).assign(**source))

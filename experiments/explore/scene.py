@@ -9,6 +9,7 @@ from functools import cached_property
 import pandas as pd
 
 import interp
+from experiments.presenting import wrong_steps
 from interp.analyses.explain.explanation import Explanation
 from interp.views.pages.lists import Line, ListsView, answer_lines
 
@@ -112,7 +113,7 @@ class Scene:
         """The first wrong step, or else the least sure one."""
         with self.ablation:
             steps = interp.evaluate_tokens(self.lab.model, batch)
-        is_wrong = (steps[["item_accuracy", "label_accuracy"]] < 1).any(axis=1)
+        is_wrong = wrong_steps(steps)
         return int(is_wrong.argmax() if is_wrong.any() else steps["log_prob"].argmin())
 
     def step(self, batch: interp.Batch, step: int) -> tuple[str, Explanation]:

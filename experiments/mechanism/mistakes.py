@@ -11,6 +11,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 import interp
 from experiments.mechanism.steps import Steps, tasks_with_keys
 from experiments.mechanism.successors import loudness, read_tables
+from experiments.presenting import wrong_steps
 from interp.analyses.attention.table_fit import HeadTables
 from interp.evaluation.answers import Answers, decode_answers
 from interp.evaluation.scores import item_fields, token_table
@@ -54,20 +55,17 @@ def ranked_steps(model: interp.Transformer, n: int, seed: int) -> pd.DataFrame:
     fitted, fresh = [], []
     for task in tasks_with_keys(model.suite):
         fitting = Steps.sample(model.suite, task, _FITTED_SEQUENCES, LENGTHS, seed, "tables")
+        steps = Steps.sample(model.suite, task, n, LENGTHS, seed, "ranking")
         tables = read_tables(model, fitting, jointly=True)
         fitted.append(_observed(model, tables, fitting))
-        fresh.append(
-            _observed(model, tables, Steps.sample(model.suite, task, n, LENGTHS, seed, "ranking"))
-        )
+        fresh.append(_observed(model, tables, steps))
     known, new = pd.concat(fitted, ignore_index=True), pd.concat(fresh, ignore_index=True)
 
-    simple = ["task", "decided_by", "length", "step", "candidates", "gap", "second_gap"]
-    simple += item_fields(model)
-    for name, columns in {TREES: simple, BOTH: [*simple, TABLES]}.items():
-        features = pd.concat([known[columns], new[columns]])
-        features = features.astype(
-            dict.fromkeys(columns[2:], float) | dict.fromkeys(columns[:2], "category")
-        )
+    both = pd.concat([known, new], ignore_index=True)
+    kinds = both[["task", "decided_by"]].astype("category")
+    simple = ["length", "step", "candidates", "gap", "second_gap", *item_fields(model)]
+    for name, numbers in {TREES: simple, BOTH: [*simple, TABLES]}.items():
+        features = kinds.join(both[numbers].astype(float))
         trees = HistGradientBoostingClassifier(max_iter=100, max_depth=5, random_state=seed)
         new[name] = 0.0
         if 1 < known["wrong"].sum() < len(known) - 1:
@@ -84,7 +82,7 @@ def _observed(model: interp.Transformer, tables: HeadTables, steps: Steps) -> pd
     return steps.table.assign(
         **current,
         second_gap=second_gaps(steps),
-        wrong=scores[["item_accuracy", "label_accuracy"]].min(axis=1) < 1,
+        wrong=wrong_steps(scores),
         **{TABLES: doubt(tables, steps), CONFIDENCE: -_confidence(model, decoded)},
     )
 

@@ -145,9 +145,7 @@ def _draw_step(axis: Axes, carry: Carry, step: int) -> None:
 
 
 def _draw_item(axis: Axes, x: float, y: float, shape: str, color: str, texture: str) -> None:
-    ink, path = (
-        paper.INKS[color],
-        outline(shape).transformed(Affine2D().scale(0.72).translate(x, y)),
-    )
+    path = outline(shape).transformed(Affine2D().scale(0.72).translate(x, y))
+    ink = paper.INKS[color]
     fill = ink if texture == "solid" else "white"
     axis.add_patch(PathPatch(path, fc=fill, ec=ink, lw=1.4, hatch=_HATCHES.get(texture)))

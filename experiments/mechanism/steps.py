@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 import interp
+from experiments.presenting import wrong_steps
 from interp.model.running.recording import record_chunks
 from interp.model.sites import heads
 from interp.tasks.relations import find_relations
@@ -82,8 +83,7 @@ class Steps:
 
     def right(self, model: interp.Transformer) -> Bool[np.ndarray, " step"]:
         """Whether every feature is right under teacher forcing, and the label if there is one."""
-        scores = interp.evaluate_tokens(model, self.batch)[["item_accuracy", "label_accuracy"]]
-        return (scores.min(axis=1) == 1).to_numpy()
+        return ~wrong_steps(interp.evaluate_tokens(model, self.batch)).to_numpy()
 
 
 def tasks_with_keys(suite: interp.Suite) -> list[str]:
