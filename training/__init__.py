@@ -3,7 +3,8 @@
 import pkgutil
 
 from training.api import train
-from training.config import Config, preset, read_config
+from training.config import Config, preset
+from training.config_file import read_config
 from training.loop import DivergedError, Paused
 from training.presets import PRESETS
 from training.recipes import Recipe

@@ -29,7 +29,8 @@ from training.conditions import (
     current_conditions,
     resumed_conditions,
 )
-from training.config import Config, ConfigFile, Source, is_file_name, preset, stored_config
+from training.config import Config, Source, preset, stored_config
+from training.config_file import ConfigFile, is_file_name
 from training.folder import awaits_scoring, existing_run, holds_weights, is_finished
 from training.loop import Run
 from training.recipes import RECIPES, Recipe

@@ -1,24 +1,21 @@
-"""Everything that decides a run's weights: from a preset, a TOML file or a run folder."""
+"""Everything that decides a run's weights: given, or from a preset or a run folder."""
 
 import os
 import re
-import tomllib
-from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Never, Self, TypeGuard
+from typing import Any, Never, Self
 
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from interp import Architecture, Batch, Suite, limits
 from interp.errors import InputError, check_choice
-from interp.files import PathLike, as_path, read_bytes
 from interp.model.history import History
 from interp.runs.storage import RECORD, Record
 from interp.settings import Count, Settings, Whole
 from training.presets import PRESETS
 from training.recipes import MADE_FOR_LENGTH_SCALING, Recipe, named_recipe
-from training.start import Start, StartSource, check_fits, check_unseen, with_inherited
+from training.start import Start, check_fits, check_unseen, with_inherited
 
 
 class Config(Settings):
@@ -229,12 +226,6 @@ TABLES: dict[str, type[Settings]] = {
 Source = str | Path | Config
 
 
-def is_file_name(source: object) -> TypeGuard[str | Path]:
-    if not isinstance(source, str):
-        return isinstance(source, os.PathLike)
-    return source.lower().endswith(".toml") or (source not in PRESETS and as_path(source).is_file())
-
-
 @lru_cache(maxsize=1)  # a configuration is checked again at every change
 def _parsed(suite: Suite, texts: tuple[str, ...]) -> Batch:
     try:
@@ -324,10 +315,10 @@ def preset(name: str) -> Config:
     Raises:
         InputError: If there is no such preset.
     """
-    return Config(name=name, **_preset_fields(name, {}))
+    return Config(name=name, **preset_fields(name, {}))
 
 
-def _preset_fields(name: str, changes: dict[str, Any]) -> dict[str, Any]:
+def preset_fields(name: str, changes: dict[str, Any]) -> dict[str, Any]:
     """A preset settles the whole model, so its suite and architecture are objects."""
     check_choice("preset", name, PRESETS)
     changes = _with_scaling_in_architecture(changes)
@@ -340,59 +331,6 @@ def _preset_fields(name: str, changes: dict[str, Any]) -> dict[str, Any]:
         if isinstance(fields[key], dict):
             fields[key] = TABLES[key](**fields[key])
     return fields
-
-
-def read_config(path: PathLike) -> Config:
-    """Read a configuration from a file.
-
-    Args:
-        path: A TOML file. Its keys are `Config`'s, and `preset` names a configuration to change.
-
-    Returns:
-        The configuration, by default named after the file.
-
-    Raises:
-        InputError: For a mistake in the file, or if it has a grid, which is for `sweep`.
-    """
-    return ConfigFile(path).single()
-
-
-class ConfigFile:
-    """A TOML file: one configuration, and perhaps a `grid` of changes to it."""
-
-    def __init__(self, path: PathLike) -> None:
-        self.path = as_path(path)
-        try:
-            text = read_bytes(self.path).decode("utf-8-sig")
-            self._fields = tomllib.loads(text, parse_float=Decimal)
-        except UnicodeDecodeError:
-            raise InputError(f"{self.path} is not UTF-8 text. Save it as UTF-8.") from None
-        except tomllib.TOMLDecodeError as error:
-            raise InputError(f"{self.path}: {error}") from None
-        if not self._fields:
-            raise InputError(
-                f'{self.path}: It sets nothing. Start with a line such as: preset = "six-task"'
-            )
-        self.grid = self._fields.pop("grid", {})
-
-    def single(self, start_from: StartSource | None = None) -> Config:
-        if self.grid:
-            raise InputError(
-                f"{self.path} has a grid, so it stands for several runs. Pass it to a sweep."
-            )
-        return self.base(start_from)
-
-    def base(self, start_from: StartSource | None = None) -> Config:
-        """The configuration apart from its grid. `start_from` replaces the file's own."""
-        fields: dict[str, Any] = {"name": self.path.stem} | self._fields
-        if start_from is not None:
-            fields["start_from"] = start_from
-        try:
-            if "preset" in fields:
-                fields = _preset_fields(fields.pop("preset"), fields)
-            return Config(**fields)
-        except InputError as error:
-            raise InputError(f"{self.path}: {error}") from None
 
 
 def stored_config(record: Record) -> Config:

@@ -10,7 +10,8 @@ from interp.errors import InputError, check_choice
 from interp.limits import RUNS, check_size
 from training import grids
 from training.api import resolve_config
-from training.config import Config, ConfigFile, Source, is_file_name
+from training.config import Config, Source
+from training.config_file import ConfigFile, is_file_name
 from training.presets import PRESETS, TABLE_S2, TABLE_S3
 
 _GROUPS = {"table-s2": list(TABLE_S2), "table-s3": list(TABLE_S3)}
