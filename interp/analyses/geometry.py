@@ -13,8 +13,9 @@ from sklearn.decomposition import PCA
 from sklearn.metrics.pairwise import cosine_similarity
 
 from interp.analyses.activations.alignment import differing_columns
-from interp.analyses.activations.core import Activations, check_collected, columns_of
+from interp.analyses.activations.core import Activations, check_collected
 from interp.analyses.activations.matrices import centred, check_values
+from interp.analyses.activations.tables import columns_of, with_origin
 from interp.errors import InputError, check_choice
 from interp.evaluation.conditions import with_conditions
 from interp.evaluation.intervals import UNBOUNDED
@@ -196,7 +197,7 @@ def project(
     for index, share in enumerate(shares):
         table[f"pc{index + 1}"] = scores[:, index]
         table[f"pc{index + 1}_share"] = share
-    return acts.named(table)
+    return with_origin(table, acts)
 
 
 def _pairs_that_share(part: Batch, role: Roles) -> dict[str, Bool[torch.Tensor, "batch pos pos"]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import itemgetter
@@ -31,7 +31,7 @@ from interp.analyses.activations.baselines import (
 from interp.analyses.activations.matrices import as_matrix
 from interp.analyses.activations.reading import Rows
 from interp.analyses.activations.splits import Mapped, Split, Ties
-from interp.errors import InputError, check_choice, check_choices, check_type
+from interp.errors import InputError, check_choice, check_type
 from interp.files import PathLike
 from interp.model.transformer import Transformer
 from interp.tasks import Batch, Suite
@@ -367,11 +367,6 @@ class Activations:
             keys.append("label")  # equal items are drawn independently, and their labels differ
         return self.meta.groupby(keys, dropna=False, observed=True).ngroup().to_numpy()
 
-    def named(self, table: pd.DataFrame) -> pd.DataFrame:
-        """For the library: a table of results, saying where these activations came from."""
-        names = {"site": self.site, "intervention": self.intervention} | self.measured_on
-        return table.assign(**{name: names[name] for name in names if name not in table})
-
     def split(self, fraction: float, seed: int, classes: pd.DataFrame | None = None) -> Split:
         """For the library: rows to train a probe on, and a `fraction` to test it on."""
         if self.groups is None:
@@ -396,19 +391,6 @@ class Activations:
 
 def check_collected(acts: Activations) -> None:
     check_type(acts, Activations, "the whole result of interp.collect or Activations.from_arrays")
-
-
-def columns_of(meta: pd.DataFrame, names: str | Iterable[str]) -> pd.DataFrame:
-    return meta[check_choices("column", names, meta.columns)]
-
-
-def feature_names(acts: Activations, argument: str) -> list[str]:
-    """The default for an argument that names columns, which only a suite can give."""
-    if acts.suite is None:
-        raise InputError(
-            f"These activations have no suite to take features from. Name columns with {argument}=."
-        )
-    return acts.suite.feature_names
 
 
 def _matrix_for(values: Any, meta: pd.DataFrame, what: str) -> np.ndarray:

@@ -6,7 +6,8 @@ from typing import Any
 import pandas as pd
 
 from interp.analyses.activations.collecting import collect_many
-from interp.analyses.activations.core import Activations, feature_names
+from interp.analyses.activations.core import Activations
+from interp.analyses.activations.tables import feature_names
 from interp.analyses.probes.fitted import Probe
 from interp.analyses.probes.prober import BASELINES, Prober, Question, task_names
 from interp.analyses.probes.scoring import Scoring

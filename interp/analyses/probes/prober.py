@@ -15,7 +15,9 @@ from interp.analyses.activations.baselines import FROM_A_MODEL
 from interp.analyses.activations.core import SCORE_COLUMNS, Activations, check_collected
 from interp.analyses.activations.matrices import check_values
 from interp.analyses.activations.splits import Rows, Split
+from interp.analyses.activations.tables import with_origin
 from interp.analyses.probes import estimators
+from interp.analyses.probes.control import control_target
 from interp.analyses.probes.fitted import Probe
 from interp.analyses.probes.scoring import (
     CODE_LENGTH,
@@ -35,7 +37,6 @@ from interp.analyses.probes.targets import (
     target_table,
 )
 from interp.errors import InputError, check_choice, check_choices
-from interp.seeds import stream
 
 Question = tuple[str, Target]  # a task, or "all", and what to decode under it
 BASELINES = ("chance", "control", *FROM_A_MODEL)
@@ -131,7 +132,7 @@ class Prober:
             estimator=estimators.describe(self.estimator, classifies),
         )
         reasons = ". ".join(f"{name}: {reason}" for name, reason in left_out.items())
-        scores = self.acts.named(scores).assign(left_out=reasons)
+        scores = with_origin(scores, self.acts).assign(left_out=reasons)
         examples = self.acts.values[training[:: max(1, len(training) // _EXAMPLES_KEPT)]]
         return Probe(scores, fitted, split.is_test, _classes=classes, _examples=examples)
 
@@ -219,7 +220,9 @@ class Prober:
                 continue
             posed = [taught, *tested]
             if name == "control":
-                control = self._control(taught.target[split.is_train[taught.rows]])
+                pool = taught.target[split.is_train[taught.rows]]
+                drawn = control_target(self.acts, pd.DataFrame(pool), self.seed)
+                control = drawn.to_numpy().reshape(-1, *pool.shape[1:])
                 posed = [replace(each, target=control[each.rows]) for each in posed]
                 in_training = control[taught.rows & split.is_train]
                 if (in_training == in_training[0]).all(axis=0).any():
@@ -251,32 +254,12 @@ class Prober:
             )
         return rows, table
 
-    def _control(self, target: np.ndarray) -> np.ndarray:
-        """A class per item, drawn as often as the target has it. Special tokens count as items."""
-        meta, suite = self.acts.meta, self.acts.suite
-        if suite is not None and self.acts.item == "item" and _holds_suite_items(self.acts):
-            n_items = suite.vocab.n_items + 2
-            special = suite.vocab.n_items + (meta["role"] == "eos").to_numpy()
-            item = np.where(meta["item"].isna(), special, meta["item"].fillna(0).to_numpy(int))
-        else:
-            item, items = pd.factorize(meta[self.acts.item], sort=True, use_na_sentinel=False)
-            n_items = len(items)
-        return stream(self.seed, "control").choice(target, n_items)[item]
-
 
 def task_names(acts: Activations) -> list[Any]:
     names = acts.meta["task"].dropna().unique().tolist() if "task" in acts.meta else []
     if "all" in names:
         raise InputError("Rename the task 'all': probes use that name for every task at once.")
     return names
-
-
-def _holds_suite_items(acts: Activations) -> bool:
-    """`map` may have dropped the roles, or numbered its own items."""
-    assert acts.suite is not None
-    items = acts.meta["item"].dropna()
-    is_numbered = pd.api.types.is_numeric_dtype(items) and "role" in acts.meta
-    return is_numbered and items.isin(range(acts.suite.vocab.n_items)).all()
 
 
 def _encoded(table: pd.DataFrame, name: str, classes: Classes | None, n_outputs: int) -> np.ndarray:

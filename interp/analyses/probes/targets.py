@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from interp.analyses.activations.alignment import aligned
-from interp.analyses.activations.core import columns_of
+from interp.analyses.activations.tables import columns_of
 from interp.errors import InputError
 
 Target = str | Sequence[str] | Callable[[pd.DataFrame], Any]

@@ -10,7 +10,8 @@ from jaxtyping import Float
 from interp import limits
 from interp.analyses.activations import matrices
 from interp.analyses.activations.alignment import aligned
-from interp.analyses.activations.core import Activations, check_collected, columns_of, feature_names
+from interp.analyses.activations.core import Activations, check_collected
+from interp.analyses.activations.tables import columns_of, feature_names, with_origin
 from interp.analyses.variance.fit import Codes, FactorFit, Partition, Values
 from interp.errors import InputError, check_choice
 from interp.seeds import stream
@@ -71,7 +72,7 @@ def partition_variance(
     )
     if acts is None:
         return partition
-    return Partition(acts.named(partition.shares), acts.named(partition.dimensions))
+    return Partition(with_origin(partition.shares, acts), with_origin(partition.dimensions, acts))
 
 
 def partition_by_task(
@@ -123,7 +124,7 @@ def partition_by_task(
         )
     shares = _with_task_column({task: part.shares for task, part in by_task.items()})
     dimensions = _with_task_column({task: part.dimensions for task, part in by_task.items()})
-    return Partition(acts.named(shares), acts.named(dimensions))
+    return Partition(with_origin(shares, acts), with_origin(dimensions, acts))
 
 
 def partition_current_and_next(acts: Activations, **options: Any) -> dict[str, Partition]:

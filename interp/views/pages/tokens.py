@@ -11,7 +11,8 @@ from torch import Tensor
 
 from interp import limits
 from interp.analyses.activations.alignment import aligned
-from interp.analyses.activations.core import Activations, check_collected, columns_of
+from interp.analyses.activations.core import Activations, check_collected
+from interp.analyses.activations.tables import columns_of
 from interp.analyses.probes.fitted import Probe
 from interp.errors import InputError, check_choice
 from interp.tasks import PAD
