@@ -81,7 +81,7 @@ def train(
     from experiments.options import parse_spacing
     from interp import InputError
     from interp.files import as_path
-    from interp.runs.storage import read_record
+    from interp.runs.records import read_record
     from training.api import resolve_config
 
     if preset and config:

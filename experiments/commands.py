@@ -14,9 +14,10 @@ import training
 from experiments.options import parse_range
 from interp.errors import InputError, check_choice, check_choices
 from interp.evaluation.answers import MODES
-from interp.runs.storage import find_run, read_record
+from interp.runs.folders import find_run
+from interp.runs.records import read_record
 from interp.tasks import PAD
-from training.config import stored_config
+from training.config import splits_after, stored_config
 from training.measures import HELD_OUT_SCORES, row_scores
 from training.start import check_unseen
 
@@ -99,5 +100,5 @@ def _scored_lengths(name: str, model: interp.Transformer, split: str) -> tuple[i
     record = read_record(find_run(name))
     if "training" not in record:
         raise InputError(f"{name} does not say what lengths it was trained on. Pass --length.")
-    splits = stored_config(record).splits_after(model.history)
+    splits = splits_after(stored_config(record), model.history)
     return splits["training"] if split == "held_out" else splits.get("longer", splits["training"])

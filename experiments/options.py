@@ -7,7 +7,7 @@ from typing import Any
 
 from interp.errors import InputError
 from interp.limits import RUNS, check_size
-from training.snapshots import Spacing, check_spacing
+from interp.runs.snapshots import Spacing, check_spacing
 
 # In quotes, or whatever stands between commas and brackets.
 _GRID_VALUE = re.compile(r""""([^"]*)"|'([^']*)'|([^][,\s](?:[^][,]*[^][,\s])?)""")

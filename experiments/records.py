@@ -10,8 +10,9 @@ import interp
 from experiments.presenting import pick
 from interp.digests import digest
 from interp.files import write_csv
-from interp.model.fingerprints import weight_bytes
-from interp.runs.storage import ARTIFACTS, Record
+from interp.runs.fingerprints import weight_bytes
+from interp.runs.folders import ARTIFACTS
+from interp.runs.records import Record
 
 RECOMPUTED = "The numbers were computed from the stored weights for this report."
 

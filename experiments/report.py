@@ -19,9 +19,9 @@ from experiments.paper.sections import MEASURED_CLAIMS
 from experiments.paper.study import studies
 from experiments.variants import carry, tuning
 from interp.errors import InputError, check_choices
-from interp.runs.storage import training_changes
+from interp.runs.run_settings import training_changes
 from training import PRESETS, Config, preset
-from training.config import stored_config
+from training.config import stored_config, with_new_defaults
 
 # Each holds a gigabyte or two, and with more the longest experiment sets the time anyway.
 _MOST_PROCESSES = 4
@@ -139,7 +139,7 @@ def _checked_runs(folder: Path) -> interp.Runs:
                 )
             stored = stored_config(record)
             named = preset(key[0])
-            same_model = stored.built == named.retyped(recipe=stored.recipe).built
+            same_model = stored.built == with_new_defaults(named, recipe=stored.recipe).built
             if not same_model or _lengths(stored) != _lengths(named):
                 raise InputError(
                     f"{runs.folders[key]} is named {key[0]!r}, but its model or lengths "

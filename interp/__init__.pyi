@@ -69,9 +69,9 @@ from .report.experiment import (
     find_experiments as find_experiments,
 )
 from .report.writer import write_report as write_report
-from .runs.collection import Runs as Runs
+from .runs.collection import Runs as Runs, list_models as list_models
 from .runs.snapshots import over_training as over_training
-from .runs.storage import list_models as list_models, load as load, save as save
+from .runs.storage import load as load, save as save
 from .tasks.batch import Batch as Batch
 from .tasks.pairs import Pairs as Pairs
 from .tasks.relations import (

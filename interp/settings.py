@@ -56,12 +56,12 @@ class Settings(BaseModel):
         Raises:
             InputError: For an unknown field, or a value that does not fit.
         """
-        return type(self)(**self.given | changes)
+        return type(self)(**given_fields(self) | changes)
 
-    @property
-    def given(self) -> dict[str, Any]:
-        """For the library: the fields that were not left to their defaults."""
-        return {name: value for name, value in self if name in self.model_fields_set}
+
+def given_fields(settings: Settings) -> dict[str, Any]:
+    """The fields that were not left to their defaults."""
+    return {name: value for name, value in settings if name in settings.model_fields_set}
 
 
 def _first_problem(error: ValidationError) -> str:

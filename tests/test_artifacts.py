@@ -6,7 +6,7 @@ import pytest
 
 import interp
 import training
-from interp.runs.storage import ARTIFACTS
+from interp.runs.folders import ARTIFACTS
 from training.config import stored_config
 
 RUNS = interp.Runs()

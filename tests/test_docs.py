@@ -12,7 +12,7 @@ from nbclient import NotebookClient
 import interp
 import training
 from interp.tasks import relations
-from training.plans import plan
+from training.grids import plan
 
 pytestmark = pytest.mark.slow
 

@@ -13,28 +13,33 @@ import interp
 from interp.errors import InputError
 from interp.files import PathLike, as_path, claim
 from interp.interventions.twin import twins
-from interp.model.history import Exposure
-from interp.runs.storage import (
-    RECORD,
-    Record,
-    check_device,
-    check_storable,
-    history,
-    hooks_so_far,
-    read_record,
+from interp.model.history import PastRun
+from interp.runs.folders import RECORD
+from interp.runs.records import Record, read_record
+from interp.runs.snapshots import Spacing
+from interp.runs.storage import check_device, check_storable, history, hooks_so_far
+from training.config import (
+    Config,
+    Source,
+    check_tests_are_unseen,
+    longest_trained,
+    preset,
+    stored_config,
+    with_new_defaults,
 )
-from training.conditions import (
+from training.config_file import ConfigFile, is_file_name
+from training.loop import Run
+from training.recipes import RECIPES, Recipe
+from training.resuming import (
+    awaits_scoring,
     check_same_interventions,
     check_same_start,
     current_conditions,
+    existing_run,
+    holds_weights,
+    is_finished,
     resumed_conditions,
 )
-from training.config import Config, Source, preset, stored_config
-from training.config_file import ConfigFile, is_file_name
-from training.folder import awaits_scoring, existing_run, holds_weights, is_finished
-from training.loop import Run
-from training.recipes import RECIPES, Recipe
-from training.snapshots import Spacing
 from training.start import StartSource, carry_over
 
 
@@ -136,8 +141,8 @@ def train(
             stored |= {key: record["training"][key] for key in ("name", "start_from")}
             command, model.history = record["command"], history(record)
         else:
-            config.check_tests_are_unseen(model.history)
-            exposure = Exposure.of(model.suite, stored).replace(longest=config.longest_after(()))
+            check_tests_are_unseen(config, model.history)
+            exposure = PastRun.of(model.suite, stored).replace(longest=longest_trained(config))
             model.history += (exposure,)
         details: Record = {"training": stored, "conditions": conditions, "command": command}
 
@@ -174,7 +179,7 @@ def resolve_config(
     if recipe not in (None, config.recipe.name):
         if isinstance(recipe, str) and not is_preset:
             _check_nothing_is_lost(config, recipe)
-        config = config.retyped(recipe=recipe)
+        config = with_new_defaults(config, recipe=recipe)
     if seed is not None:
         config = config.replace(seed=seed)
     if steps is not None:

@@ -16,8 +16,8 @@ from typing import Any
 
 from interp.errors import InputError
 from interp.files import claim, is_leftover, read_bytes, write_file
-from interp.runs.checkpoints import CHECKPOINT
-from interp.runs.storage import RECORD, record_text
+from interp.runs.folders import CHECKPOINT, RECORD
+from interp.runs.records import record_text
 from training.api import train
 from training.config import Config
 from training.loop import Paused

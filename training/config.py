@@ -4,15 +4,16 @@ import os
 import re
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Never, Self
+from typing import Any, Never, Self, TypeVar
 
 from pydantic import Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from interp import Architecture, Batch, Suite, limits
 from interp.errors import InputError, check_choice
 from interp.model.history import History
-from interp.runs.storage import RECORD, Record
-from interp.settings import Count, Settings, Whole
+from interp.runs.folders import RECORD
+from interp.runs.records import Record
+from interp.settings import Count, Settings, Whole, given_fields
 from training.presets import PRESETS
 from training.recipes import MADE_FOR_LENGTH_SCALING, Recipe, named_recipe
 from training.start import Start, check_fits, check_unseen, with_inherited
@@ -58,8 +59,8 @@ class Config(Settings):
     test_rows: Count = Field(default=6_000, le=1_000_000)
     decoded_rows: Count = Field(default=1_200, le=1_000_000)
 
-    # The fields as they were typed, so that a later start or recipe can fill in the rest anew.
-    _typed: dict[str, Any] = PrivateAttr(default_factory=dict)
+    # The fields as they were given, so that a later start or recipe can fill in the rest anew.
+    _given: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     def __init__(self, /, *unnamed: Never, **fields: Any) -> None:
         fields = _with_scaling_in_architecture(fields)
@@ -75,7 +76,7 @@ class Config(Settings):
         super().__init__(*unnamed, **_with_defaults(fields))
         if isinstance(data, Batch):
             data.check_for(self.built[0])
-        self._typed = fields
+        self._given = fields
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Config) and dict(self) == dict(other)
@@ -94,15 +95,11 @@ class Config(Settings):
             The copy.
         """
         if "start_from" in changes:
-            return self.retyped(**changes)
+            return with_new_defaults(self, **changes)
         changes = _with_scaling_in_architecture(changes)
         copy = type(self)(**_merged(dict(self), changes))
-        copy._typed = _merged(self._typed, changes)
+        copy._given = _merged(self._given, changes)
         return copy
-
-    def retyped(self, /, **changes: Any) -> Self:
-        """For the library: as if these changes had been made when it was first typed."""
-        return type(self)(**_merged(self._typed, changes))
 
     @field_validator("recipe", mode="before")
     @classmethod
@@ -137,20 +134,8 @@ class Config(Settings):
         start = self.start_from.model if self.start_from else None
         if start:
             check_fits(start, *self.built)
-        self.check_tests_are_unseen(start.history if start else ())
+        check_tests_are_unseen(self, start.history if start else ())
         return self
-
-    def check_tests_are_unseen(self, history: History) -> None:
-        """For the library: refuse "longer" or "held out" tests that training has been shown."""
-        check_unseen(self.suite, history)
-        if self.data_batch and self.suite.held_out:
-            _check_holds_nothing_out(self.data_batch)
-        longest = self.longest_after(history)
-        if self.longer_lengths and self.longer_lengths[0] <= longest:
-            raise InputError(
-                f"longer_lengths must start above the training lengths, which reach {longest} in "
-                "this run, its data or a run that it starts from."
-            )
 
     def _check_sizes(self) -> None:
         """Refuse now what would run out of memory after the run has begun."""
@@ -162,7 +147,7 @@ class Config(Settings):
             ("decoded_rows", self.decoded_rows, suite.row_size(longest)),
             ("validation_rows", recipe.validation_rows, suite.row_size(longest)),
             ("batch_size", recipe.batch_size, suite.row_size(recipe.lengths[1])),
-            ("own_rows", recipe.own_rows, suite.row_size(self.longest_after(()))),
+            ("own_rows", recipe.own_rows, suite.row_size(longest_trained(self))),
         ]:
             tokens = (rows + len(suite.tasks)) * size  # rounded up to every task
             limits.check_size(f"The tokens of {key}", tokens, limits.BATCH_TOKENS, "Lower it.")
@@ -186,33 +171,12 @@ class Config(Settings):
     @property
     def run_name(self) -> str:
         """The default name of its folder."""
-        return self.folder_name("")
-
-    def folder_name(self, label: str) -> str:
-        """For the library: with a grid's label, which is kept as it is, after the name."""
-        if label:
-            return f"{_slug(self.name)}{label}{_slug(f'-{self.recipe.name}-{self.seed}')}"
-        return _slug(f"{self.name}-{self.recipe.name}-{self.seed}")
+        return folder_name(self, "")
 
     @property
     def splits(self) -> dict[str, tuple[int, int]]:
         """The "training" lengths, and the "longer" ones if the suite has room for any."""
-        return self.splits_after(())
-
-    def splits_after(self, history: History) -> dict[str, tuple[int, int]]:
-        """For the library: `splits`, where "longer" is longer than in these runs too."""
-        longest, splits = self.longest_after(history), {"training": self.recipe.lengths}
-        tested_to = [run.longer_lengths[1] for run in history if run.longer_lengths]
-        furthest = min(max([2 * longest, *tested_to]), self.suite.max_length)
-        low, high = self.longer_lengths or (longest + 1, furthest)
-        if high > longest:
-            splits["longer"] = (max(low, longest + 1), high)
-        return splits
-
-    def longest_after(self, history: History) -> int:
-        """For the library: the longest list that this run or one of these trains on."""
-        in_data = int(self.data_batch.lengths.max()) if self.data_batch else 0
-        return max([self.recipe.lengths[1], in_data, *(run.longest for run in history)])
+        return splits_after(self, ())
 
 
 # What holds the keys of each table of a file. The top has no name.
@@ -224,6 +188,50 @@ TABLES: dict[str, type[Settings]] = {
 }
 # A preset's name, a TOML file, or the configuration itself.
 Source = str | Path | Config
+AnyConfig = TypeVar("AnyConfig", bound=Config)
+
+
+def with_new_defaults(config: AnyConfig, /, **changes: Any) -> AnyConfig:
+    """Like `replace`, but a new start or recipe also fills in the fields that were never given."""
+    return type(config)(**_merged(config._given, changes))
+
+
+def folder_name(config: Config, label: str) -> str:
+    """With a grid's label, which is kept as it is, after the name."""
+    recipe_and_seed = f"-{config.recipe.name}-{config.seed}"
+    if label:
+        return _slug(config.name) + label + _slug(recipe_and_seed)
+    return _slug(config.name + recipe_and_seed)
+
+
+def longest_trained(config: Config, history: History = ()) -> int:
+    """The longest list that this run or an earlier one trains on."""
+    in_data = int(config.data_batch.lengths.max()) if config.data_batch else 0
+    return max([config.recipe.lengths[1], in_data, *(run.longest for run in history)])
+
+
+def splits_after(config: Config, history: History) -> dict[str, tuple[int, int]]:
+    """`config.splits`, where "longer" is longer than in these earlier runs too."""
+    longest, splits = longest_trained(config, history), {"training": config.recipe.lengths}
+    tested_to = [run.longer_lengths[1] for run in history if run.longer_lengths]
+    furthest = min(max([2 * longest, *tested_to]), config.suite.max_length)
+    low, high = config.longer_lengths or (longest + 1, furthest)
+    if high > longest:
+        splits["longer"] = (max(low, longest + 1), high)
+    return splits
+
+
+def check_tests_are_unseen(config: Config, history: History) -> None:
+    """Refuse "longer" or "held out" tests that training has been shown."""
+    check_unseen(config.suite, history)
+    if config.data_batch and config.suite.held_out:
+        _check_holds_nothing_out(config.data_batch)
+    longest = longest_trained(config, history)
+    if config.longer_lengths and config.longer_lengths[0] <= longest:
+        raise InputError(
+            f"longer_lengths must start above the training lengths, which reach {longest} in "
+            "this run, its data or a run that it starts from."
+        )
 
 
 @lru_cache(maxsize=1)  # a configuration is checked again at every change
@@ -239,9 +247,10 @@ def _parsed(suite: Suite, texts: tuple[str, ...]) -> Batch:
 
 
 def _check_holds_nothing_out(data: Batch) -> None:
-    for row in (data.layout["held_out"] == 1).nonzero()[0]:
+    rows = (data.layout["held_out"] == 1).nonzero()[0]
+    if len(rows):
         raise InputError(
-            f"data has an item that the suite holds out, in {data[row].texts[0]!r}. "
+            f"data has an item that the suite holds out, in {data[rows[0]].texts[0]!r}. "
             "Drop such lists, or drop held_out."
         )
 
@@ -257,7 +266,8 @@ def _with_defaults(fields: dict[str, Any]) -> dict[str, Any]:
         return with_inherited(fields, start.model)
     name = recipe["name"] if isinstance(recipe, dict) else getattr(recipe, "name", None)
     architecture = fields.get("architecture", {})
-    architecture = architecture.given if isinstance(architecture, Architecture) else architecture
+    if isinstance(architecture, Architecture):
+        architecture = given_fields(architecture)
     if name in MADE_FOR_LENGTH_SCALING and not start and isinstance(architecture, dict):
         fields["architecture"] = {"length_scaling": True} | architecture
     return fields
@@ -282,7 +292,9 @@ def _with_scaling_in_architecture(fields: dict[str, Any]) -> dict[str, Any]:
         return dict(fields)
     recipe = dict(recipe)
     scaling = {"length_scaling": recipe.pop("length_scaling")}
-    architecture = scaling | getattr(architecture, "given", architecture)
+    if isinstance(architecture, Architecture):
+        architecture = given_fields(architecture)
+    architecture = scaling | architecture
     if scaling["length_scaling"] and not architecture["length_scaling"]:
         raise InputError("length_scaling is on in the recipe, and off in the architecture.")
     return fields | {"recipe": recipe, "architecture": architecture}

@@ -15,22 +15,16 @@ from interp import Transformer
 from interp.errors import InputError
 from interp.files import read_bytes, write_csv
 from interp.runs import checkpoints
-from interp.runs.storage import (
-    CURVES,
-    SCORES,
-    SNAPSHOTS,
-    Record,
-    read_weights,
-    table_checksum,
-    write_run,
-)
+from interp.runs.folders import CHECKPOINT, CURVES, SCORES, SNAPSHOTS
+from interp.runs.records import Record, read_weights, table_checksum
+from interp.runs.snapshots import is_snapshot_due
+from interp.runs.storage import write_run
 from training import measures
 from training.config import Config
 from training.data import training_batches
 from training.learner import make_learner
 from training.optimizers import under
-from training.own_lists import OwnLists
-from training.snapshots import is_snapshot_due
+from training.replay import ReplayBuffer
 
 CHECKPOINT_SECONDS = 15.0
 
@@ -58,7 +52,7 @@ class Run:
         self.learner = make_learner(self.model, recipe, precision, self.config.seed)
         self.validation = measures.validation_batches(self.config, self.model)
         self.batches = training_batches(self.config, self.model.suite)
-        self.own = OwnLists(self.config, self.model)
+        self.own = ReplayBuffer(self.config, self.model)
         self.progress = checkpoints.Progress()
         self.best: dict[str, Tensor] = {}
         # What the record gains when the last step is done.
@@ -125,7 +119,7 @@ class Run:
         self.outcome["tables_sha256"][SCORES] = _write_table(self.folder / SCORES, scores)
         record = self.details | self.outcome | {"metrics": metrics}
         write_run(self.folder, self.model, record)
-        (self.folder / checkpoints.CHECKPOINT).unlink(missing_ok=True)
+        (self.folder / CHECKPOINT).unlink(missing_ok=True)
 
     def _loss(self) -> float:
         """The loss at this step, which leaves its gradients on the weights."""

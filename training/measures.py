@@ -11,7 +11,7 @@ from interp.evaluation.answers import MODES, Answers, decode_answers
 from interp.evaluation.scores import row_table, token_table
 from interp.model.running import chunks
 from interp.model.running.routes import Route
-from training.config import Config
+from training.config import Config, splits_after
 
 _CURVES = ["item_accuracy", "label_accuracy"]
 _SCORES = [*_CURVES, "exact", "items_exact", "items_95", "eos_accuracy", "eos_accuracy_paper"]
@@ -92,7 +92,7 @@ def _for_the_record(means: pd.DataFrame) -> dict[str, dict[str, float | None]]:
 
 def _scored_splits(config: Config, model: Transformer) -> dict[str, tuple[int, int]]:
     """Held-out items are scored at the training lengths, so that they alone are new."""
-    splits = config.splits_after(model.history)
+    splits = splits_after(config, model.history)
     were_seen = any(run.showed_what_is_held_out(model.suite) for run in model.history)
     if model.suite.held_out and not were_seen:
         splits["held_out"] = config.recipe.lengths

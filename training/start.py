@@ -12,10 +12,11 @@ from interp import Architecture, Suite, Transformer, load
 from interp.digests import checksum
 from interp.errors import InputError, check_ordered
 from interp.files import PathLike
-from interp.model.fingerprints import weight_bytes
-from interp.model.history import Exposure, History
-from interp.runs.storage import check_storable, is_shipped
-from interp.settings import Settings
+from interp.model.history import History, PastRun
+from interp.runs.fingerprints import weight_bytes
+from interp.runs.folders import shipped_models
+from interp.runs.storage import check_storable
+from interp.settings import Settings, given_fields
 from interp.tasks.definition import check_rules
 from interp.tasks.rules import split_off_task
 
@@ -32,7 +33,7 @@ class StartingModel:
     rules: dict[str, str]
     weights: bytes
     frozen: tuple[str, ...]
-    history: tuple[Exposure, ...]
+    history: tuple[PastRun, ...]
 
 
 class Start(Settings):
@@ -90,12 +91,13 @@ def with_inherited(fields: dict[str, Any], start: StartingModel) -> dict[str, An
     suite, architecture = fields.get("suite", {}), fields.get("architecture", {})
     if isinstance(suite, dict):
         suite = _with_inherited_suite(suite, start.suite)
-    if isinstance(suite, Suite) and "held_out" not in suite.given:
+    if isinstance(suite, Suite) and "held_out" not in suite.model_fields_set:
         suite = suite.replace(held_out=_held_out_under(suite, start.suite))
     if isinstance(architecture, dict):
         architecture = dict(start.architecture) | architecture
     elif isinstance(architecture, Architecture):
-        architecture = {"length_scaling": start.architecture.length_scaling} | architecture.given
+        scaling = {"length_scaling": start.architecture.length_scaling}
+        architecture = scaling | given_fields(architecture)
     return fields | {"suite": suite, "architecture": architecture}
 
 
@@ -208,5 +210,5 @@ def _checked_model(source: object) -> Transformer:
 def _source_name(source: object, weights: bytes) -> str:
     if isinstance(source, Transformer):
         return f"model-{checksum(weights)[:8]}"
-    is_folder_with_a_shipped_name = not isinstance(source, str) and is_shipped(str(source))
+    is_folder_with_a_shipped_name = not isinstance(source, str) and str(source) in shipped_models()
     return f"./{source}" if is_folder_with_a_shipped_name else str(source)

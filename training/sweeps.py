@@ -14,24 +14,16 @@ from rich.console import Console
 from interp.errors import InputError, check_type
 from interp.files import PathLike, as_path, make_folder
 from interp.limits import RUNS, check_whole, listed
-from interp.runs.run_settings import column_name
-from interp.runs.storage import (
-    CURVES,
-    RECORD,
-    SCORES,
-    WEIGHTS,
-    check_device,
-    load,
-    read_table,
-    training_changes,
-)
+from interp.runs.folders import CURVES, RECORD, SCORES, WEIGHTS
+from interp.runs.records import read_table
+from interp.runs.run_settings import column_name, training_changes
+from interp.runs.storage import check_device, load
 from interp.workers import worker_pool
 from training.api import train
 from training.config import Config, Source
-from training.folder import existing_run, is_finished
-from training.grids import Grid
-from training.plans import plan
+from training.grids import Grid, plan
 from training.recipes import Recipe
+from training.resuming import existing_run, is_finished
 from training.start import StartSource
 
 Trainer = Callable[[Config, Path], None]

@@ -12,7 +12,8 @@ import interp
 from experiments.beyond.lengths import a_sequence_per_row
 from experiments.records import record_file, weights_of
 from interp.files import write_csv
-from interp.runs.storage import find_run, read_record
+from interp.runs.folders import find_run
+from interp.runs.records import read_record
 from interp.seeds import stream
 
 RECORD = record_file("stress")

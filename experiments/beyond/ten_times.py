@@ -13,7 +13,7 @@ from experiments.paper.sections import NOT_RUN
 from experiments.presenting import accuracy, pick, plain_means, tenths, wrong_steps
 from experiments.records import record_file, recorded_for, weights_of
 from interp.files import write_csv
-from interp.runs.storage import read_record
+from interp.runs.records import read_record
 
 NAME = "six-task-250"
 RECORD = record_file("ten_times")

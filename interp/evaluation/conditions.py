@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from interp.model.fingerprints import model_name
 from interp.model.transformer import Transformer
+from interp.runs.fingerprints import model_name
 from interp.tasks import Batch
 
 

@@ -8,8 +8,8 @@ import pandas as pd
 from interp.digests import digest
 from interp.errors import InputError, check_choice, check_choices
 from interp.evaluation.intervals import RESAMPLES, SHARE, UNBOUNDED, Bounds, means_with_intervals
-from interp.model.fingerprints import CHANGED
 from interp.model.network import USER_HOOKS
+from interp.runs.fingerprints import CHANGED
 
 # Lines that differ in one of these are never pooled.
 CONDITIONS = ("mode", "intervention", "model", "paired_by")

@@ -8,7 +8,7 @@ from interp.tasks.definition import SuiteDefinition
 from interp.tasks.held_out import HeldOut
 
 
-class Exposure(Settings):
+class PastRun(Settings):
     """One run in a model's history. Its `recipe` is empty if nothing recorded it."""
 
     tasks: tuple[str, ...]
@@ -33,4 +33,4 @@ class Exposure(Settings):
         return bool((shown & held_out).any())
 
 
-History = Sequence[Exposure]
+History = Sequence[PastRun]

@@ -16,7 +16,7 @@ from interp.model.architecture import Architecture
 from interp.model.blueprint import Blueprint, Change, built_in
 from interp.model.config import make_config
 from interp.model.embedding import Embed, FourierPosEmbed, FourierUnembed, PosEmbed, Unembed
-from interp.model.history import Exposure
+from interp.model.history import PastRun
 from interp.model.hook_points import EditPoint, attached_edits, has_user_hooks, reaching
 from interp.model.inputs import Input
 from interp.model.layers import Block, LayerNorm
@@ -77,7 +77,7 @@ class Transformer(Network):
         # The hooks and interventions that these weights were trained or saved under, in words.
         self.made_under = ""
         # The runs that these weights have been through, the earliest first.
-        self.history: tuple[Exposure, ...] = ()
+        self.history: tuple[PastRun, ...] = ()
         # For a shipped model, the name that stands for it while nothing in it has changed.
         self.shipped_as = ""
 
@@ -336,7 +336,7 @@ class Transformer(Network):
     def _load_from_state_dict(self, state: dict, prefix: str, metadata: dict, *args: Any) -> None:
         super()._load_from_state_dict(state, prefix, metadata, *args)
         if "history" in metadata:
-            self.history = tuple(Exposure(**run) for run in metadata["history"])
+            self.history = tuple(PastRun(**run) for run in metadata["history"])
 
     def to(self, *args: Any, print_details: bool = False, **kwargs: Any) -> Self:
         """As in HookedTransformer and `nn.Module`. Nothing is printed."""

@@ -9,14 +9,14 @@ from interp.digests import checksum
 from interp.errors import InputError
 from interp.files import PathLike, as_path, claim
 from interp.limits import check_whole
-from interp.model.fingerprints import weight_bytes
 from interp.model.transformer import Transformer
 from interp.report.experiment import Experiment, check_unhooked
 from interp.report.folder import PAGE, read_manifest
 from interp.report.parts import Part, make_parts
 from interp.report.site import Section, publish
 from interp.runs.collection import Runs
-from interp.runs.storage import library_versions
+from interp.runs.fingerprints import weight_bytes
+from interp.runs.records import library_versions
 from interp.workers import worker_pool
 
 Experiments = Experiment | Iterable[Experiment]

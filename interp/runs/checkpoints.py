@@ -14,8 +14,7 @@ from interp.errors import InputError
 from interp.files import write_file
 from interp.model.transformer import Transformer
 from interp.runs import old_formats
-
-CHECKPOINT = "checkpoint.safetensors"
+from interp.runs.folders import CHECKPOINT
 
 
 @dataclass

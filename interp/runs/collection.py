@@ -12,19 +12,17 @@ from interp.errors import InputError, check_choices
 from interp.files import PathLike, as_path, from_csv
 from interp.model.transformer import Transformer
 from interp.runs import run_settings
-from interp.runs.storage import (
+from interp.runs.folders import (
     CURVES,
     RECORD,
     SCORES,
     SHIPPED_RUNS,
     SNAPSHOTS,
     WEIGHTS,
-    Record,
-    load,
-    read_record,
-    read_table,
-    training_changes,
+    shipped_models,
 )
+from interp.runs.records import Record, read_record, read_table
+from interp.runs.storage import load
 
 RUN_KEYS = ["name", "recipe", "seed"]
 Key = tuple[str, str, int]
@@ -202,7 +200,8 @@ class Runs:
         remedy = "Move one to another folder, or train it under another name."
         if {"start_from", "trained_under"} & set(differing):
             changes = [
-                training_changes(side) or "no changes" for side in (self.records[other], record)
+                run_settings.training_changes(side) or "no changes"
+                for side in (self.records[other], record)
             ]
             raise InputError(
                 f"{first} was trained with {changes[0]}, and {path} with {changes[1]}. They share "
@@ -258,3 +257,28 @@ def _parse_table(path: Path, content: bytes) -> pd.DataFrame:
         if column not in table:
             raise InputError(f"{path} has no column {column!r} between commas. {remedy}")
     return table
+
+
+def list_models() -> pd.DataFrame:
+    """List the shipped models.
+
+    Returns:
+        A line per name: its tasks, architecture, recipe, seed and run folder. The accuracies are
+        teacher-forced, on lengths longer than in training.
+    """
+    rows: dict[str, dict[str, Any]] = {}
+    for name, folder in shipped_models().items():
+        if any(line["run"] == folder.name for line in rows.values()):
+            continue
+        record = read_record(folder)
+        architecture, training = record["architecture"], record["training"]
+        scores = record["metrics"].get("longer", {}).get("teacher", {}).get("all", {})
+        rows[name] = {
+            "tasks": ", ".join(task["name"] for task in record["suite"]["tasks"]),
+            **{key: architecture[key] for key in ("heads", "d_model", "encoding")},
+            "recipe": training["recipe"]["name"],
+            "seed": training["seed"],
+            **{key: scores.get(key) for key in ("item_accuracy", "label_accuracy", "exact")},
+            "run": folder.name,
+        }
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("name")

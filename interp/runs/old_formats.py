@@ -8,9 +8,9 @@ from torch import Tensor
 
 from interp.digests import checksum
 from interp.model.architecture import Architecture
-from interp.model.fingerprints import has_other_kernels, sketch, sketches_agree, weight_bytes
 from interp.model.network import USER_HOOKS
 from interp.model.transformer import Transformer
+from interp.runs.fingerprints import has_other_kernels, sketch, sketches_agree, weight_bytes
 from interp.tasks import Suite
 
 # Those formats left these out while they had these values.

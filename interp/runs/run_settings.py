@@ -9,7 +9,7 @@ import pandas as pd
 
 from interp.digests import checksum, digest
 from interp.runs.old_formats import began_from_own_weights
-from interp.runs.storage import Record, hooks_and_frozen
+from interp.runs.records import Record
 
 OWN_WEIGHTS = "own weights"
 # The tables use these keys' names for something else.
@@ -88,3 +88,24 @@ def _distinct_cells(values: list[Any]) -> list[str | float]:
         if times_read[str(cell)] > 1:
             cells[key] = f"{cell} #{key[:8]}"
     return [cells[key] for key in identities]
+
+
+def hooks_and_frozen(record: Record) -> str:
+    """The hooks and frozen weights that a run was trained with, in words, or ""."""
+    conditions = record.get("conditions", {})
+    changes = [record["made_under"]]
+    if conditions.get("hook_sites"):
+        changes.append(f"hooks at {', '.join(conditions['hook_sites'])}")
+    if conditions.get("frozen"):
+        changes.append(f"frozen {', '.join(conditions['frozen'])}")
+    return "; ".join(filter(None, changes))
+
+
+def training_changes(record: Record, *, count_start: bool = True) -> str:
+    """How a run differs from plain training of its seed's weights, in words, or ""."""
+    changes = [hooks_and_frozen(record)]
+    if began_from_own_weights(record):
+        changes.append("initial weights from model=")
+    if count_start and (start := record.get("training", {}).get("start_from")):
+        changes.append(f"initial weights from {start['source']}")
+    return "; ".join(filter(None, changes))

@@ -1,16 +1,25 @@
-"""A measurement repeated on every snapshot of a run."""
+"""Snapshots: the steps at which a run keeps its weights, and a measurement repeated on each."""
 
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 import torch
 
 from interp.errors import InputError
 from interp.files import PathLike, with_index_as_columns
+from interp.limits import check_whole
 from interp.model.transformer import Transformer
-from interp.runs.storage import RECORD, SNAPSHOTS, find_run, load, read_record
+from interp.runs.folders import RECORD, SNAPSHOTS, find_run
+from interp.runs.records import read_record
+from interp.runs.storage import load
+
+# Every so many steps, or at steps that grow by a constant factor.
+Spacing = int | Literal["log"]
+
+_PER_DECADE = 10
 
 
 def over_training(
@@ -94,3 +103,30 @@ def _as_table(measurement: object) -> pd.DataFrame:
             "Rename it there: table.rename(columns={'step': 'answer_step'})."
         )
     return table
+
+
+def check_spacing(spacing: object) -> Spacing | None:
+    if spacing is None:
+        return None
+    if not isinstance(spacing, str):
+        return check_whole("snapshot_every", spacing)
+    if spacing != "log":
+        raise InputError(f"snapshot_every must be a number of steps or 'log', not {spacing!r}.")
+    return "log"
+
+
+def is_snapshot_due(spacing: Spacing | None, step: int, last_step: int) -> bool:
+    """It depends on the step alone, so a resumed run keeps the same ones.
+
+    Examples:
+        >>> [step for step in range(61) if is_snapshot_due("log", step, 60)]
+        [0, 1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25, 32, 40, 50, 60]
+    """
+    if spacing is None:
+        return False
+    if step in (0, last_step):
+        return True
+    if spacing == "log":
+        nearest_power = round(_PER_DECADE * math.log10(step))
+        return step == round(10 ** (nearest_power / _PER_DECADE))
+    return step % spacing == 0

@@ -15,9 +15,9 @@ from interp.analyses.causal.erasure import erasure_effects
 from interp.analyses.probes.api import probe
 from interp.digests import digest
 from interp.evaluation.scores import item_fields
-from interp.model.fingerprints import model_name
 from interp.model.sites import components
 from interp.model.transformer import Transformer
+from interp.runs.fingerprints import model_name
 from interp.seeds import stream
 from interp.tasks import Batch
 

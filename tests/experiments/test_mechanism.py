@@ -15,7 +15,7 @@ from experiments.mechanism import forming, mistakes, picking, successors
 from experiments.mechanism.division import serving_heads
 from experiments.mechanism.steps import Steps
 from interp.model.passes import current_pass
-from interp.runs.storage import SHIPPED_RUNS
+from interp.runs.folders import SHIPPED_RUNS
 from interp.tasks.relations import find_relations
 
 SERVING = {"shape": ["L0H0"], "position": ["L0H1"]}

@@ -6,7 +6,7 @@ import interp
 import training
 from experiments.options import parse_grid
 from interp import InputError
-from training.plans import plan
+from training.grids import plan
 
 
 def planned(config, grid=None, **overrides):

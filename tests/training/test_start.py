@@ -9,7 +9,7 @@ from small_runs import stored, tiny, train
 import interp
 import training
 from interp import InputError, Task
-from interp.runs.storage import read_record, record_text
+from interp.runs.records import read_record, record_text
 
 NEW = Task(name="by_texture", keys=["texture"])
 

@@ -8,7 +8,7 @@ import torch
 from small_runs import train
 
 import interp
-from interp.runs.storage import read_record
+from interp.runs.records import read_record
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -26,10 +26,10 @@ from interp.evaluation.summary import summarize
 from interp.interventions.edits import edit
 from interp.interventions.replacing import name_of
 from interp.limits import check_whole
-from interp.model.fingerprints import model_name
 from interp.model.hook_points import Edit
 from interp.model.passes import Pass
 from interp.model.transformer import Transformer
+from interp.runs.fingerprints import model_name
 from interp.seeds import stream
 from interp.tasks import Batch, Roles
 

@@ -9,7 +9,7 @@ import torch
 
 import interp
 from interp import InputError
-from interp.runs.storage import read_record, record_text
+from interp.runs.records import read_record, record_text
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 

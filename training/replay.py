@@ -15,7 +15,7 @@ from training.data import fresh_lists
 _ROUNDS_A_STAGE = 25
 
 
-class OwnLists:
+class ReplayBuffer:
     """What the searches find depends on the weights of their time, so a checkpoint holds it."""
 
     def __init__(self, config: Config, model: Transformer) -> None:

@@ -5,9 +5,9 @@ from small_runs import stored, tiny, train
 import interp
 import training
 from interp import InputError
-from interp.runs.storage import read_record
+from interp.runs.records import read_record
 from training.learner import Learner
-from training.own_lists import OwnLists
+from training.replay import ReplayBuffer
 
 SUITE = tiny().suite
 DATA = SUITE.sample(3, (2, 6), seed=5, even_lengths=True)
@@ -24,7 +24,7 @@ def test_the_loss_mixes_own_lists_with_fresh_ones():
 
 def test_given_lists_are_drawn_as_they_are():
     config = tiny().replace(data=DATA)
-    drawn = OwnLists(config, interp.Transformer(*config.built)).batch(0)
+    drawn = ReplayBuffer(config, interp.Transformer(*config.built)).batch(0)
     assert set(drawn.texts) == set(DATA.texts)
 
 
@@ -64,7 +64,7 @@ def test_longer_begins_above_the_data_in_this_run_and_the_next(tmp_path):
 def test_mending_searches_no_longer_lists_than_its_start_saw():
     start = train(tiny(steps=1))
     config = training.Config(start_from=start, recipe={"name": "mend"} | MENDING)
-    own = OwnLists(config, start)
+    own = ReplayBuffer(config, start)
     for step in range(20):
         own.search_if_due(step)
     assert own.searches == 5 and set(own.lists.lengths) == {3, 4}
