@@ -17,6 +17,7 @@ from interp.evaluation.answers import MODES
 from interp.runs.folders import find_run
 from interp.runs.records import read_record
 from interp.tasks import PAD
+from interp.tasks.sequences import length_range
 from training.config import splits_after, stored_config
 from training.measures import HELD_OUT_SCORES, row_scores
 from training.start import check_unseen
@@ -39,7 +40,7 @@ def evaluate(
     if split == "held_out":
         check_unseen(model.suite, model.history)
     lengths = parse_range("--length", length) if length else _scored_lengths(name, model, split)
-    low, high = model.suite.length_range(lengths)
+    low, high = length_range(model.suite, lengths)
     batch = model.suite.sample(
         sequences, (low, high), seed=seed, task=tasks, even_lengths=True, split=split
     )
@@ -59,10 +60,10 @@ def evaluate(
 def predict(model: interp.Transformer, batch: interp.Batch) -> pd.DataFrame:
     """A line per answer token under free decoding: the `model`'s, the `true` one, and `right`."""
     suite = model.suite
-    prompt_size = suite.prompt_size(batch.lengths[0])
+    prompt_size = suite.vocab.prompt_size(batch.lengths[0])
 
     def answer(row: Tensor) -> list[str]:
-        return suite.token_names(row[row != PAD][prompt_size:])
+        return suite.vocab.token_names(row[row != PAD][prompt_size:])
 
     lines = []
     rows = zip(batch.rows["task"], model.generate(batch), batch.tokens, strict=True)

@@ -79,8 +79,9 @@ from .tasks.relations import (
     Relation as Relation,
     register_relation as register_relation,
 )
-from .tasks.rules import Feature as Feature, Task as Task, register_task as register_task
+from .tasks.rules import Task as Task, register_task as register_task
 from .tasks.suite import Suite as Suite
+from .tasks.vocabulary import Feature as Feature
 from .testbed.constructed import constructed_model as constructed_model
 from .testbed.scoring import score_method as score_method
 from .views.figures.attention import plot_attention as plot_attention

@@ -14,6 +14,9 @@ from interp.model.history import History
 from interp.runs.folders import RECORD
 from interp.runs.records import Record
 from interp.settings import Count, Settings, Whole, given_fields
+from interp.tasks.batch import check_compatible
+from interp.tasks.held_out import held_out_groups
+from interp.tasks.sequences import length_range
 from training.presets import PRESETS
 from training.recipes import MADE_FOR_LENGTH_SCALING, Recipe, named_recipe
 from training.start import Start, check_fits, check_unseen, with_inherited
@@ -71,11 +74,11 @@ class Config(Settings):
         if isinstance(data := fields.get("data"), str | os.PathLike):
             raise InputError('data holds the lists themselves, as in ["copy: red star solid"].')
         if isinstance(data, Batch):
-            data.check_for(data.suite)
+            check_compatible(data, data.suite)
             fields["data"] = data.texts
         super().__init__(*unnamed, **_with_defaults(fields))
         if isinstance(data, Batch):
-            data.check_for(self.built[0])
+            check_compatible(data, self.built[0])
         self._given = fields
 
     def __eq__(self, other: object) -> bool:
@@ -116,7 +119,7 @@ class Config(Settings):
     def _check(self) -> Self:
         for key, lengths in self.splits.items():
             try:
-                self.suite.length_range(lengths)
+                length_range(self.suite, lengths)
             except InputError as error:
                 place = {"training": "recipe.lengths", "longer": "longer_lengths"}[key]
                 raise InputError(f"{place}: {error}") from None
@@ -143,15 +146,15 @@ class Config(Settings):
         self.architecture.check_size(suite)
         longest = max(high for _, high in self.splits.values())
         for key, rows, size in [
-            ("test_rows", self.test_rows, suite.row_size(longest)),
-            ("decoded_rows", self.decoded_rows, suite.row_size(longest)),
-            ("validation_rows", recipe.validation_rows, suite.row_size(longest)),
-            ("batch_size", recipe.batch_size, suite.row_size(recipe.lengths[1])),
-            ("own_rows", recipe.own_rows, suite.row_size(longest_trained(self))),
+            ("test_rows", self.test_rows, suite.vocab.row_size(longest)),
+            ("decoded_rows", self.decoded_rows, suite.vocab.row_size(longest)),
+            ("validation_rows", recipe.validation_rows, suite.vocab.row_size(longest)),
+            ("batch_size", recipe.batch_size, suite.vocab.row_size(recipe.lengths[1])),
+            ("own_rows", recipe.own_rows, suite.vocab.row_size(longest_trained(self))),
         ]:
             tokens = (rows + len(suite.tasks)) * size  # rounded up to every task
             limits.check_size(f"The tokens of {key}", tokens, limits.BATCH_TOKENS, "Lower it.")
-        n_datasets = len(set(suite.held_out_items.groups(suite.task_indices(None))))
+        n_datasets = len(set(held_out_groups(suite, range(len(suite.tasks)))))
         items = (recipe.dataset_size or 0) * n_datasets * longest
         limits.check_size("The dataset's items", items, limits.STORED_VALUES, "Lower dataset_size.")
         if recipe.crowded_fraction or suite.held_out:
@@ -239,11 +242,7 @@ def _parsed(suite: Suite, texts: tuple[str, ...]) -> Batch:
     try:
         return suite.parse(texts)
     except InputError as error:
-        if len(texts) == 1:
-            raise InputError(f"data: {error} The list is {texts[0]!r}.") from None
-        for text in texts:  # to name the one at fault
-            _parsed(suite, (text,))
-        raise
+        raise InputError(f"data: {error}") from None
 
 
 def _check_holds_nothing_out(data: Batch) -> None:

@@ -9,6 +9,8 @@ from jaxtyping import Float, Int
 from interp import Batch, Suite
 from interp.errors import InputError
 from interp.seeds import stream
+from interp.tasks.held_out import held_out_mask
+from interp.tasks.sampling import draw_batch
 from training.config import Config
 from training.recipes import Recipe
 
@@ -45,7 +47,7 @@ def fresh_lists(
     # Tasks take turns, from a random start, so that each length has some of each.
     tasks = (rows + rng.integers(len(suite.tasks))) % len(suite.tasks)
     item_weights, label_weights = _log_weights(recipe, suite, lengths, rng)
-    left_out = suite.held_out_items.items[tasks] if suite.held_out else None
+    left_out = held_out_mask(suite)[tasks] if suite.held_out else None
     sequences = suite.draw(rng, lengths, item_weights, label_weights, left_out=left_out)
     return Batch(suite, sequences, rows, tasks)
 
@@ -122,7 +124,7 @@ def _fixed_dataset(config: Config, suite: Suite) -> Batches:
     longest = max(end for _, end in config.splits.values())
     rng = stream(0, "dataset")
     lengths = rng.integers(low, longest + 1, recipe.dataset_size)
-    dataset = suite.draw_batch(rng, lengths, suite.task_indices(None))
+    dataset = draw_batch(suite, rng, lengths, range(len(suite.tasks)))
     (trained_on,) = np.nonzero(dataset.lengths <= high)
     if len(trained_on) == 0:
         raise InputError("The dataset has no sequence of a training length. Raise dataset_size.")

@@ -7,7 +7,7 @@ from torch import Tensor
 from interp import Batch, Transformer
 from interp.analyses.failures import climb, least_margins
 from interp.seeds import stream
-from interp.tasks.changes import changed
+from interp.tasks.sampling import mutate
 from interp.tasks.sequences import Sequences, joined
 from training.config import Config
 from training.data import fresh_lists
@@ -45,7 +45,7 @@ class ReplayBuffer:
         # A search of short lists ends on more of them, and must not count for more.
         shares = self.lists.lengths / self.lists.lengths.sum() if self.searches else None
         drawn, rows = self.lists[rng.choice(len(self.lists), count, p=shares)], np.arange(count)
-        both = joined([drawn.sequences[drawn.sequence], changed(drawn, rng).sequences])
+        both = joined([drawn.sequences[drawn.sequence], mutate(drawn, rng).sequences])
         is_changed = rng.random(count) < self.recipe.changed_fraction
         return Batch(drawn.suite, both, rows + count * is_changed, drawn.task)
 

@@ -27,7 +27,7 @@ from interp.runs.records import Record, read_record
 from interp.runs.run_settings import data_name
 from interp.runs.snapshots import Spacing, check_spacing
 from interp.runs.storage import check_device
-from interp.tasks.definition import check_rules
+from interp.tasks.rules import check_rules
 from training.config import Config, stored_config
 from training.learner import choose_precision
 

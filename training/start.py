@@ -17,8 +17,8 @@ from interp.runs.fingerprints import weight_bytes
 from interp.runs.folders import shipped_models
 from interp.runs.storage import check_storable
 from interp.settings import Settings, given_fields
-from interp.tasks.definition import check_rules
-from interp.tasks.rules import split_off_task
+from interp.tasks.rules import check_rules
+from interp.tasks.text import split_off_task
 
 # A shipped model's name, a run folder, or the model itself.
 StartSource = PathLike | Transformer

@@ -16,10 +16,11 @@ from interp.model.network import check_model
 from interp.model.transformer import Transformer
 from interp.seeds import stream
 from interp.tasks import NA, Batch
-from interp.tasks.changes import changed
-from interp.tasks.definition import TaskNames
-from interp.tasks.sequences import Sequences, joined
-from interp.tasks.suite import Length
+from interp.tasks.held_out import held_out_mask
+from interp.tasks.rules import TaskNames
+from interp.tasks.sampling import mutate
+from interp.tasks.sequences import Length, Sequences, joined, length_range
+from interp.tasks.suite import task_indices
 
 _LENGTH = 8
 _ROUNDS_A_STAGE = 15
@@ -86,15 +87,15 @@ def find_failures(
     check_model(model)
     suite, rng = model.suite, stream(seed, "failures")
     climbs, rounds = check_whole("climbs", climbs), check_whole("rounds", rounds, 0)
-    low, high = suite.length_range(min(_LENGTH, suite.max_length) if length is None else length)
+    low, high = length_range(suite, min(_LENGTH, suite.max_length) if length is None else length)
     if check_whole("shortest", shortest) > low:
         raise InputError(f"shortest is {shortest}, but lists begin at {low} items. Raise length.")
-    suite.check_batch_size(climbs, high)
+    suite.vocab.check_batch_size(climbs, high)
     lengths, tasks = (
         rng.integers(low, high + 1, climbs),
-        np.resize(suite.task_indices(task), climbs),
+        np.resize(task_indices(suite, task), climbs),
     )
-    starts = suite.draw(rng, lengths, left_out=suite.held_out_items.items[tasks])
+    starts = suite.draw(rng, lengths, left_out=held_out_mask(suite)[tasks])
     lists = Batch(suite, starts, np.arange(climbs), tasks)
 
     console = Console(stderr=True)
@@ -116,7 +117,7 @@ def climb(model: Transformer, lists: Batch, rounds: int, rng: np.random.Generato
     """Where each row ends. A change that leaves the margin as it was is kept, to cross plateaus."""
     rows, margins = np.arange(len(lists)), least_margins(model, lists)
     for _ in range(rounds):
-        tried = changed(lists, rng)
+        tried = mutate(lists, rng)
         new_margins = least_margins(model, tried)
         both = joined([lists.sequences[lists.sequence], tried.sequences])
         chosen = np.where(new_margins <= margins, rows + len(rows), rows)

@@ -34,7 +34,7 @@ from interp.model.running.recording import Recorded
 from interp.model.sites import Site, SiteNames, components, find_components, find_sites, heads
 from interp.model.transformer import Transformer
 from interp.model.watching import writing_hooks
-from interp.tasks import PAD, Pairs, Roles
+from interp.tasks import PAD, Batch, Pairs, Roles
 
 _PATH_EDITS: WeakSet[Edit] = WeakSet()
 EMBED = Site("embed", "blocks.0.hook_resid_pre")
@@ -184,10 +184,16 @@ def check_pairs(model: Transformer, pairs: Pairs) -> None:
 def check_is_patched_from(model: Transformer, pairs: Pairs) -> None:
     """Pairs that share a base would otherwise pass for each other."""
     sources = [twin.source for twin in twins(model) if twin.source is not None]
-    if sources and not any(source.has_rows_of(pairs.source) for source in sources):
+    if sources and not any(_starts_with(source, pairs.source) for source in sources):
         raise InputError(
             "These pairs have another source than the patch that is on. Pass the patch's pairs."
         )
+
+
+def _starts_with(batch: Batch, first: Batch) -> bool:
+    ours = batch.sequence[: len(first)], batch.task[: len(first)]
+    has_rows = np.array_equal(ours, (first.sequence, first.task))
+    return has_rows and batch.sequences.digest == first.sequences.digest
 
 
 class _Source:
@@ -233,7 +239,7 @@ def from_source(twin: Twin, pairs: Pairs, raw: bool = False) -> Values:
             unseen = -torch.inf if "scores" in hook else 0.0
             taken = _resized(taken, activation.shape[-1], fill=unseen)
         # Where generation runs past the source's end, there is nothing to patch in.
-        source_sizes = pairs.source.suite.row_size(pairs.source.lengths[rows])
+        source_sizes = pairs.source.suite.vocab.row_size(pairs.source.lengths[rows])
         beyond = torch.from_numpy(forward_pass.positions >= source_sizes[:, None])
         return torch.where(spread_over(taken, beyond).to(taken.device), activation, taken)
 

@@ -48,7 +48,7 @@ class Step:
             tokens=read,
             is_item=read >= batch.suite.vocab.first_item,
             is_task=read < batch.suite.vocab.eos,
-            prompt_size=int(batch.suite.prompt_size(part.lengths[0])),
+            prompt_size=int(batch.suite.vocab.prompt_size(part.lengths[0])),
             wanted_token=int(tokens[pos + 1]),
             wanted_key=int(wanted_key),
             has_labels=model.architecture.has_labels,

@@ -95,7 +95,7 @@ def make_config(suite: Suite, architecture: Architecture) -> Config:
         "d_head": architecture.d_model // max(architecture.heads),
         "n_heads": max(architecture.heads),
         "n_layers": len(architecture.heads),
-        "n_ctx": suite.row_size(suite.max_length),
+        "n_ctx": suite.vocab.row_size(suite.max_length),
         "d_vocab": suite.vocab.size,
         "device": "cpu",
         "dtype": torch.get_default_dtype(),

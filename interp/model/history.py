@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from interp.settings import Count, Settings
-from interp.tasks.definition import SuiteDefinition
-from interp.tasks.held_out import HeldOut
+from interp.tasks import Suite
+from interp.tasks.held_out import read_held_out
 
 
 class PastRun(Settings):
@@ -18,7 +18,7 @@ class PastRun(Settings):
     recipe: dict[str, Any]
 
     @classmethod
-    def of(cls, suite: SuiteDefinition, training: dict[str, Any] | None) -> Self:
+    def of(cls, suite: Suite, training: dict[str, Any] | None) -> Self:
         """From a record's `training`. Without one, any length may have been seen."""
         shown = {"tasks": suite.task_names, "held_out": suite.held_out}
         if training is None:
@@ -26,10 +26,10 @@ class PastRun(Settings):
         recipe, longer = training["recipe"], training["longer_lengths"]
         return cls(**shown, longest=recipe["lengths"][1], longer_lengths=longer, recipe=recipe)
 
-    def showed_what_is_held_out(self, suite: SuiteDefinition) -> bool:
+    def showed_what_is_held_out(self, suite: Suite) -> bool:
         tasks = list(dict.fromkeys([*self.tasks, *suite.task_names]))
-        shown = ~HeldOut(self.held_out, suite.features, self.tasks).items
-        held_out = HeldOut(suite.held_out, suite.features, tasks).items[: len(self.tasks)]
+        shown = ~read_held_out(self.held_out, suite.features, self.tasks)
+        held_out = read_held_out(suite.held_out, suite.features, tasks)[: len(self.tasks)]
         return bool((shown & held_out).any())
 
 

@@ -1,6 +1,7 @@
 """Check what a caller gives the model, and turn it into tokens."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from interp.errors import InputError
 from interp.model.network import Network, check_batch, check_model, require_unchanged
 from interp.model.passes import Pass, current_pass
 from interp.tasks import PAD, Batch, Suite, text
+from interp.tasks.sequences import read_each
 
 Lists = Batch | str | Sequence[str]
 Input = Tensor | np.ndarray | Lists
@@ -28,8 +30,8 @@ def as_batch(model: Network, batch: Any, one_each: bool = False) -> Batch:
     check_model(model)
     if is_text(batch):
         texts = [batch] if isinstance(batch, str) else batch
-        for typed in texts if one_each else ():
-            text.parse_prompt(model.suite, typed)
+        if one_each:
+            read_each(partial(text.parse_prompt, model.suite), texts)
         return model.suite.parse(texts)
     check_batch(model, batch)
     return batch
@@ -39,7 +41,7 @@ def parse_texts(suite: Suite, input: str | Sequence[str]) -> Int[Tensor, "batch 
     texts = [input] if isinstance(input, str) else list(input)
     if not texts or not is_text(texts):
         raise InputError("Pass a tensor of token ids, or text.")
-    rows = [text.parse_tokens(suite, row) for row in texts]
+    rows = read_each(partial(text.parse_tokens, suite), texts)
     return nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
 

@@ -10,7 +10,8 @@ from interp.errors import InputError, check_type
 from interp.model.architecture import Architecture
 from interp.model.config import Config
 from interp.tasks import Batch, Suite
-from interp.tasks.definition import check_rules
+from interp.tasks.batch import check_compatible
+from interp.tasks.rules import check_rules
 
 USER_HOOKS = "your own hooks"
 
@@ -33,7 +34,7 @@ def check_model(model: Network) -> None:
 def check_batch(model: Network, batch: Batch) -> None:
     check_model(model)
     check_type(batch, Batch, "a batch from model.suite.sample")
-    batch.check_for(model.suite)
+    check_compatible(batch, model.suite)
 
 
 def require_unchanged(model: Network, purpose: str, parts: Sequence[str]) -> None:

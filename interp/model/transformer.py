@@ -34,7 +34,7 @@ from interp.model.read_only import read_only
 from interp.model.watching import watching
 from interp.seeds import torch_stream
 from interp.tasks import Batch, Suite
-from interp.tasks.definition import rule_checksums
+from interp.tasks.rules import rule_checksums
 
 
 class Output(NamedTuple):

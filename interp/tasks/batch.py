@@ -1,11 +1,8 @@
 """A batch is sequences under tasks. Its tokens and its table are built only when asked for."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -15,11 +12,14 @@ from torch import Tensor
 
 from interp.errors import InputError, check_type
 from interp.seeds import stream
-from interp.tasks.definition import SuiteDefinition
 from interp.tasks.layout import Layout
+from interp.tasks.rules import answer_order
 from interp.tasks.sequences import Sequences, joined
 from interp.tasks.sort_keys import deciding_keys
 from interp.tasks.vocabulary import PAD, Roles
+
+if TYPE_CHECKING:
+    from interp.tasks.suite import Suite
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,8 +27,8 @@ class Batch:
     """Rows of tokens, each a sequence under a task. `suite.sample`, `parse` and `batch` make them.
 
     `batch[rows]` selects rows, and `first + second` joins two batches. Columns that you add to
-    `meta` reach those, and analyses. After any other edit in place to
-    `meta` or `tokens`, those refuse the batch.
+    `meta` are kept by both, and reach analyses. After any other edit in place to `meta` or
+    `tokens`, the batch is refused.
 
     Attributes:
         suite: What the tokens mean.
@@ -38,21 +38,11 @@ class Batch:
         origin: Where the sequences came from, in words.
     """
 
-    suite: SuiteDefinition
+    suite: "Suite"
     sequences: Sequences
     sequence: Int[np.ndarray, " batch"]
     task: Int[np.ndarray, " batch"]
     origin: str = "custom sequences"
-
-    @classmethod
-    def crossed(
-        cls, suite: SuiteDefinition, sequences: Sequences, tasks: Sequence[int], origin: str
-    ) -> Batch:
-        """For the library: every sequence under every one of `tasks`, with a sequence's rows
-        together.
-        """
-        sequence = np.repeat(np.arange(len(sequences)), len(tasks))
-        return cls(suite, sequences, sequence, np.tile(tasks, len(sequences)), origin)
 
     def __len__(self) -> int:
         return len(self.sequence)
@@ -61,26 +51,26 @@ class Batch:
         tasks = ", ".join(self.suite.task_names[index] for index in np.unique(self.task))
         return f"Batch({len(self)} rows of {self.origin}; {tasks or 'empty'})"
 
-    def __add__(self, other: Batch) -> Batch:
+    def __add__(self, other: "Batch") -> "Batch":
         """The rows of both. Equal sequences get one number, so that no split can part them."""
         check_type(other, Batch, "another batch to join")
-        if not (self and other):
-            return self or other
-        self.check_for(self.suite)
-        other.check_for(self.suite)
+        if len(self) == 0 or len(other) == 0:
+            return self if len(self) else other
+        check_compatible(self, self.suite)
+        check_compatible(other, self.suite)
         sequences = joined([self.sequences, other.sequences])
         sequence = sequences.first_equal(
             np.append(self.sequence, other.sequence + len(self.sequences))
         )
         origin = f"{len(np.unique(sequence))} joined sequences"
         both = Batch(self.suite, sequences, sequence, np.append(self.task, other.task), origin)
-        if self._watched or other._watched:
+        if self._built_meta or other._built_meta:
             meta = pd.concat([self.meta, other.meta], ignore_index=True)
             for name in meta.columns.drop(both.meta.columns):
                 both.meta[name] = meta[name]
         return both
 
-    def __getitem__(self, rows: Any) -> Batch:
+    def __getitem__(self, rows: Any) -> "Batch":
         """Some rows, by number, slice or mask. `row` restarts from 0; `sequence` is kept."""
         if isinstance(rows, str):
             raise InputError(
@@ -98,8 +88,8 @@ class Batch:
         numbers = np.arange(len(self))[rows].copy()
         if "tokens" in vars(self):
             self._check_tokens(numbers, part.tokens)
-        if self._watched:
-            added = self._watched.added_columns(numbers)
+        if self._built_meta:
+            added = self._built_meta.added_columns(numbers)
             for name, column in added.items():
                 part.meta[name] = column
         return part
@@ -132,19 +122,19 @@ class Batch:
         """
         if not self:
             return []
-        names = self.suite.token_names(self.tokens[self.mask("input")])
-        lists = np.split(np.array(names, dtype=object), self.lengths.cumsum()[:-1])
-        rows = zip(self.rows["task"], lists, strict=True)
+        names = self.suite.vocab.token_names(self.tokens[self.mask("input")])
+        per_row = np.split(np.array(names, dtype=object), self.lengths.cumsum()[:-1])
+        rows = zip(self.rows["task"], per_row, strict=True)
         return [f"{task}: {', '.join(items)}" for task, items in rows]
 
     @cached_property
     def tokens(self) -> Int[Tensor, "batch pos"]:
-        """The teacher-forced layout, padded on the right."""
+        """Each row's prompt and then its true answer, for teacher forcing. Padded on the right."""
         return self._build_tokens()
 
     @property
     def prompts(self) -> Int[Tensor, "batch pos"]:
-        """`tokens`, with everything after the first EOS padded."""
+        """`tokens` without the answers, for generation: all after the first EOS is padding."""
         return self.tokens.masked_fill(torch.from_numpy(self.layout["segment"] != 0), PAD)
 
     @property
@@ -157,17 +147,18 @@ class Batch:
 
     @property
     def meta(self) -> pd.DataFrame:
-        """One line per real token, in (row, pos) order."""
-        layout, watched = self.layout, self._watched
-        if watched is None or watched.layout is not layout:
-            watched = vars(self)["_watched_meta"] = WatchedMeta(layout, self.sequence)
-        return watched.meta
+        """The table of tokens: one line for each that is not padding, in (row, pos) order."""
+        layout, table = self.layout, self._built_meta
+        if table is None or table.layout is not layout:
+            table = vars(self)["_cached_meta"] = _MetaTable(layout, self.sequence)
+        return table.meta
 
     @property
-    def _watched(self) -> WatchedMeta | None:
-        return vars(self).get("_watched_meta")
+    def _built_meta(self) -> "_MetaTable | None":
+        """None until `meta` is first read. Only then can it have been edited."""
+        return vars(self).get("_cached_meta")
 
-    def split(self, fraction: float, seed: int = 0) -> tuple[Batch, Batch]:
+    def split(self, fraction: float, seed: int = 0) -> "tuple[Batch, Batch]":
         """Divide the rows at random, keeping the rows of equal sequences together.
 
         Args:
@@ -227,30 +218,6 @@ class Batch:
         """
         return deciding_keys(self.layout).join(self.rows, on="row")
 
-    def has_rows_of(self, other: Batch) -> bool:
-        """For the library: whether `other` is these rows, or the first of them."""
-        count = len(other)
-        ours, theirs = (self.sequence[:count], self.task[:count]), (other.sequence, other.task)
-        return self.sequences.digest == other.sequences.digest and np.array_equal(ours, theirs)
-
-    def check_for(self, suite: SuiteDefinition) -> None:
-        """For the library: refuse a batch whose tokens would mean something else to a model of
-        `suite`.
-        """
-        self._check_has_rows()
-        # What is held out changes no token, so a model and its control can share a batch.
-        fields = [name for name in type(suite).model_fields if name != "held_out"]
-        differing = [name for name in fields if getattr(suite, name) != getattr(self.suite, name)]
-        if differing:
-            raise InputError(
-                f"This batch comes from a suite with other {' and '.join(differing)} than the one "
-                "that it is used with. Make it with that suite's sample, or parse(batch.texts)."
-            )
-        if "tokens" in vars(self):
-            self._check_tokens(np.arange(len(self)), self._build_tokens())
-        if self._watched:
-            self._watched.check()
-
     def _check_has_rows(self) -> None:
         if not self:
             raise InputError(f"This batch is empty: it holds the {self.origin}.")
@@ -268,29 +235,54 @@ class Batch:
 
     def _build_tokens(self) -> Int[Tensor, "batch pos"]:
         self._check_has_rows()
-        vocab, lengths = self.suite.vocab, self.lengths
-        longest, lead = lengths.max(), int(self.suite.task_tokens)
-        items = self.sequences.items[self.sequence, :longest].astype(np.int64)
-        labels = self.sequences.labels[self.sequence, :longest]
-        inputs = vocab.first_item + items * vocab.n_labels + labels
-        answers = np.take_along_axis(inputs, self.suite.answer_order(items, lengths, self.task), 1)
+        lengths = self.lengths
+        items = self.sequences.items[self.sequence, : lengths.max()].astype(np.int64)
+        labels = self.sequences.labels[self.sequence, : lengths.max()]
+        inputs = self.suite.vocab.item_tokens(items, labels)
+        outputs = np.take_along_axis(inputs, answer_order(self.suite, items, lengths, self.task), 1)
+        both = np.hstack([self._segment(inputs, lengths), self._segment(outputs, lengths)])
 
-        # Prompt and answer have one form: task token, items, EOS.
-        halves = np.full((len(self), 2, self.suite.prompt_size(longest)), PAD)
-        halves[:, :, :lead] = 1 + self.task[:, None, None]
-        halves[:, :, lead:-1] = np.stack([inputs, answers], axis=1)
-        halves[np.arange(len(self)), :, lead + lengths] = vocab.eos
-
-        in_half = np.arange(halves.shape[2]) < self.suite.prompt_size(lengths)[:, None]
-        row_sizes = self.suite.row_size(lengths)
+        # Close the gap that a short prompt leaves before its answer.
+        is_real = both != PAD
+        row_sizes = is_real.sum(axis=1)
         tokens = np.full((len(self), row_sizes.max()), PAD)
-        in_row = np.arange(tokens.shape[1]) < row_sizes[:, None]
-        tokens[in_row] = halves[np.stack([in_half, in_half], axis=1)]
+        tokens[np.arange(tokens.shape[1]) < row_sizes[:, None]] = both[is_real]
         return torch.from_numpy(tokens)
 
+    def _segment(
+        self, item_tokens: Int[np.ndarray, "batch item"], lengths: Int[np.ndarray, " batch"]
+    ) -> Int[np.ndarray, "batch pos"]:
+        """A prompt or an answer: the task token, `lengths` items, EOS and padding."""
+        first, longest = int(self.suite.task_tokens), item_tokens.shape[1]
+        tokens = np.full((len(self), first + longest + 1), PAD)
+        tokens[:, :first] = 1 + self.task[:, None]
+        np.copyto(tokens[:, first:-1], item_tokens, where=np.arange(longest) < lengths[:, None])
+        tokens[np.arange(len(self)), first + lengths] = self.suite.vocab.eos
+        return tokens
 
-class WatchedMeta:
-    """Analyses match `meta` to activations line by line, so only new columns are safe."""
+
+def check_compatible(batch: Batch, suite: "Suite") -> None:
+    """Refuse a batch that is empty or edited, or whose tokens mean something else in `suite`."""
+    batch._check_has_rows()
+    # What is held out changes no token, so a model and its control can share a batch.
+    fields = [name for name in type(suite).model_fields if name != "held_out"]
+    differing = [name for name in fields if getattr(suite, name) != getattr(batch.suite, name)]
+    if differing:
+        raise InputError(
+            f"This batch comes from a suite with other {' and '.join(differing)} than the one "
+            "that it is used with. Make it with that suite's sample, or parse(batch.texts)."
+        )
+    if "tokens" in vars(batch):
+        batch._check_tokens(np.arange(len(batch)), batch._build_tokens())
+    if batch._built_meta:
+        batch._built_meta.check()
+
+
+class _MetaTable:
+    """`batch.meta`, and a copy that shows edits.
+
+    Analyses match the table to activations line by line, so only new columns are safe.
+    """
 
     def __init__(self, layout: Layout, sequence: Int[np.ndarray, " batch"]) -> None:
         self.layout = layout

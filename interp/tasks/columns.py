@@ -1,4 +1,4 @@
-"""The arrays that users' tasks and relations read."""
+"""The arrays that users' tasks and relations read, which refuse a misspelt name or value."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self

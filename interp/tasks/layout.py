@@ -5,6 +5,7 @@ So roles and relations mean the same under teacher forcing and during generation
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -12,27 +13,36 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from interp.errors import InputError, check_choice
-from interp.tasks.definition import SuiteDefinition
-from interp.tasks.held_out import COLUMNS as HELD_OUT_COLUMNS
+from interp.tasks.held_out import HELD_OUT_COLUMNS, held_out_mask
+from interp.tasks.rules import answer_order
 from interp.tasks.vocabulary import NA, PAD, PREDICTING, ROLES, SEGMENTS, Roles, check_roles
 
-Grid = Int[np.ndarray, "batch pos"]
+if TYPE_CHECKING:
+    from interp.tasks.suite import Suite
+
+PerToken = Int[np.ndarray, "batch pos"]
 
 
 class Layout:
-    """Integer columns of shape [batch, pos], by name, with NA where they don't apply."""
+    """The columns of `batch.meta` as integers of shape [batch, pos], with NA where none applies.
 
-    def __init__(self, suite: SuiteDefinition, tokens: Int[Tensor, "batch pos"]) -> None:
+    `layout[name]` is a column. They are computed on first use, in three sets: `_structure`,
+    `_contents` and `_from_answer`. Add a new column to one of those, and to `table`.
+    """
+
+    def __init__(self, suite: "Suite", tokens: Int[Tensor, "batch pos"]) -> None:
         self.suite = suite
         self._tokens = tokens.cpu()
-        self._lead = int(suite.task_tokens)
+        self._first_input = int(suite.task_tokens)
         ids = self._tokens.numpy()
         is_eos = ids == suite.vocab.eos
         self.tasks = ids[:, 0] - 1 if suite.task_tokens else np.zeros(len(ids), dtype=int)
-        self.lengths = is_eos.argmax(axis=1) - self._lead
+        self.lengths = is_eos.argmax(axis=1) - self._first_input
 
         pos = np.arange(ids.shape[1])
-        self._is_input = (pos >= self._lead) & (pos < self._lead + self.lengths[:, None])
+        self._is_input = (pos >= self._first_input) & (
+            pos < self._first_input + self.lengths[:, None]
+        )
         well_formed = (self.lengths > 0) & (self.tasks >= 0) & (self.tasks < len(suite.tasks))
         well_formed &= ~(self._is_input & (ids < suite.vocab.first_item)).any(axis=1)
         if not well_formed.all():
@@ -41,7 +51,7 @@ class Layout:
                 f"Row {well_formed.argmin()} is no prompt: start with {start} and EOS."
             )
 
-    def __getitem__(self, name: str) -> Grid:
+    def __getitem__(self, name: str) -> PerToken:
         if name in self._structure:
             return self._structure[name]
         if name in self._contents:
@@ -58,6 +68,7 @@ class Layout:
         return name not in self._structure and name not in self._contents
 
     def mask(self, role: Roles = None) -> Bool[np.ndarray, "batch pos"]:
+        """The tokens that have one of these roles. "predicting" is any that has a step."""
         roles = check_roles(role)
         chosen = np.isin(self["role"], [ROLES.index(name) for name in roles if name in ROLES])
         return chosen | (self["step"] != NA) if PREDICTING in roles else chosen
@@ -67,6 +78,7 @@ class Layout:
         return {"task": self.suite.task_names, "role": ROLES, "segment": SEGMENTS}.get(column)
 
     def table(self, sequence: Int[np.ndarray, " batch"]) -> pd.DataFrame:
+        """`batch.meta`, given each row's number of its sequence."""
         row, pos = np.nonzero(self.mask())
         table = {"row": row, "pos": pos, "sequence": sequence[row]}
         for column in ("task", "role", "segment"):
@@ -74,14 +86,15 @@ class Layout:
         values = [*self.suite.feature_names, "label"]
         nullable = [*values, *(f"next_{name}" for name in values)]
         nullable += ["item", "next_item", "group", "rank", "step"]
-        nullable += HELD_OUT_COLUMNS if self.suite.held_out else ()
+        if self.suite.held_out:
+            nullable += HELD_OUT_COLUMNS
         for column in nullable:
             numbers = self[column][row, pos]
             table[column] = pd.arrays.IntegerArray(numbers, mask=numbers < 0)
         return pd.DataFrame(table | {"length": self.lengths[row]})
 
     @cached_property
-    def _structure(self) -> dict[str, Grid]:
+    def _structure(self) -> dict[str, PerToken]:
         """Where each position stands in its row. Decoding under a role reads these at each step."""
         vocab, ids = self.suite.vocab, self._tokens.numpy()
         real, is_item = ids != PAD, ids >= vocab.first_item
@@ -96,12 +109,12 @@ class Layout:
             "task": np.broadcast_to(self.tasks[:, None], ids.shape),
             "length": np.broadcast_to(lengths, ids.shape),
             "role": np.select(role_tests, range(len(ROLES)), NA),
-            "segment": np.where(real, pos >= self.suite.prompt_size(lengths), NA),
+            "segment": np.where(real, pos >= self.suite.vocab.prompt_size(lengths), NA),
             "step": np.where(real & (step >= 0) & (step < lengths), step, NA),
         }
 
     @cached_property
-    def _contents(self) -> dict[str, Grid]:
+    def _contents(self) -> dict[str, PerToken]:
         """What each position's own token holds."""
         vocab, ids = self.suite.vocab, self._tokens.numpy()
         fields = np.moveaxis(vocab.decode(self._tokens).numpy(), -1, 0)
@@ -112,31 +125,32 @@ class Layout:
                 group[self.tasks == index] = columns[task.group_by][self.tasks == index]
         item = np.where(ids >= vocab.first_item, (ids - vocab.first_item) // vocab.n_labels, NA)
         if self.suite.held_out:
-            is_held_out = self.suite.held_out_items.items[self.tasks[:, None], item]
+            is_held_out = held_out_mask(self.suite)[self.tasks[:, None], item]
             columns["held_out"] = np.where(item == NA, NA, is_held_out)
         return columns | {"item": item, "group": group}
 
     @property
     def _first_output(self) -> Int[np.ndarray, "batch 1"]:
         """The position of each row's first answer item."""
-        return self.suite.prompt_size(self.lengths[:, None]) + self._lead
+        return self.suite.vocab.prompt_size(self.lengths[:, None]) + self._first_input
 
     @cached_property
-    def _from_answer(self) -> dict[str, Grid]:
+    def _from_answer(self) -> dict[str, PerToken]:
         """Columns that follow the true answer, whatever the model has generated."""
-        inputs = slice(self._lead, self._lead + self.lengths.max())
+        inputs = slice(self._first_input, self._first_input + self.lengths.max())
         items = self["item"][:, inputs].clip(min=0)
-        order = self.suite.answer_order(items, self.lengths, self.tasks)
+        order = answer_order(self.suite, items, self.lengths, self.tasks)
         step = self["step"]
 
-        def at_step(in_answer_order: np.ndarray) -> Grid:
+        def at_step(in_answer_order: np.ndarray) -> PerToken:
             return np.where(step == NA, NA, np.take_along_axis(in_answer_order, step, axis=1))
 
         def sort(name: str) -> np.ndarray:
             return np.take_along_axis(self[name][:, inputs], order, axis=1)
 
         names = [*self.suite.feature_names, "label", "item"]
-        names += ["held_out"] if self.suite.held_out else []
+        if self.suite.held_out:
+            names.append("held_out")
         columns = {f"next_{name}": at_step(sort(name)) for name in names}
 
         rank = np.full(step.shape, NA)

@@ -1,22 +1,29 @@
-"""Aligned pairs of batches, for patching: the same lengths, and one difference a row."""
+"""Aligned pairs of batches, for activation patching: equal lengths, and one difference a row."""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from interp.errors import InputError, check_choice
+from interp.errors import InputError
 from interp.seeds import stream
-from interp.tasks.batch import Batch
-from interp.tasks.definition import SuiteDefinition
+from interp.tasks.batch import Batch, check_compatible
+from interp.tasks.held_out import held_out_mask
 from interp.tasks.sequences import Sequences
+
+if TYPE_CHECKING:
+    from interp.tasks.suite import Suite
 
 Variants = Int[np.ndarray, "sequence item value"]
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """Two batches of equal lengths, row by row, for patching. `suite.pairs` makes them.
+    """Two batches of equal lengths, row by row, for activation patching.
+
+    `suite.pairs` makes them. With the clean prompts as `base` and the corrupted ones as `source`,
+    a patch is noising, and the other way round it is denoising.
 
     Attributes:
         base: What patching runs.
@@ -30,15 +37,13 @@ class Pairs:
 
     def __post_init__(self) -> None:
         for batch in (self.base, self.source):
-            batch.check_for(self.base.suite)
+            check_compatible(batch, self.base.suite)
         if not np.array_equal(self.base.lengths, self.source.lengths):
             raise InputError("The batches of a pair need equal lengths, row by row.")
 
 
-def make_pairs(batch: Batch, change: str, seed: int, to: str | None) -> Pairs:
-    check_choice("change", change, ["task", *batch.suite.feature_names, "label"])
-    if to is not None and change != "task":
-        raise InputError(f"`to` names a task, so it cannot go with change={change!r}.")
+def make_pairs(batch: Batch, change: str, seed: int, to: int | None) -> Pairs:
+    """The pairs of `Suite.pairs`. `to` is the number of the task to change to."""
     rng = stream(seed, "pairs")
     if change == "task":
         source = replace(batch, task=_other_tasks(batch, rng, to))
@@ -57,23 +62,23 @@ def make_pairs(batch: Batch, change: str, seed: int, to: str | None) -> Pairs:
     return Pairs(batch, replace(batch, sequences=new), change)
 
 
-def _other_tasks(batch: Batch, rng: np.random.Generator, to: str | None) -> Int[np.ndarray, " row"]:
+def _other_tasks(batch: Batch, rng: np.random.Generator, to: int | None) -> Int[np.ndarray, " row"]:
     n_tasks = len(batch.suite.tasks)
     if n_tasks == 1:
         raise InputError("This suite has one task. Change a feature or a label instead.")
     if to is None:
         return (batch.task + rng.integers(1, n_tasks, len(batch))) % n_tasks
-    (target,) = batch.suite.task_indices(to)
-    if (batch.task == target).any():
-        raise InputError(f"Some rows already have task {to!r}. Sample the batch without it.")
-    return np.full(len(batch), target)
+    if (batch.task == to).any():
+        name = batch.suite.task_names[to]
+        raise InputError(f"Some rows already have task {name!r}. Sample the batch without it.")
+    return np.full(len(batch), to)
 
 
 def _check_nothing_becomes_held_out(base: Batch, source: Batch) -> None:
     """A patch from such a row would measure the unfamiliar item as well as the task."""
     if not base.suite.held_out:
         return
-    held_out, items = base.suite.held_out_items.items, base.sequences.items[base.sequence]
+    held_out, items = held_out_mask(base.suite), base.sequences.items[base.sequence]
     is_new = held_out[source.task[:, None], items] & ~held_out[base.task[:, None], items]
     if (is_new & base.sequences.is_real[base.sequence]).any():
         raise InputError(
@@ -117,7 +122,7 @@ def _change_one_value(batch: Batch, edited: Sequences, name: str, rng: np.random
     edited.items[rows, item] = variants[rows, item, value]
 
 
-def _variants(suite: SuiteDefinition, sequences: Sequences, name: str) -> Variants:
+def _variants(suite: "Suite", sequences: Sequences, name: str) -> Variants:
     """Each item, with each value of one feature in place of its own."""
     values = {key: value[..., None] for key, value in suite.feature_values(sequences.items).items()}
     values[name] = np.arange(suite.vocab.field_sizes[name])
@@ -125,7 +130,7 @@ def _variants(suite: SuiteDefinition, sequences: Sequences, name: str) -> Varian
 
 
 def _is_new(
-    suite: SuiteDefinition, sequences: Sequences, variants: Variants
+    suite: "Suite", sequences: Sequences, variants: Variants
 ) -> Bool[np.ndarray, "sequence item value"]:
     """Whether a variant differs from its item or, without repeats, from all in its sequence."""
     if suite.repeats:
@@ -142,7 +147,7 @@ def _becomes_held_out(
     """Whether any of a sequence's tasks holds a variant out, and trains on the item itself."""
     becomes_held_out = np.zeros(variants.shape, dtype=bool)
     for task in np.unique(batch.task):
-        held_out = batch.suite.held_out_items.items[task]
+        held_out = held_out_mask(batch.suite)[task]
         has_task = np.isin(np.unique(batch.sequence), batch.sequence[batch.task == task])
         under_task = held_out[variants] & ~held_out[sequences.items][..., None]
         becomes_held_out[has_task] |= under_task[has_task]
@@ -152,6 +157,7 @@ def _becomes_held_out(
 def _pick(
     allowed: Bool[np.ndarray, "sequence option"], rng: np.random.Generator, problem: str
 ) -> Int[np.ndarray, " sequence"]:
+    """One allowed option for each sequence, at random."""
     if not allowed.any(axis=1).all():
         raise InputError(f"Cannot make a pair: a sequence {problem}.")
     return np.where(allowed, rng.random(allowed.shape), -1).argmax(axis=1)

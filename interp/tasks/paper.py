@@ -1,6 +1,7 @@
 """The items and tasks of Li & McClelland (2023)."""
 
-from interp.tasks.rules import Feature, Task
+from interp.tasks.rules import Task
+from interp.tasks.vocabulary import Feature
 
 FEATURES = (
     Feature(name="shape", values=("circle", "square", "pentagon", "star", "cross")),

@@ -1,4 +1,4 @@
-"""Named relations between a query position and a key position."""
+"""Named relations between a query token and a key token: the attention patterns to look for."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,6 @@ from jaxtyping import Bool, Int, Shaped
 
 from interp.errors import InputError, check_choice, check_choices, check_type, is_collection
 from interp.tasks.columns import Column
-from interp.tasks.definition import SuiteDefinition
 from interp.tasks.layout import Layout
 from interp.tasks.rules import POSITION, function_name
 from interp.tasks.sort_keys import check_can_compare, column_of, compare, sort_keys
@@ -50,7 +49,7 @@ class Positions:
         return self._select(self._layout.mask(role))
 
     @property
-    def suite(self) -> SuiteDefinition:
+    def suite(self) -> Suite:
         """The suite that the tokens belong to."""
         return self._layout.suite
 
@@ -123,9 +122,10 @@ class Relation:
         Returns:
             True if it does.
         """
-        return self._apply(_example(suite), None)[1]
+        return self._apply(_trial_layout(suite), None)[1]
 
     def _apply(self, layout: Layout, queries: np.ndarray | None) -> tuple[np.ndarray, bool]:
+        """The mask, and whether the test read the answer."""
         at = layout["pos"] if queries is None else queries
         query = Positions(layout, lambda grid: np.take_along_axis(grid, at, axis=1)[:, :, None])
         key = Positions(layout, lambda grid: grid[:, None, :])
@@ -224,7 +224,7 @@ def _named(name: str) -> Relation:
 
 def check_can_hold(relations: Sequence[Relation], suite: Suite, role: Roles) -> None:
     """Refuse built-in relations that select nothing. A user's may need a rare sequence to hold."""
-    example = _example(suite)
+    example = _trial_layout(suite)
     queries = example.mask(role)
     for relation in relations:
         if not is_built_in(relation) or relation.mask(example)[queries].any():
@@ -241,13 +241,15 @@ def is_built_in(relation: Relation) -> bool:
 
 
 @lru_cache(maxsize=8)
-def _example(suite: Suite) -> Layout:
+def _trial_layout(suite: Suite) -> Layout:
     """Two items that differ in one feature, for each feature, so that every key decides a step."""
     tasks = [task.name for task in suite.tasks if task.has_rule]
-    steps = np.eye(len(suite.features), dtype=int)
-    lists = [[0 * step, step][: suite.max_length] for step in steps]
-    lists += [[step, step][: suite.max_length] for step in steps if suite.repeats]
-    return suite.batch(np.array(lists), task=tasks or None).layout
+    sequences = []
+    for item in np.eye(len(suite.features), dtype=int):
+        sequences.append([np.zeros_like(item), item])
+        if suite.repeats:
+            sequences.append([item, item])
+    return suite.batch(np.array(sequences)[:, : suite.max_length], task=tasks or None).layout
 
 
 @register_relation

@@ -1,46 +1,29 @@
-"""Features describe items, a task is a rule that puts them in order, and words name both."""
+"""A task is a rule that gives the answer to a sequence: by sort keys, or by a user's function."""
 
-import re
-import unicodedata
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Int
-from pydantic import model_validator
+from jaxtyping import Int, Integer
 
-from interp.errors import InputError, unknown
+from interp.digests import digest
+from interp.errors import InputError
+from interp.seeds import stream
 from interp.settings import Settings
 from interp.tasks.columns import Columns, ValueNames
 
+if TYPE_CHECKING:
+    from interp.tasks.suite import Suite
+
 POSITION = "position"
 
+TaskNames = str | Iterable[str] | None
 Items = Mapping[str, Int[np.ndarray, "sequence item"]]
 KeyFunction = Callable[[Items], np.ndarray | Sequence[np.ndarray]]
 
 _KEY_FUNCTIONS: dict[str, KeyFunction] = {}
-
-
-class Feature(Settings):
-    """A property that every item has.
-
-    Attributes:
-        name: Such as "size".
-        values: Two or more names. They sort in the order given.
-    """
-
-    name: str
-    values: tuple[str, ...]
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if len(self.values) < 2:
-            raise InputError(f"Feature {self.name!r} needs at least two values.")
-        check_names(f"value of {self.name!r}", self.values)
-        if self.name.startswith("-"):
-            raise InputError(f"Rename feature {self.name!r}: '-' marks a descending sort key.")
-        return self
+_TRIAL_SEQUENCES, _TRIAL_LENGTH = 32, 50
 
 
 class Task(Settings):
@@ -70,43 +53,6 @@ class Task(Settings):
         """The feature whose values form runs in the answer, if there is one."""
         first = self.keys[0].removeprefix("-") if self.keys else POSITION
         return None if first == POSITION else first
-
-    def ranks_by(self, features: Sequence[str]) -> bool:
-        """For the library: whether each of these features is a sort key before "position" is."""
-        keys = [key.removeprefix("-") for key in (*(self.keys or ()), POSITION)]
-        return set(features) <= set(keys[: keys.index(POSITION)])
-
-    def order(
-        self, columns: Items, lengths: Int[np.ndarray, " sequence"], names: ValueNames
-    ) -> Int[np.ndarray, "sequence item"]:
-        """For the library: the input position of each answer item. Padding stays last."""
-        position = columns[POSITION]
-        if self.keys is not None:
-            keys = [-columns[key[1:]] if key[0] == "-" else columns[key] for key in self.keys]
-            return np.lexsort([*keys[::-1], position >= lengths[:, None]])
-        # One call per length, so that a user's function never sees padding.
-        order = position.copy()
-        for length in np.unique(lengths):
-            rows = lengths == length
-            unpadded = ((name, column[rows, :length]) for name, column in columns.items())
-            order[rows, :length] = np.lexsort(self._computed_keys(Columns(unpadded, names))[::-1])
-        return order
-
-    def _computed_keys(self, columns: Items) -> list[np.ndarray]:
-        if self.function is None:
-            raise InputError(
-                f"Task {self.name!r} is a Python function that this process has not registered. "
-                "Import the file that defines it. On the command line: sortlens --import FILE ..."
-            )
-        result = self.function(columns)
-        keys = [np.asarray(key) for key in (result if isinstance(result, Sequence) else [result])]
-        shape = columns[POSITION].shape
-        if not keys or any(key.shape != shape or np.isnan(key).any() for key in keys):
-            raise InputError(
-                f"Task {self.name!r} must return one or more sort keys of shape {shape} without "
-                f"NaN. It returned shapes {[key.shape for key in keys]}."
-            )
-        return keys
 
 
 def register_task(function: KeyFunction) -> Task:
@@ -140,65 +86,152 @@ def function_name(kind: str, function: Callable) -> str:
     return name
 
 
-def check_names(kind: str, names: Sequence[str]) -> None:
-    """Typed sequences ignore letter case and spacing, so names must differ in more than that."""
-    seen = set()
-    for name in names:
-        folded = fold(name)
-        if not folded:
-            raise InputError(f"A {kind} has an empty name.")
-        if folded in seen:
-            raise InputError(f"The {kind} {name!r} appears twice. Give each its own name.")
-        seen.add(folded)
+def answer_order(
+    suite: "Suite",
+    items: Integer[np.ndarray, "batch item"],
+    lengths: Integer[np.ndarray, " batch"],
+    tasks: Integer[np.ndarray, " batch"],
+) -> Int[np.ndarray, "batch item"]:
+    """The input position of each answer item, under each row's own task. Padding stays last.
+
+    Every true answer comes from here: a batch's tokens, and the columns of its layout.
+    """
+    order = _unchecked_order(suite, items, lengths, tasks)
+    if suite.labels == "shuffled" and any(task.keys is None for task in suite.tasks):
+        # Shuffled labels hide the input's order, so the sorted input must give the same answer.
+        is_real = np.arange(items.shape[1]) < lengths[:, None]
+        sorted_input = np.take_along_axis(items, np.lexsort([items, ~is_real]), axis=1)
+        sorted_order = _unchecked_order(suite, sorted_input, lengths, tasks)
+        expected = np.take_along_axis(sorted_input, sorted_order, axis=1)
+        differs = (is_real & (np.take_along_axis(items, order, axis=1) != expected)).any(axis=1)
+        if differs.any():
+            raise _needs_input_order([suite.task_names[task] for task in np.unique(tasks[differs])])
+    return order
 
 
-def fold(text: str) -> str:
-    """Unicode's caseless match, with accents composed and spacing evened."""
-    folded = unicodedata.normalize("NFD", text).casefold()
-    return " ".join(unicodedata.normalize("NFC", folded).split())
+def _unchecked_order(
+    suite: "Suite",
+    items: Integer[np.ndarray, "batch item"],
+    lengths: Integer[np.ndarray, " batch"],
+    tasks: Integer[np.ndarray, " batch"],
+) -> Int[np.ndarray, "batch item"]:
+    position = np.broadcast_to(np.arange(items.shape[1]), items.shape)
+    columns = suite.feature_values(items) | {POSITION: position}
+    order = position.copy()
+    for index in np.unique(tasks):
+        rows = tasks == index
+        chosen = {name: column[rows] for name, column in columns.items()}
+        order[rows] = _task_order(
+            suite.tasks[index], chosen, lengths[rows], suite.vocab.value_names
+        )
+    return order
 
 
-def read_words(features: Sequence[Feature], text: str) -> Iterator[tuple[str, int]]:
-    """The feature and the value that each word names. A number that is no value is a "label"."""
-    meanings: dict[str, list[tuple[str, int]]] = {}
-    for feature in features:
-        for index, value in enumerate(feature.values):
-            for word in (value, f"{feature.name}={value}"):
-                meanings.setdefault(fold(word), []).append((feature.name, index))
-    # Longest first, so that "light blue" is not read as "light" and "blue".
-    phrases = "|".join(map(re.escape, sorted(meanings, key=len, reverse=True)))
-
-    for word in re.findall(rf"(?:{phrases})(?!\S)|\S+", fold(text)):
-        if word not in meanings and not re.fullmatch(r"#?[0-9]{1,9}", word):
-            raise unknown("word", word, [value for f in features for value in f.values])
-        (field, index), *others = meanings.get(word) or [("label", int(word.lstrip("#")))]
-        if others:
-            raise InputError(f"{word!r} is a value of several features. Write '{field}={word}'.")
-        yield field, index
+def _task_order(
+    task: Task, columns: Items, lengths: Int[np.ndarray, " sequence"], names: ValueNames
+) -> Int[np.ndarray, "sequence item"]:
+    """`answer_order`, for the sequences of one task."""
+    position = columns[POSITION]
+    if task.keys is not None:
+        keys = [-columns[key[1:]] if key[0] == "-" else columns[key] for key in task.keys]
+        return np.lexsort([*keys[::-1], position >= lengths[:, None]])
+    # One call per length, so that a user's function never sees padding.
+    order = position.copy()
+    for length in np.unique(lengths):
+        rows = lengths == length
+        unpadded = ((name, column[rows, :length]) for name, column in columns.items())
+        order[rows, :length] = np.lexsort(_function_keys(task, Columns(unpadded, names))[::-1])
+    return order
 
 
-def written_words(features: Sequence[Feature]) -> list[list[str]]:
-    """Each feature's values as `read_words` takes them. One that two features have says whose."""
-    times = Counter(fold(value) for feature in features for value in feature.values)
-    return [
-        [
-            value if times[fold(value)] == 1 else f"{feature.name}={value}"
-            for value in feature.values
-        ]
-        for feature in features
+def _function_keys(task: Task, columns: Items) -> list[np.ndarray]:
+    """The sort keys that a task's function gives, checked."""
+    if task.function is None:
+        raise InputError(
+            f"Task {task.name!r} is a Python function that this process has not registered. "
+            "Import the file that defines it. On the command line: sortlens --import FILE ..."
+        )
+    result = task.function(columns)
+    keys = [np.asarray(key) for key in (result if isinstance(result, Sequence) else [result])]
+    shape = columns[POSITION].shape
+    if not keys or any(key.shape != shape or np.isnan(key).any() for key in keys):
+        raise InputError(
+            f"Task {task.name!r} must return one or more sort keys of shape {shape} without "
+            f"NaN. It returned shapes {[key.shape for key in keys]}."
+        )
+    return keys
+
+
+def check_ignore_input_order(suite: "Suite") -> None:
+    """Refuse tasks whose answers depend on the order of the input, which shuffled labels hide."""
+    if suite.repeats:
+        raise InputError(
+            "With repeats=True, equal items keep their input order under every task, and "
+            "shuffled labels do not show that order. Drop repeats, or labels='shuffled'."
+        )
+    leaving_ties = [
+        task.name
+        for task in suite.tasks
+        if task.keys is not None and not _sorts_by_all(task.keys, suite.feature_names)
     ]
+    if leaving_ties:
+        raise _needs_input_order(leaving_ties)
+    # A function is tried now to refuse it early. `answer_order` checks every real answer too.
+    rng, length = stream(0, "input order"), min(_TRIAL_LENGTH, suite.max_length)
+    rows = [rng.choice(suite.vocab.n_items, length, replace=False) for _ in range(_TRIAL_SEQUENCES)]
+    items, lengths = np.stack(rows), np.full(len(rows), length)
+    for index, task in enumerate(suite.tasks):
+        if task.function:
+            answer_order(suite, items, lengths, tasks=np.full(len(rows), index))
 
 
-def split_off_task(
-    text: str, features: Sequence[Feature], task_names: Sequence[str]
-) -> tuple[int | None, str]:
-    """For "task: words", the task's number and the words. Names may hold colons themselves."""
-    tasks = [fold(name) for name in task_names]
-    colons = [place for place, letter in enumerate(text) if letter == ":"]
-    for colon in reversed(colons):
-        if fold(text[:colon]) in tasks:
-            return tasks.index(fold(text[:colon])), text[colon + 1 :]
-    words = (word for feature in features for word in (feature.name, *feature.values))
-    if colons and not any(":" in word for word in words):
-        raise unknown("task", text[: colons[0]].strip(), task_names)
-    return None, text
+def _sorts_by_all(keys: Sequence[str], features: Sequence[str]) -> bool:
+    """Whether each feature is a sort key before "position" is."""
+    names = [key.removeprefix("-") for key in (*keys, POSITION)]
+    return set(features) <= set(names[: names.index(POSITION)])
+
+
+def _needs_input_order(task_names: list[str]) -> InputError:
+    return InputError(
+        f"The answers of {', '.join(task_names)} depend on the order of the input, which shuffled "
+        "labels do not show. Pass tasks= that sort by every feature and so leave no ties, as "
+        "sort_shape and sort_color do."
+    )
+
+
+def rule_checksums(suite: "Suite") -> dict[str, str]:
+    """A checksum of the answers of each function task that this process has registered."""
+    return {
+        task.name: _checksum(suite, index, task.function)
+        for index, task in enumerate(suite.tasks)
+        if task.function
+    }
+
+
+def check_rules(suite: "Suite", known: Mapping[str, str]) -> None:
+    """Refuse a function whose answers have changed since a model stored these checksums."""
+    for name, checksum in rule_checksums(suite).items():
+        if known.get(name, checksum) != checksum:
+            raise InputError(
+                f"Task {name!r} now gives other answers than it did for this model. Restore the "
+                "function, or train a new model in another folder."
+            )
+
+
+@lru_cache(maxsize=64)
+def _checksum(suite: "Suite", task: int, function: KeyFunction) -> str:
+    """Run folders store this, so the sample must never change. RandomState's stream is frozen."""
+    rng, longest = np.random.RandomState(0), min(12, suite.max_length)
+    if suite.repeats:
+        items = rng.randint(suite.vocab.n_items, size=(64, longest))
+    else:
+        items = np.stack([rng.permutation(suite.vocab.n_items)[:longest] for _ in range(64)])
+    lengths, tasks = np.resize([min(8, longest), longest], len(items)), np.full(len(items), task)
+    order = answer_order(suite, items, lengths, tasks)
+    for row in range(len(items)):
+        if (answer_order(suite, items[[row]], lengths[[row]], tasks[[row]]) != order[row]).any():
+            raise InputError(
+                f"Task {suite.tasks[task].name!r} gives a sequence another answer alone than in a "
+                "batch. Draw nothing at random, and reduce along axis 1 only."
+            )
+    return digest(order.astype(np.uint8), size=16)

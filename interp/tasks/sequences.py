@@ -1,24 +1,33 @@
-"""Sequences of labelled items, before any task is applied, and how they are drawn."""
+"""Sequences of labelled items, before any task is applied, and the checks on a user's own."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, Integer
+from jaxtyping import Bool, Int, Integer
+from torch import Tensor
 
+from interp import limits
 from interp.digests import digest
+from interp.errors import InputError
 
-# Random keys drawn at once: few enough to stay in the processor's cache.
-_KEYS_AT_ONCE = 1 << 17
-# Up to here, sorting the whole pool is as quick as picking from it.
-_SMALL_POOL = 2_048
+if TYPE_CHECKING:
+    from interp.tasks.suite import Suite
+
+Length = int | tuple[int, int]
+# One sequence: its items' numbers in the pool, and their labels.
+ItemsAndLabels = tuple[list[int], list[int]]
+Result = TypeVar("Result")
+
+_RAGGED = "For sequences of different lengths, pass a list of them without padding."
 
 
 @dataclass(frozen=True, eq=False)
 class Sequences:
-    """Entries past a sequence's length mean nothing."""
+    """Items by their numbers in the pool, and labels. Entries past a length are padding."""
 
     items: Integer[np.ndarray, "sequence item"]
     labels: Integer[np.ndarray, "sequence item"]
@@ -53,7 +62,7 @@ class Sequences:
 
 
 def joined(parts: Sequence[Sequences]) -> Sequences:
-    """One after the other."""
+    """The sequences of all the parts, in order."""
     if len(parts) == 1:
         return parts[0]
     width = max(part.items.shape[1] for part in parts)
@@ -68,91 +77,147 @@ def joined(parts: Sequence[Sequences]) -> Sequences:
     )
 
 
-def draw_with_repeats(
-    rng: np.random.Generator,
-    lengths: Integer[np.ndarray, " sequence"],
-    pool: int,
-    log_weights: Float[np.ndarray, "sequence pool"] | None = None,
-) -> Integer[np.ndarray, "sequence item"]:
-    """For each row, independent values of 0..pool-1."""
-    shape, dtype = (len(lengths), lengths.max()), np.min_scalar_type(pool)
-    if log_weights is None:
-        return rng.integers(pool, size=shape, dtype=dtype)
-    drawn = np.empty(shape, dtype)
-    for row, logs in enumerate(log_weights):
-        weights = np.exp(logs - logs.max())
-        drawn[row] = rng.choice(pool, shape[1], p=weights / weights.sum())
-    return drawn
+def padded(suite: "Suite", sequences: Sequence[ItemsAndLabels], n_tasks: int) -> Sequences:
+    """Checked sequences as arrays, if a batch of each under `n_tasks` tasks would fit."""
+    lengths = np.array([len(items) for items, _ in sequences])
+    suite.vocab.check_batch_size(len(sequences) * n_tasks, int(lengths.max()))
+    items, labels = np.zeros((2, len(sequences), lengths.max()), dtype=int)
+    for row, length in enumerate(lengths):
+        items[row, :length], labels[row, :length] = sequences[row]
+    return Sequences(items, labels, lengths)
 
 
-def with_one_of(
-    rng: np.random.Generator,
-    sequences: Sequences,
-    candidates: Int[np.ndarray, " candidate"],
-    repeats: bool,
-) -> Sequences:
-    """Each sequence gets one of these items at a random place, unless that would repeat it."""
-    items, lengths = sequences.items.copy(), sequences.lengths
-    chosen, places = rng.choice(candidates, len(items)), rng.integers(lengths)
-    has_it_already = (sequences.is_real & (items == chosen[:, None])).any(axis=1)
-    (rows,) = np.nonzero(repeats | ~has_it_already)
-    items[rows, places[rows]] = chosen[rows]
-    return replace(sequences, items=items)
+def read_each(read: Callable[[Any], Result], sequences: Sequence[Any]) -> list[Result]:
+    """`read` of each sequence. Among several, an error says which one is at fault."""
+    results = []
+    for number, sequence in enumerate(sequences, start=1):
+        try:
+            results.append(read(sequence))
+        except InputError as error:
+            if len(sequences) == 1:
+                raise
+            place = f"Sequence {number} of {len(sequences)}"
+            if isinstance(sequence, str):
+                place += f" ({textwrap.shorten(sequence, 60, placeholder=' ...')!r})"
+            raise InputError(f"{place}: {error}") from None
+    return results
 
 
-def draw_distinct(
-    rng: np.random.Generator,
-    lengths: Integer[np.ndarray, " sequence"],
-    pool: int,
-    log_weights: Float[np.ndarray, "sequence pool"] | None = None,
-) -> Integer[np.ndarray, "sequence item"]:
-    """For each row, values of 0..pool-1 without replacement, in random order."""
-    drawn = np.empty((len(lengths), lengths.max()), dtype=np.min_scalar_type(pool))
-    block = max(1, _KEYS_AT_ONCE // pool)
-    for start in range(0, len(drawn), block):
-        rows = slice(start, start + block)
-        # The first arrivals of an exponential race are a weighted draw without replacement.
-        # What a seed samples rests on one draw for every value of the pool.
-        arrivals = rng.standard_exponential((len(drawn[rows]), pool))
-        if log_weights is not None:
-            arrivals = np.log(arrivals) - log_weights[rows]
-        drawn[rows] = _earliest(arrivals, drawn.shape[1])
-    return drawn
+def length_range(suite: "Suite", length: Any) -> tuple[int, int]:
+    """One length or a (low, high) pair, as a pair that the suite can hold."""
+    ends = length if isinstance(length, tuple | list) else (length, length)
+    if len(ends) != 2:
+        raise InputError(f"A length is a number or a (low, high) pair, not {length!r}.")
+    low, high = (limits.check_whole("A length", end) for end in ends)
+    if low > high:
+        raise InputError(f"The length range {length!r} is empty. Write it as (low, high).")
+    if high > suite.max_length:
+        items = "distinct items that are not held out" if suite.held_out else "distinct items"
+        pool = "labels" if high > suite.n_labels else items
+        raise InputError(
+            f"Length {high} needs more {pool} than the suite has. "
+            f"Use a length of at most {suite.max_length}."
+        )
+    return low, high
 
 
-def _earliest(
-    arrivals: Float[np.ndarray, "sequence pool"], count: int
-) -> Int[np.ndarray, "sequence item"]:
-    """The first `count` columns of an argsort."""
-    pool = arrivals.shape[1]
-    if pool <= _SMALL_POOL:
-        return arrivals.argsort(axis=1)[:, :count]
-    # Whatever is later than `count` arrivals in a part of the pool cannot be among the first.
-    part = arrivals[:, : math.isqrt(count * pool)]
-    deadlines = np.partition(part, count - 1, axis=1)[:, count - 1]
-    earliest = np.empty((len(arrivals), count), dtype=int)
-    for row, deadline in enumerate(deadlines):
-        in_time = np.flatnonzero(arrivals[row] <= deadline)
-        earliest[row] = in_time[arrivals[row, in_time].argsort()[:count]]
-    return earliest
+def checked_sequence(suite: "Suite", items: list[int], labels: list[int]) -> ItemsAndLabels:
+    """A typed or given sequence that the suite can hold. With no labels, it gets default ones."""
+    length_range(suite, len(items))
+    if not suite.repeats and len(set(items)) < len(items):
+        repeated = max(items, key=items.count)
+        values = suite.feature_values(np.array(repeated))
+        name = " ".join(feature.values[values[feature.name]] for feature in suite.features)
+        raise InputError(
+            f"{name!r} appears twice. Items must be distinct, unless the suite has repeats=True."
+        )
+    return items, _checked_labels(suite, labels, len(items))
 
 
-def ascending(
-    labels: Integer[np.ndarray, "sequence item"], lengths: Integer[np.ndarray, " sequence"]
-) -> Integer[np.ndarray, "sequence item"]:
-    """Each row's first `length` labels, sorted."""
-    padding = np.arange(labels.shape[1]) >= lengths[:, None]
-    return np.sort(np.where(padding, labels.max(), labels), axis=1)
+def _checked_labels(suite: "Suite", given: list[int], length: int) -> list[int]:
+    if suite.labels == "none":
+        if any(given):
+            raise InputError(f"This suite has no labels, so {given} will not do. Leave them out.")
+        return [0] * length
+    if suite.labels == "index":
+        if given and given != list(range(length)):
+            raise InputError(f"This suite labels items by position, not {given}. Leave labels out.")
+        return list(range(length))
+    if not given:
+        return [(2 * place + 1) * suite.n_labels // (2 * length) for place in range(length)]
+    if min(given) < 0 or max(given) >= suite.n_labels:
+        raise InputError(f"Labels {given} will not do: they run from 0 to {suite.n_labels - 1}.")
+    must_ascend = suite.labels != "shuffled"
+    if len(set(given)) < length or (must_ascend and given != sorted(given)):
+        rule = "ascending" if must_ascend else "all different"
+        raise InputError(f"Labels {given} will not do: give each item one, {rule}, or give none.")
+    return given
 
 
-def lengths_in_turn(n: int, low: int, high: int) -> Int[np.ndarray, " sequence"]:
-    """A last round that is cut short is spread over the range, so short lengths are not favoured.
+def sequences_from_arrays(suite: "Suite", items: Any, labels: Any, n_tasks: int) -> Sequences:
+    """The sequences of `Suite.batch`."""
+    item_rows = _rows("items", items)
+    longest = max(len(np.atleast_1d(row)) for row in item_rows)
+    suite.vocab.check_batch_size(len(item_rows) * n_tasks, longest)
+    label_rows = [] if labels is None else _rows("labels", labels)
+    if label_rows and len(label_rows) != len(item_rows):
+        raise InputError("Pass one label for each item of each sequence, or pass none.")
 
-    Examples:
-        >>> lengths_in_turn(8, 1, 6).tolist()
-        [1, 2, 3, 4, 5, 6, 2, 5]
-    """
-    span = high - low + 1
-    rest = n % span
-    spread = (2 * np.arange(rest) + 1) * span // max(2 * rest, 1)
-    return low + np.append(np.arange(n - rest) % span, spread)
+    def read(row: int) -> ItemsAndLabels:
+        numbers = _item_numbers(suite, item_rows[row])
+        if not label_rows:
+            return checked_sequence(suite, numbers.tolist(), [])
+        if label_rows[row].shape != numbers.shape:
+            raise InputError("Pass one label for each item, or pass none.")
+        return checked_sequence(suite, numbers.tolist(), label_rows[row].tolist())
+
+    return padded(suite, read_each(read, range(len(item_rows))), n_tasks)
+
+
+def _rows(name: str, values: Any) -> list[np.ndarray]:
+    """An array of integers for each sequence. A flat list is one sequence."""
+    if isinstance(values, str):
+        raise InputError(f"The {name} are integers. For text, use suite.parse.")
+    rows = values if isinstance(values, list | tuple) else _integers(name, values)
+    if np.isscalar(rows) or getattr(rows, "ndim", 1) == 0 or len(rows) == 0:
+        raise InputError(f"Pass the {name} as [sequence, item], with at least one sequence.")
+    arrays = [_integers(name, row) for row in rows]
+    if all(array.ndim == 0 for array in arrays):
+        return [np.array(arrays)]
+    return arrays
+
+
+def _integers(name: str, values: Any) -> np.ndarray:
+    try:
+        array = np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
+    except (TypeError, ValueError):
+        raise InputError(f"The {name} do not make an array of integers. {_RAGGED}") from None
+    if array.size == 0:
+        raise InputError(f"A sequence has no {name}. Give each at least one.")
+    if array.dtype.kind not in "iu":
+        remedy = "For text, use suite.parse." if array.dtype.kind == "U" else _RAGGED
+        raise InputError(f"The {name} must be integers, not {array.dtype}. {remedy}")
+    return array
+
+
+def _item_numbers(suite: "Suite", row: np.ndarray) -> Int[np.ndarray, " item"]:
+    """From one sequence's numbers in the pool, or from its values of each feature."""
+    sizes = suite.vocab.feature_sizes
+    if row.ndim == 1:
+        _check_range("Item", row, suite.vocab.n_items)
+        return row.astype(int)
+    if row.shape[1:] != (len(sizes),):
+        raise InputError(
+            f"A sequence has shape {row.shape}. Pass items as [sequence, item], or as [sequence, "
+            f"item, feature] with the features {', '.join(suite.feature_names)}."
+        )
+    for name, values, size in zip(suite.feature_names, row.T, sizes, strict=True):
+        _check_range(f"The {name}", values, size)
+    return np.ravel_multi_index(tuple(row.T.astype(int)), sizes)
+
+
+def _check_range(what: str, values: np.ndarray, size: int) -> None:
+    for value in (values.min(), values.max()):
+        if not 0 <= value < size:
+            remedy = f" {_RAGGED}" if value < 0 else ""
+            raise InputError(f"{what} {value} is outside its range, 0 to {size - 1}.{remedy}")

@@ -1,16 +1,19 @@
 """Compare two items as a task's sort keys do, and say which key decides each step of an answer."""
 
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
 from interp.errors import InputError
-from interp.tasks.definition import SuiteDefinition
 from interp.tasks.layout import Layout
 from interp.tasks.rules import POSITION, Task
 from interp.tasks.vocabulary import NA
+
+if TYPE_CHECKING:
+    from interp.tasks.suite import Suite
 
 # The first step has no current item to compare with.
 FIRST = "first"
@@ -18,7 +21,7 @@ FIRST = "first"
 Values = Mapping[str, Int[np.ndarray, "..."]]
 
 
-def sort_keys(suite: SuiteDefinition, task: Task) -> dict[str, int]:
+def sort_keys(suite: "Suite", task: Task) -> dict[str, int]:
     """The keys that can decide an order, coarsest first: 1 if ascending, and -1 if descending.
 
     Ties keep their input order, so "position" ends the list wherever items can tie. A task that
@@ -35,7 +38,7 @@ def sort_keys(suite: SuiteDefinition, task: Task) -> dict[str, int]:
     return directions
 
 
-def check_can_compare(suite: SuiteDefinition, sort_key: str) -> None:
+def check_can_compare(suite: "Suite", sort_key: str) -> None:
     if sort_key == POSITION and suite.labels == "none":
         raise InputError(
             "Without labels, an answer item does not hold its position in the input. "
@@ -66,7 +69,7 @@ def deciding_keys(layout: Layout) -> pd.DataFrame:
     rows, positions = np.nonzero(layout.mask("predicting"))
     decided_by = np.full(len(rows), FIRST, dtype=object)
     candidates, gaps = np.full((2, len(rows)), NA)
-    prompt = slice(suite.prompt_size(layout.lengths.max()))
+    prompt = slice(suite.vocab.prompt_size(layout.lengths.max()))
 
     for task in np.unique(layout.tasks):
         directions = sort_keys(suite, suite.tasks[task])

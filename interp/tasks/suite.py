@@ -1,34 +1,42 @@
 """A suite is what a model is asked to do. It makes batches: sampled, typed, given or paired."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any, Literal, Self
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Integer
+from pydantic import Field, field_validator, model_validator
+from torch import Tensor
 
 from interp import limits
-from interp.errors import InputError, check_choice, check_ordered, check_type, is_collection
-from interp.seeds import stream
-from interp.tasks import text
-from interp.tasks.arrays import sequences_from_arrays
-from interp.tasks.batch import Batch
-from interp.tasks.definition import SuiteDefinition, TaskNames
-from interp.tasks.pairs import Pairs, make_pairs
-from interp.tasks.sequences import (
-    Sequences,
-    ascending,
-    draw_distinct,
-    draw_with_repeats,
-    joined,
-    lengths_in_turn,
-    with_one_of,
+from interp.errors import (
+    InputError,
+    check_choice,
+    check_choices,
+    check_ordered,
+    check_type,
+    is_collection,
 )
+from interp.seeds import stream
+from interp.settings import Count, Settings
+from interp.tasks import paper, sampling
+from interp.tasks.batch import Batch, check_compatible
+from interp.tasks.held_out import HELD_OUT_COLUMNS, held_out_mask
+from interp.tasks.pairs import Pairs, make_pairs
+from interp.tasks.rules import POSITION, Task, TaskNames, check_ignore_input_order
+from interp.tasks.sequences import Length, Sequences, length_range, padded, sequences_from_arrays
+from interp.tasks.text import parse_sequences
+from interp.tasks.vocabulary import RESERVED_NAMES, Feature, Vocabulary, check_names, fold
 
-Length = int | tuple[int, int]
 SPLITS = ("seen", "held_out", "shared")
 
+_PAPER_FEATURES = {feature.name for feature in paper.FEATURES}
+_PAPER_TASKS = {task.name: task for task in paper.TASKS}
 
-class Suite(SuiteDefinition):
+
+class Suite(Settings):
     """Items, tasks and labels. The defaults are the paper's.
 
     Attributes:
@@ -55,6 +63,39 @@ class Suite(SuiteDefinition):
         torch.Size([6, 14])
     """
 
+    features: tuple[Feature, ...] = Field(default=paper.FEATURES, min_length=1)
+    tasks: tuple[Task, ...] = Field(default=paper.TASKS, min_length=1)
+    n_labels: Count = Field(default=50, le=limits.LABELS)
+    task_tokens: bool = True
+    # A model sets this from its encoding: the position baselines label items by input index.
+    labels: Literal["random", "shuffled", "index", "none"] = "random"
+    repeats: bool = False
+    held_out: tuple[str, ...] = ()
+
+    @property
+    def feature_names(self) -> list[str]:
+        """The features' names, in order."""
+        return [feature.name for feature in self.features]
+
+    @property
+    def task_names(self) -> list[str]:
+        """The tasks' names, in the order of their tokens."""
+        return [task.name for task in self.tasks]
+
+    @property
+    def max_length(self) -> int:
+        """The most items in a sequence: each needs a label, and without repeats its own item."""
+        if self.repeats:
+            return self.n_labels
+        n_not_held_out = (~held_out_mask(self)).sum(axis=1)
+        return min(self.n_labels, int(n_not_held_out.min()))
+
+    @cached_property
+    def vocab(self) -> Vocabulary:
+        """The token ids, and the fields and units that they stand for."""
+        n_labels = None if self.labels == "none" else self.n_labels
+        return Vocabulary(self.features, self.task_names if self.task_tokens else (), n_labels)
+
     def sample(
         self,
         n: int,
@@ -73,7 +114,7 @@ class Suite(SuiteDefinition):
             length: One length, or an inclusive range.
             seed: The same seed gives the same batch.
             task: Only this task, or these.
-            even_lengths: Let the lengths take turns instead of being drawn.
+            even_lengths: Cycle through the lengths instead of drawing them.
             purpose: Samples for different purposes share no draws, whatever their seeds.
             split: In a suite with `held_out`, "seen" draws what each task is trained on.
                 "held_out" puts a held-out item at a random place among items of the whole pool,
@@ -94,17 +135,20 @@ class Suite(SuiteDefinition):
             Batch(2 rows of 2 held-out sequences of length 5, seed 0; reverse)
         """
         n = limits.check_whole("The number of sequences", n)
-        low, high = self.length_range(length)
+        low, high = length_range(self, length)
         check_choice("split", split, SPLITS)
-        tasks = self._tasks_holding_out(task) if split == "held_out" else self.task_indices(task)
-        self.check_batch_size(n * len(tasks), high)
+        tasks = self._tasks_holding_out(task) if split == "held_out" else task_indices(self, task)
+        self.vocab.check_batch_size(n * len(tasks), high)
 
         rng = stream(seed, purpose)
-        lengths = lengths_in_turn(n, low, high) if even_lengths else rng.integers(low, high + 1, n)
+        if even_lengths:
+            lengths = sampling.cycled_lengths(n, low, high)
+        else:
+            lengths = rng.integers(low, high + 1, n)
         span = str(low) if low == high else f"{low}-{high}"
         kind = "" if split == "seen" else f"{split.replace('_', '-')} "
         origin = f"{n} {kind}sequences of length {span}, seed {seed}"
-        return self.draw_batch(rng, lengths, tasks, split, origin)
+        return sampling.draw_batch(self, rng, lengths, tasks, split, origin)
 
     def batch(self, items: Any, labels: Any = None, task: TaskNames = None) -> Batch:
         """A batch of your own sequences, from arrays, tensors or lists. They are copied.
@@ -130,22 +174,23 @@ class Suite(SuiteDefinition):
             [3, 7, 90, 1, 4]
         """
         names = list(task) if task is not None and is_collection(task) else task
-        tasks = self.task_indices(names)
+        tasks = task_indices(self, names)
         if isinstance(names, list) and len(tasks) < len(names):
             raise InputError(
                 "Every sequence goes under every task that is named, so name each once. "
                 "Then select rows by batch.rows."
             )
         sequences = sequences_from_arrays(self, items, labels, len(tasks))
-        return Batch.crossed(self, sequences, tasks, f"{len(sequences)} given sequences")
+        return self._under_tasks(sequences, [tasks] * len(sequences), "given")
 
-    def parse(self, sequences: str | Sequence[str], *, task: TaskNames = None) -> Batch:
+    def parse(self, sequences: str | Iterable[str], *, task: TaskNames = None) -> Batch:
         """A batch of typed sequences, such as "red circle solid, blue square dotted".
 
         Args:
-            sequences: One text or several. Letter case, spacing and word order are free. A number
-                in an item is its label. Without numbers the labels ascend, spread evenly. A text
-                may start with its own task, as in "reverse: red circle solid, ...".
+            sequences: One text or several, such as the lines of a file. Blank ones are skipped.
+                Letter case, spacing and word order are free. A number in an item is its label.
+                Without numbers the labels ascend, spread evenly. A text may start with its own
+                task, as in "reverse: red circle solid, ...".
             task: The task, or tasks, that the other sequences go under. By default, all.
 
         Returns:
@@ -153,16 +198,20 @@ class Suite(SuiteDefinition):
 
         Raises:
             InputError: For an unknown word, an item that lacks a feature, or a sequence that the
-                suite could not hold.
+                suite could not hold. It says which sequence, counting from 1.
         """
+        check_type(sequences, Iterable, "a text or a list of texts, such as a file's lines")
         check_ordered("sequences", sequences)
         texts = [sequences] if isinstance(sequences, str) else list(sequences)
-        return text.parse_batch(self, texts, task)
+        asked = None if task is None else task_indices(self, task)
+        parsed, tasks = zip(*parse_sequences(self, texts, asked), strict=True)
+        return self._under_tasks(padded(self, parsed, max(map(len, tasks))), tasks, "typed")
 
     def pairs(self, batch: Batch, change: str, *, seed: int = 0, to: str | None = None) -> Pairs:
         """`batch`, and an aligned copy in which each row differs in one thing.
 
-        A change never turns an item that is trained on into a held-out one.
+        They are the clean and the corrupted prompts of activation patching. A change never turns
+        an item that is trained on into a held-out one.
 
         Args:
             batch: The base of the pairs.
@@ -178,8 +227,14 @@ class Suite(SuiteDefinition):
             InputError: If some row allows no such change.
         """
         check_type(batch, Batch, "a batch from model.suite.sample")
-        batch.check_for(self)
-        return make_pairs(batch, change, seed, to)
+        check_compatible(batch, self)
+        check_choice("change", change, ["task", *self.feature_names, "label"])
+        if to is None:
+            return make_pairs(batch, change, seed, None)
+        if change != "task":
+            raise InputError(f"`to` names a task, so it cannot go with change={change!r}.")
+        (new_task,) = task_indices(self, to)
+        return make_pairs(batch, change, seed, new_task)
 
     def draw(
         self,
@@ -207,49 +262,72 @@ class Suite(SuiteDefinition):
             InputError: If too few items are left for a length.
         """
         if left_out is None:
-            left_out = np.asarray(self.held_out_items.items.any(axis=0))
+            left_out = np.asarray(held_out_mask(self).any(axis=0))
         if left_out.any():
             self._check_enough_left(left_out, lengths)
             given = 0 if item_log_weights is None else item_log_weights
             weights = np.where(left_out, -np.inf, given)
             item_log_weights = np.broadcast_to(weights, (len(lengths), self.vocab.n_items))
-        draw_items = draw_with_repeats if self.repeats else draw_distinct
+        draw_items = sampling.draw_with_repeats if self.repeats else sampling.draw_distinct
         items = draw_items(rng, lengths, self.vocab.n_items, item_log_weights)
         if self.labels == "none":
             return Sequences(items, np.zeros_like(items), lengths)
         if self.labels == "index":
             indices = np.broadcast_to(np.arange(items.shape[1]), items.shape)
             return Sequences(items, indices, lengths)
-        labels = draw_distinct(rng, lengths, self.n_labels, label_log_weights)
+        labels = sampling.draw_distinct(rng, lengths, self.n_labels, label_log_weights)
         if self.labels != "shuffled":
-            labels = ascending(labels, lengths)
+            labels = sampling.ascending(labels, lengths)
         return Sequences(items, labels, lengths)
 
-    def draw_batch(
-        self,
-        rng: np.random.Generator,
-        lengths: Int[np.ndarray, " sequence"],
-        tasks: Sequence[int],
-        split: str = "seen",
-        origin: str = "custom sequences",
-    ) -> Batch:
-        """For the library: `sample`, with the lengths and the tasks' numbers given."""
-        groups = [0] * len(tasks) if split == "shared" else self.held_out_items.groups(tasks)
-        parts = []
-        for group in range(max(groups) + 1):
-            members = np.array(tasks)[np.array(groups) == group]
-            held_out = self.held_out_items.items[members].any(axis=0)
-            if split == "held_out":
-                sequences = self.draw(rng, lengths, left_out=np.zeros_like(held_out))
-                parts.append(with_one_of(rng, sequences, held_out.nonzero()[0], self.repeats))
-            else:
-                parts.append(self.draw(rng, lengths, left_out=held_out))
-        sequence = np.arange(len(lengths))[:, None] + len(lengths) * np.array(groups)
-        return Batch(self, joined(parts), sequence.ravel(), np.tile(tasks, len(lengths)), origin)
+    def split_logits(
+        self, logits: Float[Tensor, "*shape d_out"]
+    ) -> dict[str, Float[Tensor, "*shape _"]]:
+        """Split logits into their fields, each of which has a softmax of its own.
+
+        Args:
+            logits: From a model of this suite, of any shape.
+
+        Returns:
+            The logits of each feature, of "label", and of "kind" (each task, EOS, item).
+
+        Raises:
+            InputError: For logits of another width.
+        """
+        return self.vocab.split(logits)
+
+    def best_tokens(self, logits: Float[Tensor, "*shape d_out"]) -> Int[Tensor, "*shape"]:
+        """The likeliest tokens. A plain argmax is no token id, as the logits hold several fields.
+
+        Args:
+            logits: From a model of this suite, of any shape.
+
+        Returns:
+            Token ids, in that shape without its last axis.
+        """
+        return self.vocab.encode(self.vocab.best_values(logits))
+
+    def feature_values(self, items: Integer[np.ndarray, "*shape"]) -> dict[str, np.ndarray]:
+        """Look up items' features.
+
+        Args:
+            items: Their numbers in the pool, as in the column `item`.
+
+        Returns:
+            For each feature, the number of each item's value.
+        """
+        values = np.unravel_index(items, self.vocab.feature_sizes)
+        return dict(zip(self.feature_names, values, strict=True))
+
+    def _under_tasks(self, sequences: Sequences, tasks: Sequence[list[int]], how: str) -> Batch:
+        """Each sequence under each of its own tasks, with a sequence's rows together."""
+        sequence = np.repeat(np.arange(len(sequences)), [len(own) for own in tasks])
+        origin = f"{len(sequences)} {how} sequences"
+        return Batch(self, sequences, sequence, np.concatenate(tasks), origin)
 
     def _tasks_holding_out(self, task: TaskNames) -> list[int]:
-        asked = self.task_indices(task)
-        holding = [index for index in asked if self.held_out_items.items[index].any()]
+        asked = task_indices(self, task)
+        holding = [index for index in asked if held_out_mask(self)[index].any()]
         if not self.held_out:
             raise InputError("This suite holds nothing out. Train on one with held_out=[...].")
         if task is not None and holding != asked:
@@ -269,3 +347,66 @@ class Suite(SuiteDefinition):
                 f"Between them these tasks hold out all but {n_left.min()} items, too few for a "
                 f"length of {lengths.max()}. Choose fewer tasks, or shorter sequences."
             )
+
+    @field_validator("held_out", mode="before")
+    @classmethod
+    def _one_or_several(cls, held_out: Any) -> Any:
+        descriptions = held_out if isinstance(held_out, list | tuple) else [held_out]
+        if not all(isinstance(description, str) for description in descriptions):
+            raise InputError('Describe items in words, as in ["red circle", "sort_shape: blue"].')
+        return descriptions
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _look_up_names(cls, tasks: Any) -> Any:
+        tasks = tasks if isinstance(tasks, list | tuple) else [tasks]
+        for task in tasks:
+            if isinstance(task, str):
+                check_choice("task", task, _PAPER_TASKS)
+            if callable(task):
+                raise InputError("A function becomes a task with @interp.register_task.")
+        return [_PAPER_TASKS[task] if isinstance(task, str) else task for task in tasks]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self._check_names()
+        if "tasks" not in self.model_fields_set and _PAPER_FEATURES - {*self.feature_names}:
+            raise InputError("The default tasks sort by the paper's features. Pass tasks= too.")
+        for task in self.tasks:
+            for key in task.keys or ():
+                known = [*self.feature_names, POSITION]
+                check_choice(f"sort key of {task.name!r}:", key.removeprefix("-"), known)
+        if len(self.tasks) > 1 and not self.task_tokens:
+            raise InputError("Without task tokens a suite holds one task. Set task_tokens=True.")
+        pool = math.prod(len(feature.values) for feature in self.features)
+        limits.check_size("The item pool", pool, limits.ITEM_POOL, "Use fewer feature values.")
+        if self.held_out:
+            held_out_mask(self)  # which refuses a description that it cannot read
+        if self.labels == "shuffled":
+            check_ignore_input_order(self)
+        return self
+
+    def _check_names(self) -> None:
+        check_names("feature", self.feature_names)
+        check_names("task", self.task_names)
+        for name in map(fold, self.task_names):
+            if name in ("eos", "pad", "item", "all"):
+                raise InputError(f"Rename task {name!r}: tokens and results use that name.")
+        reserved = RESERVED_NAMES.union(HELD_OUT_COLUMNS) if self.held_out else RESERVED_NAMES
+        for name in self.feature_names:
+            if name in reserved or name.startswith("next_"):
+                raise InputError(f"Rename feature {name!r}: results use that name for a column.")
+
+
+def task_indices(suite: Suite, task: TaskNames) -> list[int]:
+    """The number of each named task in `suite.tasks`, or of every task for None."""
+    if isinstance(task, str | list | tuple):
+        asked = {task} if isinstance(task, str) else set(task)
+        missing = (asked & _PAPER_TASKS.keys()) - set(suite.task_names)
+        if missing:
+            raise InputError(
+                f"Task {min(missing)!r} is not in this suite, so its models were not trained "
+                f"on it. Choose from: {', '.join(suite.task_names)}."
+            )
+    names = check_choices("task", suite.task_names if task is None else task, suite.task_names)
+    return [suite.task_names.index(name) for name in names]

@@ -1,4 +1,4 @@
-"""Token ids, and the units that they stand for.
+"""The features of items, the token ids that follow from them, and what each id stands for.
 
 Ids run: padding, each task, EOS, then one id per (item, label) pair. A token is also a value in
 each *field*: the features, "label" and "kind". The logits have one *unit* per value of each
@@ -7,14 +7,20 @@ field, and the model's input is a multi-hot vector over the same units.
 
 import itertools
 import math
+import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Self, TypeVar
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
+from pydantic import model_validator
 from torch import Tensor
 
+from interp import limits
 from interp.errors import InputError, check_choices
-from interp.tasks.rules import Feature
+from interp.settings import Settings
 
 PAD = 0
 NA = -1
@@ -28,34 +34,84 @@ RESERVED_NAMES = frozenset(
     | {"mode", "intervention", "uses_answer"}
 )
 Roles = str | Iterable[str] | None
+Size = TypeVar("Size", int, np.ndarray, Tensor)
+
+
+class Feature(Settings):
+    """A property that every item has.
+
+    Attributes:
+        name: Such as "size".
+        values: Two or more names. They sort in the order given.
+    """
+
+    name: str
+    values: tuple[str, ...]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(self.values) < 2:
+            raise InputError(f"Feature {self.name!r} needs at least two values.")
+        check_names(f"value of {self.name!r}", self.values)
+        if self.name.startswith("-"):
+            raise InputError(f"Rename feature {self.name!r}: '-' marks a descending sort key.")
+        return self
 
 
 class Vocabulary:
-    def __init__(self, features: Sequence[Feature], task_names: Sequence[str], n_labels: int):
+    """A suite's tokenizer, as `suite.vocab`. `n_labels` is None where items have no labels."""
+
+    def __init__(
+        self, features: Sequence[Feature], task_names: Sequence[str], n_labels: int | None
+    ) -> None:
         self.features = tuple(features)
         self.value_names = {feature.name: feature.values for feature in features}
         self.task_names = tuple(task_names)
         self.special_names = [f"<{name}>" for name in ("pad", *task_names, "eos")]
-        self.n_labels = n_labels
+        self.has_labels = n_labels is not None
+        # Without labels the field stays, with one value, so it is always right and costs no loss.
+        self.n_labels = n_labels or 1
         self.feature_sizes = [len(feature.values) for feature in features]
         self.n_items = math.prod(self.feature_sizes)
 
         self.eos = 1 + len(task_names)
         self.first_item = self.eos + 1
-        self.size = self.first_item + self.n_items * n_labels
+        self.size = self.first_item + self.n_items * self.n_labels
         self.eos_kind, self.item_kind = self.eos - 1, self.eos
 
         sizes = {feature.name: len(feature.values) for feature in features}
-        self.field_sizes = sizes | {"label": n_labels, "kind": self.item_kind + 1}
+        self.field_sizes = sizes | {"label": self.n_labels, "kind": self.item_kind + 1}
         edges = [0, *itertools.accumulate(self.field_sizes.values())]
         self.fields = dict(zip(self.field_sizes, map(slice, edges, edges[1:]), strict=True))
         self.n_units = edges[-1]
         self._first_units = torch.tensor(edges[:-1])
 
         # An id counts in mixed radix, with the first feature slowest and the label fastest.
-        radices = [*self.feature_sizes, n_labels]
+        radices = [*self.feature_sizes, self.n_labels]
         self._radices = torch.tensor(radices)
         self._strides = torch.tensor([math.prod(radices[i + 1 :]) for i in range(len(radices))])
+
+    def prompt_size(self, length: Size) -> Size:
+        """The tokens in a prompt of `length` items: its task token if any, the items and EOS."""
+        return length + (2 if self.task_names else 1)
+
+    def answer_size(self, prompt_size: Size) -> Size:
+        """The tokens in the right answer to a prompt: as many, since it rearranges the items."""
+        return prompt_size
+
+    def row_size(self, length: Size) -> Size:
+        """The tokens in a row of `length` items under teacher forcing: its prompt and answer."""
+        prompt_size = self.prompt_size(length)
+        return prompt_size + self.answer_size(prompt_size)
+
+    def check_batch_size(self, n_rows: int, longest: int) -> None:
+        """Refuse a batch whose tokens would not fit in memory, before any is made."""
+        size = n_rows * self.row_size(longest)
+        limits.check_size("The batch's tokens", size, limits.BATCH_TOKENS, "Make it in parts.")
+
+    def item_tokens(self, items: Size, labels: Size) -> Size:
+        """The ids of items, by their numbers in the pool, with these labels."""
+        return self.first_item + items * self.n_labels + labels
 
     def decode(self, tokens: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape field"]:
         """Each token's value in each field, or NA."""
@@ -107,6 +163,28 @@ class Vocabulary:
         names["kind"] = (*self.task_names, "eos", "item")
         return [(field, value) for field, values in names.items() for value in values]
 
+    def token_names(self, tokens: Int[Tensor, " pos"]) -> list[str]:
+        """Such as "<copy>", "circle red solid #7" and "<eos>", as `to_str_tokens` gives them."""
+        self.check(tokens)
+        words = self._value_words()
+        if self.has_labels:
+            words.append([f"#{label}" for label in range(self.n_labels)])
+        names = []
+        for token, values in zip(tokens.tolist(), self.decode(tokens).tolist(), strict=True):
+            if token < self.first_item:
+                names.append(self.special_names[token])
+            else:
+                names.append(" ".join(field[values[i]] for i, field in enumerate(words)))
+        return names
+
+    def _value_words(self) -> list[list[str]]:
+        """Each feature's values as they are typed. One that two features have says whose it is."""
+        times = Counter(fold(value) for feature in self.features for value in feature.values)
+        return [
+            [value if times[fold(value)] == 1 else f"{name}={value}" for value in values]
+            for name, values in self.value_names.items()
+        ]
+
     def check(self, tokens: Tensor) -> None:
         if tokens.numel() == 0:
             raise InputError(f"Tokens of shape {tuple(tokens.shape)} are empty. Pass at least one.")
@@ -124,4 +202,23 @@ class Vocabulary:
 
 
 def check_roles(role: Roles) -> list[str]:
+    """One role or several, as a list. None stands for every token but padding."""
     return list(ROLES) if role is None else check_choices("role", role, (*ROLES, PREDICTING))
+
+
+def check_names(kind: str, names: Sequence[str]) -> None:
+    """Typed sequences ignore letter case and spacing, so names must differ in more than that."""
+    seen = set()
+    for name in names:
+        folded = fold(name)
+        if not folded:
+            raise InputError(f"A {kind} has an empty name.")
+        if folded in seen:
+            raise InputError(f"The {kind} {name!r} appears twice. Give each its own name.")
+        seen.add(folded)
+
+
+def fold(text: str) -> str:
+    """Unicode's caseless match, with accents composed and spacing evened."""
+    folded = unicodedata.normalize("NFD", text).casefold()
+    return " ".join(unicodedata.normalize("NFC", folded).split())

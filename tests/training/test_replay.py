@@ -79,7 +79,7 @@ def test_bad_data_is_refused():
     for config, data, message in [
         (holding, ["red star solid"], "holds out, in 'copy: star red solid"),
         (tiny(), interp.Suite().sample(1, 2, task="copy"), "data: |other tasks"),
-        (tiny(), ["copy: red star solid", "copy: red star"], "no texture.* is 'copy: red star'"),
+        (tiny(), ["copy: red star solid", "copy: red star"], "2 of 2 .*no texture"),
         (tiny(), "lists.txt", "holds the lists themselves"),
         (tiny(), edited, "edited in place"),
         (tiny(), torch.ones(2, 3), "data"),

@@ -110,7 +110,7 @@ def attention_to(
     (chosen_relation,) = find_relations(relation)
     heads = find_heads(model, all_heads(model))
     check_batch(model, batch)
-    size = len(batch) * int(batch.suite.row_size(batch.lengths).max()) * len(heads)
+    size = len(batch) * int(batch.suite.vocab.row_size(batch.lengths).max()) * len(heads)
     limits.check_size("The attention scores", size, limits.STORED_VALUES, "Use a smaller batch.")
 
     sums = torch.zeros(*batch.tokens.shape, len(heads))
@@ -214,7 +214,7 @@ def attention_maps(
     layout = Layout(model.suite, said)
     positions = _positions(layout, order)
     meta = one_row.meta if mode == "teacher" else said_meta(one_row, said)
-    names = (model.suite.token_names(side[0, positions]) for side in (said, one_row.tokens))
+    names = (model.suite.vocab.token_names(side[0, positions]) for side in (said, one_row.tokens))
     return AttentionMaps(
         patterns=patterns[:, positions][:, :, positions],
         heads=[site.name for site in sites],

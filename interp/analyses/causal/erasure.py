@@ -32,6 +32,7 @@ from interp.model.transformer import Transformer
 from interp.runs.fingerprints import model_name
 from interp.seeds import stream
 from interp.tasks import Batch, Roles
+from interp.tasks.suite import task_indices
 
 _CHECKED_SHARE = 1 / 3
 # A fresh probe may get this much of the way from chance to a perfect score.
@@ -145,7 +146,7 @@ class _Eraser:
     def on(self, model: Transformer, acts: Activations, name: str) -> AbstractContextManager[None]:
         name = f"{name} ({name_of(self.centre, self.change)})"
         erasing: Any = edit(model, acts.site, self, role=_roles(acts.meta), name=name)
-        tasks = model.suite.task_indices(acts.meta["task"].unique().tolist())
+        tasks = task_indices(model.suite, acts.meta["task"].unique().tolist())
         edits = {hook: partial(_only_under, tasks, plain) for hook, plain in erasing.edits.items()}
         return replace(erasing, edits=edits)
 

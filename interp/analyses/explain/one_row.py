@@ -34,7 +34,7 @@ class RowRunner:
         self._rows = np.arange(len(self.batch)) if needs_batch else np.array([self.row])
         self._line = self.row if needs_batch else 0
         self._tokens = self.batch[self._rows].tokens.to(self.model.cfg.device)
-        self._size = self.batch.suite.row_size(int(self.batch.lengths[self.row]))
+        self._size = self.batch.suite.vocab.row_size(int(self.batch.lengths[self.row]))
 
     def logits(self) -> Float[Tensor, "pos d_out"]:
         logits = forward_logits(self.model, self._tokens, self._rows)[self._line, : self._size]
@@ -77,4 +77,4 @@ def has_stock_code(model: Transformer) -> bool:
 
 
 def token_name(model: Transformer, token: int) -> str:
-    return model.suite.token_names(torch.tensor([token]))[0]
+    return model.suite.vocab.token_names(torch.tensor([token]))[0]

@@ -122,7 +122,7 @@ def _stops(
 def _prompts(model: Network, input: Input) -> Int[Tensor, "batch pos"]:
     if isinstance(input, Batch):
         check_batch(model, input)
-        model.suite.check_batch_size(len(input), int(input.lengths.max()))
+        model.suite.vocab.check_batch_size(len(input), int(input.lengths.max()))
         input = input.prompts
     prompts = model.as_tokens(input)
     if (prompts[:, 0] == PAD).any():
@@ -136,7 +136,7 @@ def _ends(
     """The size to which each row may grow."""
     sizes = torch.count_nonzero(prompts != PAD, dim=1)
     if max_new_tokens is None:
-        return sizes + model.suite.answer_size(sizes)
+        return sizes + model.suite.vocab.answer_size(sizes)
     count = limits.check_whole("max_new_tokens", max_new_tokens)
     limits.check_size(
         "The new tokens", len(prompts) * count, limits.BATCH_TOKENS, "Generate fewer."

@@ -39,7 +39,7 @@ def to_str_tokens(
     inputs.check_text_options(input, prepend_bos, padding_side)
     is_single = isinstance(input, int | np.integer) or getattr(input, "ndim", None) == 0
     rows = model.as_tokens(torch.as_tensor(input)[None] if is_single else input)
-    names = [model.suite.token_names(row.cpu()) for row in rows]
+    names = [model.suite.vocab.token_names(row.cpu()) for row in rows]
     is_list_of_rows = isinstance(input, list) and not isinstance(input[0], int)
     return names[0] if len(names) == 1 and not is_list_of_rows else names
 
@@ -50,7 +50,7 @@ def to_string(model: Network, tokens: Any) -> str | list[str]:
     if ids.ndim == 0:
         return model.to_single_str_token(int(ids))
     rows = [row[row != PAD] for row in inputs.check_rows(model.suite, ids)]
-    texts = [", ".join(model.suite.token_names(row)) for row in rows]
+    texts = [", ".join(model.suite.vocab.token_names(row)) for row in rows]
     return texts[0] if ids.ndim == 1 else texts
 
 
@@ -64,7 +64,7 @@ def to_single_str_token(model: Network, int_token: int) -> str:
     ids = inputs.check_ids(model.suite, int_token).flatten().cpu()
     if len(ids) != 1:
         raise InputError(f"Pass one token id, not {len(ids)}. For several, use to_str_tokens.")
-    return model.suite.token_names(ids)[0]
+    return model.suite.vocab.token_names(ids)[0]
 
 
 def get_token_position(

@@ -42,5 +42,5 @@ def split_batch(
     route: Route, batch: Batch, tokens: int = TOKENS_PER_PASS
 ) -> Iterator[tuple[Int[np.ndarray, " row"], Batch]]:
     """`chunks` of a batch, each with its row numbers. The whole batch's tokens are never built."""
-    for rows in chunks(route, batch.suite.row_size(batch.lengths), tokens):
+    for rows in chunks(route, batch.suite.vocab.row_size(batch.lengths), tokens):
         yield rows, batch[rows]

@@ -56,7 +56,7 @@ class ListsView(View):
 
     def cells(self, line: Line) -> list[dict[str, Any]]:
         tokens = torch.tensor(line.tokens, dtype=torch.long)
-        names = self.suite.token_names(tokens) if len(tokens) else []
+        names = self.suite.vocab.token_names(tokens) if len(tokens) else []
         return [
             {"name": name, "wrong": place in line.wrong, "look": self._look(values)}
             for place, (name, values) in enumerate(
@@ -81,7 +81,7 @@ def answer_lines(row: Batch, said: Int[Tensor, " pos"]) -> list[Line]:
 
     The task token and EOS are left out where the model got them right.
     """
-    vocab, start = row.suite.vocab, row.suite.prompt_size(int(row.lengths[0]))
+    vocab, start = row.suite.vocab, row.suite.vocab.prompt_size(int(row.lengths[0]))
     wanted, given = row.tokens[0, start:].tolist(), said[said != PAD][start:].tolist()
     is_wrong = [wanted[place : place + 1] != [token] for place, token in enumerate(given)]
     shown = [at for at, token in enumerate(given) if is_wrong[at] or token >= vocab.first_item]

@@ -186,7 +186,7 @@ def read_text(acts: Activations, lines: np.ndarray, column: str | None) -> Text:
     )
     if column is None and acts.batch and acts.tokens is not None and {"row", "pos"} <= set(meta):
         row = acts.tokens[int(first["row"])]
-        tokens = acts.batch.suite.token_names(row[row != PAD])
+        tokens = acts.batch.suite.vocab.token_names(row[row != PAD])
         by_place = dict(zip(meta["pos"], lines.tolist(), strict=True))
         return Text(title, tokens, [by_place.get(at, NOT_COLLECTED) for at in range(len(tokens))])
 

@@ -6,7 +6,7 @@ import torch
 import interp
 from interp import InputError, Suite
 from interp.analyses.failures import least_margins
-from interp.tasks.changes import changed
+from interp.tasks.sampling import mutate
 
 SORTS = ["sort_shape", "sort_color"]
 SUITES = {
@@ -61,7 +61,7 @@ def test_changes_keep_to_the_rules_and_reach_every_item_and_label(name):
     suite, rng = SUITES[name], np.random.default_rng(0)
     start = batch = suite.sample(20, (1, 6))
     for _ in range(40):
-        batch = changed(batch, rng)
+        batch = mutate(batch, rng)
     assert torch.equal(suite.parse(batch.texts).tokens, batch.tokens)  # which checks the rules
     assert np.array_equal(batch.lengths, start.lengths)
     if suite.held_out:

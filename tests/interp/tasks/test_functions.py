@@ -5,7 +5,7 @@ import pytest
 from small_runs import tiny, train
 
 import interp
-from interp.tasks.definition import rule_checksums
+from interp.tasks.rules import rule_checksums
 
 
 def task_of(key):

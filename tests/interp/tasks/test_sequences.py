@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import interp
-from interp.tasks.sequences import draw_distinct
+from interp.tasks.sampling import draw_distinct
 
 FEATURES = [interp.Feature(name=name, values=[f"{name}{i}" for i in range(10)]) for name in "abcde"]
 

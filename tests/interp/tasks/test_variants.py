@@ -204,7 +204,7 @@ def test_a_suite_stores_its_variants():
             lambda: Suite(held_out="copy: red").sample(1, 3, task="reverse", split="held_out"),
             "'reverse' holds nothing out",
         ),
-        (lambda: Suite().batch([[1, 1]]), "holds an item twice"),
+        (lambda: Suite().batch([[1, 1]]), "appears twice"),
         (lambda: Suite().batch([[1, 125]]), "0 to 124"),
         (lambda: Suite().batch([[1, -1]]), "without padding"),
         (lambda: Suite().batch([[[0, 5, 0]]]), "color 5 is outside"),
