@@ -10,7 +10,6 @@ extra_css: [site.css]
 hooks: [docs/site.py]
 exclude_docs: |
   site.py
-  borrowed.py
 validation:
   omitted_files: warn
   anchors: warn
@@ -28,7 +27,6 @@ plugins:
           options:
             docstring_section_style: list
             docstring_options: { warn_missing_types: false }
-            extensions: [docs/borrowed.py]
             filters: ["!^_"]
             inherited_members: true
             members_order: source

@@ -60,7 +60,7 @@ from .interventions.masks import keep_only as keep_only, knock_out as knock_out
 from .interventions.patching import patch as patch, patch_path as patch_path
 from .interventions.subspaces import project_out as project_out
 from .model.architecture import Architecture as Architecture
-from .model.lens.cache import ActivationCache as ActivationCache
+from .model.hooked_transformer.cache import ActivationCache as ActivationCache
 from .model.transformer import Transformer as Transformer
 from .report.claims import Claim as Claim, Verdict as Verdict
 from .report.experiment import (

@@ -11,9 +11,9 @@ import interp
 from interp.model.layers import Attention, Block
 
 
-def pre_norm(block, resid, kv_cache=None):
+def pre_norm(block, resid, forward_pass=None):
     normed = block.ln1(resid)
-    resid = resid + block.attn(normed, normed, normed, kv_cache)
+    resid = resid + block.attn(normed, normed, normed, forward_pass)
     return block.hook_resid_post(resid + block.mlp(block.ln2(resid)))
 
 

@@ -7,6 +7,7 @@ import torch
 
 import interp
 from interp.model.hook_points import is_hooked
+from interp.model.running.routes import Route
 
 
 def random_model(suite=None, seed=0, **architecture):
@@ -60,12 +61,8 @@ def other_suite():
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Cut every batch into chunks of a row or two."""
-    from interp.model.lens import generation
-    from interp.model.running import chunks
-
-    original = chunks.chunks
-    for module in (chunks, generation):
-        monkeypatch.setattr(module, "chunks", lambda route, sizes, _: original(route, sizes, 40))
+    original = Route.chunks
+    monkeypatch.setattr(Route, "chunks", lambda route, sizes, _: original(route, sizes, 40))
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from rich.console import Console
 import interp
 from interp.errors import InputError
 from interp.files import PathLike, as_path, claim
-from interp.interventions.twin import twins
+from interp.interventions.source_runs import source_runners
 from interp.model.history import PastRun
 from interp.runs.folders import RECORD
 from interp.runs.records import Record, read_record
@@ -107,8 +107,8 @@ def train(
         model = _new_model(config, is_under_way)
     else:
         _check_given_model(config, model)
-        for twin in twins(model):
-            twin.hold()
+        for runner in source_runners(model):
+            runner.hold()
     _check_can_learn(model)
     if folder:
         check_storable(model)

@@ -12,8 +12,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interp import Transformer
-from interp.model.embedding import linear_init
 from interp.model.loss import is_scored, loss_weights
+from interp.model.parameters import linear_init
 from interp.seeds import torch_stream
 
 _ITEM, _LABEL = 0, 1

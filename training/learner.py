@@ -42,7 +42,7 @@ class Learner:
         """Compute clipped gradients. The loss that is returned is NaN if they are not finite."""
         for weight in self.weights.values():
             weight.grad = None
-        if self.route.calls_forward:  # the stock layers are the same in both modes
+        if not self.route.chunked:  # the stock layers are the same in both modes
             self.model.train()
         device = torch.device(self.model.cfg.device).type
         with torch.autocast(device, torch.bfloat16, enabled=self.precision == "bfloat16"):
@@ -124,7 +124,7 @@ def training_loss(
     vocab, tokens = model.suite.vocab, batch.tokens.to(model.cfg.device)
     if _has_own_loss(model):
         return model.loss_fn(forward_logits(model, tokens), tokens)
-    if route is Route.PACKED:
+    if route.packed:
         tokens = tokens[batch.lengths.argsort(kind="stable")]
     scored = is_scored(vocab, tokens)
     losses = token_losses(vocab, answer_logits(model, route, tokens).float(), tokens[:, 1:][scored])

@@ -9,8 +9,7 @@ import pandas as pd
 from interp import Batch, Suite, Transformer
 from interp.evaluation.answers import MODES, Answers, decode_answers
 from interp.evaluation.scores import row_table, token_table
-from interp.model.running import chunks
-from interp.model.running.routes import Route
+from interp.model.running.routes import TOKENS_PER_DECODING, Route
 from training.config import Config, splits_after
 
 _CURVES = ["item_accuracy", "label_accuracy"]
@@ -107,7 +106,7 @@ def _totals(
     Hooks that took part in training cope with any rows, so a hooked model gets parts too.
     """
     by_length = by_step = None
-    for rows, part in chunks.split_batch(Route.CHUNKED, batch, chunks.TOKENS_PER_DECODING):
+    for rows, part in Route(chunked=True).split(batch, TOKENS_PER_DECODING):
         decoded = list(decode_answers(model, part, mode))
         scores = row_scores(model, part, mode, split, decoded).assign(row=rows)
         by_length = _add_to_totals(by_length, scores, "length", [*_SCORES, *HELD_OUT_SCORES])

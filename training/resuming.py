@@ -13,7 +13,6 @@ from interp.errors import InputError
 from interp.files import holds_files
 from interp.limits import THREADS, check_size, check_whole
 from interp.model.hook_points import hook_tables, is_hooked
-from interp.model.network import USER_HOOKS
 from interp.runs.checkpoints import frozen_in_checkpoint
 from interp.runs.fingerprints import (
     has_other_kernels,
@@ -29,6 +28,7 @@ from interp.runs.snapshots import Spacing, check_spacing
 from interp.runs.storage import check_device
 from interp.tasks.rules import check_rules
 from training.config import Config, stored_config
+from interp.model.user_hooks import USER_HOOKS, without_hook_codes
 from training.learner import choose_precision
 
 Conditions = dict[str, Any]
@@ -59,7 +59,7 @@ def current_conditions(
         "own_weights": model_was_given and not _has_seeded_weights(model, config),
         "frozen": [name for name, weight in model.named_parameters() if not weight.requires_grad],
         "hooked": is_hooked(model),
-        "intervention": model.intervention,
+        "intervention": without_hook_codes(model.intervention),
         "hook_sites": [name or "the model" for name, module in modules if any(hook_tables(module))],
         "snapshot_every": check_spacing(snapshot_every),
     }

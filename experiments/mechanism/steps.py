@@ -11,7 +11,7 @@ from torch import Tensor
 
 import interp
 from experiments.presenting import wrong_steps
-from interp.model.running.recording import record_chunks
+from interp.model.running.capture import capture_chunks
 from interp.model.sites import heads
 from interp.tasks.relations import find_relations
 from interp.tasks.sort_keys import FIRST, sort_keys
@@ -76,9 +76,9 @@ class Steps:
         hook, n_heads = last_hook(model, "pattern"), len(last_heads(model))
         n_rows, size = self.batch.tokens.shape
         pattern = torch.zeros(n_rows, n_heads, size, size)
-        for rows, part, recorded in record_chunks(model, self.batch, [hook]):
+        for rows, part, captured in capture_chunks(model, self.batch, [hook]):
             width = part.tokens.shape[1]
-            pattern[rows, :, :width, :width] = recorded[hook][:, :n_heads].float()
+            pattern[rows, :, :width, :width] = captured[hook][:, :n_heads].float()
         return self.of_pattern(pattern)
 
     def right(self, model: interp.Transformer) -> Bool[np.ndarray, " step"]:

@@ -12,7 +12,7 @@ from interp.errors import InputError
 from interp.evaluation.answers import decode_answers
 from interp.evaluation.scores import evaluate
 from interp.limits import check_whole
-from interp.model.network import check_model
+from interp.model.inputs import check_model
 from interp.model.transformer import Transformer
 from interp.seeds import stream
 from interp.tasks import NA, Batch

@@ -17,13 +17,12 @@ from interp.analyses.activations.core import Activations, check_collected
 from interp.analyses.activations.matrices import centred, check_values
 from interp.analyses.activations.tables import columns_of, with_origin
 from interp.errors import InputError, check_choice
-from interp.evaluation.conditions import with_conditions
 from interp.evaluation.intervals import UNBOUNDED
+from interp.evaluation.provenance import with_provenance
 from interp.evaluation.summary import summarize
 from interp.limits import check_whole
-from interp.model.hook_names import is_attention_map
-from interp.model.running.recording import record_chunks
-from interp.model.sites import Site, SiteNames, find_sites
+from interp.model.running.capture import capture_chunks
+from interp.model.sites import Site, SiteNames, find_sites, is_attention_map
 from interp.model.transformer import Transformer
 from interp.seeds import stream
 from interp.tasks import Batch, Roles
@@ -47,7 +46,7 @@ def label_modes(model: Transformer, n: int = 10) -> pd.DataFrame:
     table = pd.DataFrame(scores).rename_axis(index="label", columns="mode")
     table = table.melt(value_name="value", ignore_index=False).reset_index()
     table["variance_share"] = shares[table["mode"].to_numpy(dtype=int)]
-    return with_conditions(table, model)
+    return with_provenance(table, model)
 
 
 def label_order(model: Transformer, *, permutations: int = 200, seed: int = 0) -> pd.DataFrame:
@@ -81,7 +80,7 @@ def label_order(model: Transformer, *, permutations: int = 200, seed: int = 0) -
     by_chance = [correlation(rng.permutation(labels)) for _ in range(count)]
     low, high = np.quantile(by_chance, [0.025, 0.975])
     line = {"order": correlation(labels), "chance_low": low, "chance_high": high}
-    return with_conditions(pd.DataFrame([line]), model)
+    return with_provenance(pd.DataFrame([line]), model)
 
 
 def task_similarity(model: Transformer) -> pd.DataFrame:
@@ -103,7 +102,7 @@ def task_similarity(model: Transformer) -> pd.DataFrame:
     embeddings = _finite(model.embed.forward(task_tokens))
     pairs = pd.MultiIndex.from_product([names, names], names=["task", "other"])
     table = pd.DataFrame({"cosine": cosine_similarity(embeddings).ravel()}, pairs).reset_index()
-    return with_conditions(table, model)
+    return with_provenance(table, model)
 
 
 def group_similarity(
@@ -138,18 +137,18 @@ def group_similarity(
         raise InputError("An attention map has no direction per token. Choose another site.")
 
     tables = []
-    for rows, part, recorded in record_chunks(model, batch, [site.hook for site in chosen_sites]):
+    for rows, part, captured in capture_chunks(model, batch, [site.hook for site in chosen_sites]):
         lines = part.rows.set_axis(rows)
         sharing = _pairs_that_share(part, role)
         for site in chosen_sites:
-            cosines = _cosines(site, recorded[site.hook])
+            cosines = _cosines(site, captured[site.hook])
             for name, mask in sharing.items():
                 mean = (cosines * mask).sum((1, 2)) / mask.sum((1, 2))
                 tables.append(lines.assign(site=site.name, shared=name, cosine=mean.numpy()))
     table = pd.concat(tables).sort_index(kind="stable")
     if table["cosine"].isna().all():
         raise InputError(f"No sequence has two items with role {role!r}. Choose another role.")
-    table = with_conditions(table, model, batch)
+    table = with_provenance(table, model, batch)
     keys = ["task", "site", "shared"]
     return summarize(table, keys, bounds={"cosine": UNBOUNDED}, seed=seed)
 

@@ -1,24 +1,29 @@
-"""The logits behind each answer token, in each mode, a chunk of rows at a time."""
+"""A model's answers under teacher forcing, rollout or free decoding: logits, tokens and table."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.errors import check_choice
+from interp.model.inputs import check_batch
 from interp.model.loss import is_scored
-from interp.model.network import check_batch
-from interp.model.running import chunks
-from interp.model.running.decoding import check_logits
-from interp.model.running.drafting import AnswerDecoder
-from interp.model.running.routes import answer_logits, choose_route
+from interp.model.running.decoding import AnswerDecoder, check_logits
+from interp.model.running.routes import (
+    TOKENS_PER_DRAFT,
+    TOKENS_PER_PASS,
+    answer_logits,
+    choose_route,
+)
 from interp.model.transformer import Transformer
-from interp.model.watching import refusing_edits_of_padding
-from interp.tasks import Batch
+from interp.model.user_hooks import refusing_edits_of_padding
+from interp.tasks import PAD, Batch, Layout
 
+Tokens = Int[Tensor, "batch pos"]
 MODES = ("teacher", "rollout", "free")
 
 
@@ -37,8 +42,8 @@ def decode_answers(model: Transformer, batch: Batch, mode: str) -> Iterator[Answ
     check_batch(model, batch)
     route = choose_route(model, "score" if mode == "teacher" else "rollout")
     decoder = AnswerDecoder(model, route, given_kinds=mode == "rollout")
-    size = chunks.TOKENS_PER_PASS if mode == "teacher" else chunks.TOKENS_PER_DRAFT
-    for rows, part in chunks.split_batch(route, batch, size):
+    size = TOKENS_PER_PASS if mode == "teacher" else TOKENS_PER_DRAFT
+    for rows, part in route.split(batch, size):
         tokens = part.tokens.to(model.cfg.device)
         if mode == "teacher":
             with torch.no_grad(), refusing_edits_of_padding(model, tokens):
@@ -49,3 +54,42 @@ def decode_answers(model: Transformer, batch: Batch, mode: str) -> Iterator[Answ
         owner = scored.nonzero()[:, 0]
         targets = tokens[:, 1:][scored]
         yield Answers(rows, owner.cpu(), targets.cpu(), logits.float().cpu())
+
+
+def generated_tokens(model: Transformer, batch: Batch, mode: str) -> Tokens:
+    """`batch.tokens`, with the answers that `evaluate` scores in this mode."""
+    check_choice("mode", mode, MODES)
+    vocab, tokens = model.suite.vocab, batch.tokens.clone()
+    if mode == "teacher":
+        return tokens
+    for answers in decode_answers(model, batch, mode):
+        values = vocab.best_values(answers.logits)
+        if mode == "rollout":
+            values[:, -1] = vocab.decode(answers.targets)[:, -1]
+        has_stopped, rows = answers.logits[:, 0].isnan(), tokens[answers.rows]
+        rows[:, 1:][is_scored(vocab, rows)] = vocab.encode(values).masked_fill(has_stopped, PAD)
+        tokens[answers.rows] = rows
+    return tokens
+
+
+def generated_meta(batch: Batch, said: Tokens) -> pd.DataFrame:
+    """`batch.meta` for these tokens. `next_` is what was said next, and `wanted_` what was due."""
+    meta = Layout(batch.suite, said).table(batch.sequence)
+    is_step = meta["step"].notna()
+    following = meta.groupby("row").shift(-1)
+    for name in meta.filter(regex="^next_"):
+        field = name.removeprefix("next_")
+        meta[f"wanted_{field}"], meta[name] = meta[name], following[field].where(is_step)
+
+    is_real, is_same = said != PAD, said == batch.tokens
+    next_is_same = torch.cat([is_same[:, 1:], is_same[:, -1:]], dim=1)
+    has_erred = (is_real & ~is_same).roll(-1, dims=1)[is_real].numpy()  # also about when to stop
+    is_right = pd.Series(next_is_same[is_real], dtype="boolean")
+    meta["said_right"] = is_right.where(is_step | has_erred)
+
+    # A column of the user's may describe a true token that was not said.
+    true_meta = batch.meta[is_real[batch.mask()].numpy()].reset_index(drop=True)
+    for name in true_meta.columns.drop(meta.columns, errors="ignore"):
+        is_by_row = batch.meta.groupby("row")[name].nunique(dropna=False).max() == 1
+        meta[name] = true_meta[name].where((is_same & next_is_same)[is_real].numpy() | is_by_row)
+    return meta

@@ -9,7 +9,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from interp.evaluation.answers import Answers, decode_answers
-from interp.evaluation.conditions import with_conditions
+from interp.evaluation.provenance import with_provenance
 from interp.model.inputs import Lists, as_batch
 from interp.model.transformer import Transformer
 from interp.tasks import NA, Batch
@@ -87,7 +87,7 @@ def row_table(
             if name not in columns:
                 columns[name] = np.empty(len(batch), scores.numpy().dtype)
             columns[name][answers.rows] = scores.numpy()
-    return with_conditions(batch.rows.assign(**columns), model, batch, mode)
+    return with_provenance(batch.rows.assign(**columns), model, batch, mode)
 
 
 def token_table(
@@ -102,7 +102,7 @@ def token_table(
         parts.append(pd.DataFrame({name: columns[name][is_item].numpy() for name in columns}))
     table = pd.concat(parts).sort_values("row", kind="stable").set_index("row")
     table.insert(0, "step", table.groupby("row").cumcount())
-    table = with_conditions(batch.rows.join(table).reset_index(), model, batch, mode)
+    table = with_provenance(batch.rows.join(table).reset_index(), model, batch, mode)
     for name in values:  # they go last
         column = table.pop(name).to_numpy()
         table[name] = pd.arrays.IntegerArray(column, column == NA)

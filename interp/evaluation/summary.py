@@ -8,11 +8,11 @@ import pandas as pd
 from interp.digests import digest
 from interp.errors import InputError, check_choice, check_choices
 from interp.evaluation.intervals import RESAMPLES, SHARE, UNBOUNDED, Bounds, means_with_intervals
-from interp.model.network import USER_HOOKS
+from interp.model.user_hooks import USER_HOOKS
 from interp.runs.fingerprints import CHANGED
 
 # Lines that differ in one of these are never pooled.
-CONDITIONS = ("mode", "intervention", "model", "paired_by")
+NEVER_POOLED = ("mode", "intervention", "model", "paired_by")
 
 
 def summarize(
@@ -63,7 +63,7 @@ def summarize(
         check_choice("metric", name, names)
     ranges = {name: _bounds(table[name], (bounds or {}).get(name)) for name in names}
 
-    conditions = [name for name in CONDITIONS if name in table and name not in keys]
+    conditions = [name for name in NEVER_POOLED if name in table and name not in keys]
     grouping = keys + conditions
     lines = [
         line | dict(zip(grouping, key, strict=True))
@@ -130,7 +130,7 @@ def _means(
 
 def _check_is_one_measurement(group: pd.DataFrame, metrics: list[str]) -> None:
     """No name says what a user's function computes, but two of them score one row differently."""
-    names = " ".join(str(group[name].iloc[0]) for name in CONDITIONS if name in group)
+    names = " ".join(str(group[name].iloc[0]) for name in NEVER_POOLED if name in group)
     if "sample" not in group or (USER_HOOKS not in names and CHANGED not in names):
         return
     places = list(group.filter(["sample", "sequence", "task", "source_task", "step", "pos"]))

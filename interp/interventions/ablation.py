@@ -12,16 +12,15 @@ from interp import limits
 from interp.digests import digest
 from interp.errors import InputError, check_choice
 from interp.interventions.replacing import Values, chosen_roles, describe, replacing, take
-from interp.interventions.twin import Twin
+from interp.interventions.source_runs import SourceRunner
 from interp.model.hook_points import editing
-from interp.model.network import check_batch
+from interp.model.inputs import check_batch
 from interp.model.passes import Pass
-from interp.model.running.chunks import split_batch
-from interp.model.running.recording import Recorded
+from interp.model.running.capture import Captured
 from interp.model.running.routes import Route
 from interp.model.sites import SiteNames, find_components
 from interp.model.transformer import Transformer
-from interp.model.watching import writing_hooks
+from interp.model.user_hooks import writing_hooks
 from interp.seeds import stream
 from interp.tasks import Batch, Layout, Roles
 
@@ -78,19 +77,19 @@ def ablate(
         if reference is not None:
             raise InputError("Zero ablation takes no reference. Pass method='mean' or 'resample'.")
         return editing(model, replacing(sites, roles, lambda *_: torch.zeros(())), note)
-    twin = Twin(model, hooks)
+    runner = SourceRunner(model, hooks)
     if method == "mean":
         if reference is None:
             lengths = np.minimum(_MEAN_LENGTHS, model.suite.max_length).tolist()
             reference = model.suite.sample(
                 _MEAN_SEQUENCES, tuple(lengths), seed=seed, purpose="reference"
             )
-        values, origin = _means(twin, reference, roles), f"over {_name(reference)}"
+        values, origin = _means(runner, reference, roles), f"over {_name(reference)}"
     else:
         drawn = f"{_DONORS_PER_LENGTH} sequences a length under every task"
         origin = f"from {drawn if reference is None else _name(reference)}, seed {seed}"
-        values = _donated(twin, reference, seed)
-    return editing(model, replacing(sites, roles, values), f"{note}, {origin}", twin)
+        values = _donated(runner, reference, seed)
+    return editing(model, replacing(sites, roles, values), f"{note}, {origin}", runner)
 
 
 def _name(reference: Batch) -> str:
@@ -102,43 +101,43 @@ def _name(reference: Batch) -> str:
     return f"{reference} ({digest(*(part.astype(np.int32) for part in parts), size=6)})"
 
 
-def _means(twin: Twin, reference: Batch, roles: Roles) -> Values:
-    def measure(hooks: list[str]) -> Recorded:
+def _means(runner: SourceRunner, reference: Batch, roles: Roles) -> Values:
+    def measure(hooks: list[str]) -> Captured:
         sums, count = dict.fromkeys(hooks, torch.zeros(())), 0
-        for _, part, recorded in twin.record_chunks(reference, hooks):
+        for _, part, captured in runner.capture_chunks(reference, hooks):
             mask = part.mask(roles)
-            sums = {hook: sums[hook] + recorded[hook][mask].double().sum(0) for hook in hooks}
+            sums = {hook: sums[hook] + captured[hook][mask].double().sum(0) for hook in hooks}
             count += int(mask.sum())
         return {hook: sums[hook] / count for hook in hooks}
 
-    return lambda hook, _, forward_pass: twin.borrow(hook, forward_pass, measure)[hook]
+    return lambda hook, _, forward_pass: runner.borrow(hook, forward_pass, measure)[hook]
 
 
-def _donated(twin: Twin, reference: Batch | None, seed: int) -> Values:
+def _donated(runner: SourceRunner, reference: Batch | None, seed: int) -> Values:
     """A row's donor follows from its prompt and the seed, whatever the chunk or row order."""
 
     def donors(hooks: list[str], length: int) -> "_Donors":
         if reference is None:
-            batch = twin.model.suite.sample(
+            batch = runner.model.suite.sample(
                 _DONORS_PER_LENGTH, length, seed=seed, purpose=f"donors {length}"
             )
         elif (reference.lengths == length).any():
             batch = reference[reference.lengths == length]
         else:
             raise InputError(f"The reference has no sequence of length {length}. Add one.")
-        return _Donors(twin, batch, hooks, seed)
+        return _Donors(runner, batch, hooks, seed)
 
     def values(hook: str, activation: Tensor, forward_pass: Pass) -> Tensor:
         donated, layout = torch.empty_like(activation), forward_pass.layout
         fingerprints = _fingerprints(layout, seed)
-        pools = twin.borrow(hook, forward_pass, lambda hooks: cache(partial(donors, hooks)))
+        pools = runner.borrow(hook, forward_pass, lambda hooks: cache(partial(donors, hooks)))
         for length in np.unique(layout.lengths):
             (rows,) = np.nonzero(layout.lengths == length)
             pool = pools(int(length))
             chosen = pool.choose(fingerprints[rows], layout.tasks[rows])
-            pool.record(chosen)
+            pool.capture(chosen)
             positions = forward_pass.positions[rows]
-            donated[rows] = take(pool.recorded[hook], chosen, positions).to(donated)
+            donated[rows] = take(pool.captured[hook], chosen, positions).to(donated)
         return donated
 
     return values
@@ -147,12 +146,12 @@ def _donated(twin: Twin, reference: Batch | None, seed: int) -> Values:
 class _Donors:
     """Rows of one length. Each is run only once it is chosen, so a large reference costs little."""
 
-    def __init__(self, twin: Twin, batch: Batch, hooks: list[str], seed: int) -> None:
-        self.twin, self.batch, self.hooks = twin, batch, hooks
-        self.recorded: Recorded = {}
-        self.is_recorded = np.zeros(len(batch), dtype=bool)
+    def __init__(self, runner: SourceRunner, batch: Batch, hooks: list[str], seed: int) -> None:
+        self.runner, self.batch, self.hooks = runner, batch, hooks
+        self.captured: Captured = {}
+        self.is_captured = np.zeros(len(batch), dtype=bool)
         self.fingerprints = np.empty(len(batch), dtype=np.uint64)
-        for rows, part in split_batch(Route.CHUNKED, batch):
+        for rows, part in Route(chunked=True).split(batch):
             self.fingerprints[rows] = _fingerprints(part.layout, seed)
 
     def choose(
@@ -173,19 +172,19 @@ class _Donors:
             chosen[rows] = np.where(is_other, draws, 0).argmax(axis=1)
         return chosen
 
-    def record(self, chosen: Int[np.ndarray, " row"]) -> None:
-        missing = np.unique(chosen[~self.is_recorded[chosen]])
+    def capture(self, chosen: Int[np.ndarray, " row"]) -> None:
+        missing = np.unique(chosen[~self.is_captured[chosen]])
         if len(missing) == 0:
             return
-        if writing_hooks(self.twin.model):  # which may count on the rows' order
+        if writing_hooks(self.runner.model):  # which may count on the rows' order
             missing = np.arange(len(self.batch))
-        for rows, _, recorded in self.twin.record_chunks(self.batch[missing], self.hooks):
-            self.recorded = self.recorded or self._room_for(recorded)
-            for hook, activation in recorded.items():
-                self.recorded[hook][missing[rows]] = activation
-        self.is_recorded[missing] = True
+        for rows, _, captured in self.runner.capture_chunks(self.batch[missing], self.hooks):
+            self.captured = self.captured or self._room_for(captured)
+            for hook, activation in captured.items():
+                self.captured[hook][missing[rows]] = activation
+        self.is_captured[missing] = True
 
-    def _room_for(self, example: Recorded) -> Recorded:
+    def _room_for(self, example: Captured) -> Captured:
         """Empty tensors, of which only the rows that are written take up memory."""
         size = len(self.batch) * sum(activation[0].numel() for activation in example.values())
         remedy = "Use a smaller reference."

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from interp.errors import InputError
 from interp.interventions.replacing import by_hook, chosen_roles, describe, name_of
-from interp.model.hook_names import is_attention_map
 from interp.model.hook_points import Edit, StepwiseEdit, editing
 from interp.model.passes import Pass
-from interp.model.running.recording import trace
+from interp.model.running.capture import capture_with_graph
 from interp.model.running.routes import example_row
-from interp.model.sites import Site, SiteNames, find_sites
+from interp.model.sites import Site, SiteNames, find_sites, is_attention_map
 from interp.model.transformer import Transformer
 from interp.seeds import torch_stream
 from interp.tasks import Roles
@@ -123,8 +122,10 @@ def _example_activations(model: Transformer, sites: Sequence[Site]) -> dict[Site
         if site.head is not None and site.hook in whole_hooks:
             raise InputError(f"{site.name} is part of {site.hook}. Name only one of the two.")
     with torch.random.fork_rng():
-        recorded = trace(model.copy(), example_row(model.suite), [site.hook for site in sites])
-    by_token = {site: recorded[site.hook][0] for site in sites}
+        captured = capture_with_graph(
+            model.copy(), example_row(model.suite), [site.hook for site in sites]
+        )
+    by_token = {site: captured[site.hook][0] for site in sites}
     return {site: x if site.head is None else x[:, site.head] for site, x in by_token.items()}
 
 

@@ -82,7 +82,8 @@ def keep_edges(
     # Circuits of one size must not share a name, or their scores would be pooled.
     edges = sorted((head, sorted(edge.name for edge in relations[head])) for head in relations)
     name = digest(repr(edges), size=6)
-    note = f"keep only a circuit of {len(used)} edges ({name}){', evenly' * even}{marked}"
+    evenly = ", evenly" if even else ""
+    note = f"keep only a circuit of {len(used)} edges ({name}){evenly}{marked}"
     return editing(model, _edits(by_site, None, keep=True, even=even), note)
 
 

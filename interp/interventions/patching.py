@@ -24,16 +24,24 @@ from interp.interventions.replacing import (
     spread_over,
     take,
 )
+from interp.interventions.source_runs import SourceRunner, source_runners
 from interp.interventions.subspaces import Subspace
-from interp.interventions.twin import Twin, twins
-from interp.model.hook_names import is_attention_map, positions_first
 from interp.model.hook_points import Edit, attached_edits, editing, has_user_hooks
-from interp.model.network import check_batch
+from interp.model.inputs import check_batch
 from interp.model.passes import Pass
-from interp.model.running.recording import Recorded
-from interp.model.sites import Site, SiteNames, components, find_components, find_sites, heads
+from interp.model.running.capture import Captured
+from interp.model.sites import (
+    Site,
+    SiteNames,
+    components,
+    find_components,
+    find_sites,
+    heads,
+    is_attention_map,
+    positions_first,
+)
 from interp.model.transformer import Transformer
-from interp.model.watching import writing_hooks
+from interp.model.user_hooks import writing_hooks
 from interp.tasks import PAD, Batch, Pairs, Roles
 
 _PATH_EDITS: WeakSet[Edit] = WeakSet()
@@ -64,13 +72,13 @@ def patch(
     """
     patched, roles = find_sites(model, sites), chosen_roles(model.suite, role)
     check_pairs(model, pairs)
-    twin = Twin(model, [site.hook for site in patched], pairs.source)
-    values, note = from_source(twin, pairs), patch_note(pairs, patched, roles)
+    runner = SourceRunner(model, [site.hook for site in patched], pairs.source)
+    values, note = from_source(runner, pairs), patch_note(pairs, patched, roles)
     if subspace is None:
-        return editing(model, replacing(patched, roles, values), note, twin, of_rows=True)
+        return editing(model, replacing(patched, roles, values), note, runner, row_specific=True)
     part = Subspace(subspace)
     edits = replacing(patched, roles, part.within(values))
-    return editing(model, edits, lambda: f"{note}, in {part.name()}", twin, of_rows=True)
+    return editing(model, edits, lambda: f"{note}, in {part.name()}", runner, row_specific=True)
 
 
 def patch_path(
@@ -102,31 +110,36 @@ def patch_path(
     roles = chosen_roles(model.suite, role)
     sending, receiving = find_senders(model, senders, receivers), find_receivers(model, receivers)
     check_pairs(model, pairs)
-    twin = Twin(model, [site.hook for site in sending], pairs.source)
-    sent = replacing(sending, roles, from_source(twin, pairs, raw=True))
+    runner = SourceRunner(model, [site.hook for site in sending], pairs.source)
+    sent = replacing(sending, roles, from_source(runner, pairs, raw=True))
     note = patch_note(pairs, sending, roles, receiving)
-    return editing(model, path_edits(twin, [sent], receiving), note, twin, of_rows=True)
+    return editing(model, path_edits(runner, [sent], receiving), note, runner, row_specific=True)
 
 
 def path_edits(
-    twin: Twin, sent: Sequence[Mapping[str, Edit]], receivers: Sequence[Site]
+    runner: SourceRunner, sent: Sequence[Mapping[str, Edit]], receivers: Sequence[Site]
 ) -> dict[str, Edit]:
     """Edits that hand `receivers` what the edits in `sent` would pass straight to them."""
-    model = twin.model
+    model = runner.model
     everything = find_components(model, components(model))
     outputs = list(dict.fromkeys(site.hook for site in everything))
     # All receivers in one pass share one measurement.
     measured_pass: Pass | None = None
-    measured: Recorded = {}
+    measured: Captured = {}
 
-    def changes(read: list[str], forward_pass: Pass) -> Recorded:
+    def changes(read: list[str], forward_pass: Pass) -> Captured:
         """How each receiver's input changes when the senders change and all else is frozen."""
         if forward_pass.attention_mask is not None:
             raise InputError("A path patch cannot follow an attention_mask. Use interp.knock_out.")
-        if len({other.turn for _, other in attached_edits(model) if other.edit in _PATH_EDITS}) > 1:
+        if (
+            len({other.order for _, other in attached_edits(model) if other.edit in _PATH_EDITS})
+            > 1
+        ):
             raise InputError("Path patches do not nest. Name all senders and receivers in one.")
-        twin.catch_up()
-        run = partial(twin.trace, forward_pass.known_tokens, forward_pass.rows, read, of_rows=True)
+        runner.catch_up()
+        run = partial(
+            runner.run, forward_pass.known_tokens, forward_pass.rows, read, row_specific=True
+        )
         # Outputs are frozen as they come, so that the other edits then apply to them once.
         before = run(outputs)
         passed = [site for site in everything if site.hook in before]
@@ -183,7 +196,7 @@ def check_pairs(model: Transformer, pairs: Pairs) -> None:
 
 def check_is_patched_from(model: Transformer, pairs: Pairs) -> None:
     """Pairs that share a base would otherwise pass for each other."""
-    sources = [twin.source for twin in twins(model) if twin.source is not None]
+    sources = [runner.source for runner in source_runners(model) if runner.source is not None]
     if sources and not any(_starts_with(source, pairs.source) for source in sources):
         raise InputError(
             "These pairs have another source than the patch that is on. Pass the patch's pairs."
@@ -200,31 +213,31 @@ class _Source:
     """The source's activations for the rows last asked for. Decoding asks for those, or fewer."""
 
     prompts: Int[Tensor, "line pos"]
-    recorded: Recorded
+    captured: Captured
 
-    def __init__(self, record: Callable[[Tensor], Recorded], pairs: Pairs) -> None:
-        self._record, self._pairs = record, pairs
+    def __init__(self, capture: Callable[[Tensor], Captured], pairs: Pairs) -> None:
+        self._capture, self._pairs = capture, pairs
         self._rows = np.empty(0, dtype=int)
 
     def lines_of(self, rows: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " batch"]:
-        """Where these rows are in `recorded`, and in the base's `prompts`."""
+        """Where these rows are in `captured`, and in the base's `prompts`."""
         if not np.isin(rows, self._rows).all():
             held = np.sort(rows)
-            self.recorded = self._record(self._pairs.source[held].tokens)
+            self.captured = self._capture(self._pairs.source[held].tokens)
             self._rows, self.prompts = held, self._pairs.base[held].prompts
         return self._rows.searchsorted(rows)
 
 
-def from_source(twin: Twin, pairs: Pairs, raw: bool = False) -> Values:
+def from_source(runner: SourceRunner, pairs: Pairs, raw: bool = False) -> Values:
     """The source's activations, for whichever rows and positions a pass computes."""
 
     def values(hook: str, activation: Tensor, forward_pass: Pass) -> Tensor:
         def make(hooks: list[str]) -> _Source:
             # Hooks see as much of the source as of the base, which may be a growing prefix.
-            width = forward_pass.known_tokens.shape[1] if writing_hooks(twin.model) else None
-            return _Source(lambda tokens: twin.record(tokens[:, :width], hooks, raw), pairs)
+            width = forward_pass.known_tokens.shape[1] if writing_hooks(runner.model) else None
+            return _Source(lambda tokens: runner.capture(tokens[:, :width], hooks, raw), pairs)
 
-        source = twin.borrow(hook, forward_pass, make)
+        source = runner.borrow(hook, forward_pass, make)
         rows = np.arange(len(activation)) if forward_pass.rows is None else forward_pass.rows
         mistake = InputError("While patching, run the model on pairs.base, with its rows in order.")
         if rows.max() >= len(pairs.base):
@@ -234,7 +247,7 @@ def from_source(twin: Twin, pairs: Pairs, raw: bool = False) -> Values:
         tokens = _resized(forward_pass.known_tokens.cpu(), prompts.shape[1])
         if not torch.equal(tokens.masked_fill(prompts == PAD, PAD), prompts):
             raise mistake
-        taken = take(positions_first(hook, source.recorded[hook]), lines, forward_pass.positions)
+        taken = take(positions_first(hook, source.captured[hook]), lines, forward_pass.positions)
         if is_attention_map(hook):
             unseen = -torch.inf if "scores" in hook else 0.0
             taken = _resized(taken, activation.shape[-1], fill=unseen)

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from interp.digests import digest
 from interp.errors import InputError
-from interp.model.hook_names import positions_first
 from interp.model.hook_points import Edit
 from interp.model.passes import Pass
-from interp.model.sites import Site
+from interp.model.sites import Site, positions_first
 from interp.tasks import Roles, Suite
 from interp.tasks.vocabulary import check_roles
 

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from interp.errors import InputError
 from interp.interventions.replacing import Values, chosen_roles, describe, name_of, replacing
-from interp.model.hook_names import is_attention_map
 from interp.model.hook_points import editing
 from interp.model.passes import Pass
-from interp.model.sites import SiteNames, find_sites
+from interp.model.sites import SiteNames, find_sites, is_attention_map
 from interp.model.transformer import Transformer
 from interp.tasks import Roles
 

@@ -5,13 +5,18 @@ code or shape, including one that does not yet change a logit, such as an adapte
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from types import MethodType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor, nn
+
+from interp.errors import InputError
+
+if TYPE_CHECKING:
+    from interp.model.transformer import Transformer
 
 ModuleClass = TypeVar("ModuleClass", bound=type[nn.Module])
 
@@ -41,30 +46,22 @@ def built_in(
     """Mark a class as part of the stock model.
 
     `settings` are the attributes, beside weights, that decide what it computes. The members in
-    `may_differ` have no part in its logits, and nor have those that it takes from other files.
+    `may_differ` have no part in its logits, and nor have those of a base class that is not marked.
     """
 
     def register(kind: ModuleClass) -> ModuleClass:
-        library = kind.__module__.partition(".")[0]
-        bases = [base for base in kind.__mro__ if base.__module__.startswith(f"{library}.")]
-        names = {name for base in bases if base is not nn.Module for name in _own_members(base)}
+        bases = [base for base in kind.__mro__ if base in _MEMBERS]
+        names = {name for owner in (kind, *bases) for name in vars(owner)}
         members = {name: getattr(kind, name, None) for name in {*names, "__call__", "forward"}}
         _MEMBERS[kind] = {
             name: member
             for name, member in members.items()
             if name not in may_differ and (inspect.isfunction(member) or type(member) is property)
         }
-        _SETTINGS[kind] = settings
+        _SETTINGS[kind] = [*settings, *(name for base in bases for name in _SETTINGS[base])]
         return kind
 
     return register
-
-
-def _own_members(kind: type) -> Iterator[str]:
-    for name, member in vars(kind).items():
-        function = member.fget if isinstance(member, property) else member
-        if getattr(function, "__module__", None) == kind.__module__:
-            yield name
 
 
 built_in()(nn.ModuleList)
@@ -135,3 +132,19 @@ def _added_or_removed(built: Collection[str], present: Collection[str]) -> Itera
             if path not in others:
                 owner, _, name = path.rpartition(".")
                 yield Change(owner, f"{what} {name}")
+
+
+def require_unchanged(model: "Transformer", purpose: str, parts: Sequence[str]) -> None:
+    """Refuse work that takes the stock code for granted in some `parts`, if that has changed.
+
+    A part is "embed", "pos_embed", "attn", "mlp", "ln1", "ln2", "ln_final", "unembed", or
+    "wiring": the model's and the blocks' own forward, which joins the others.
+    """
+    for change in model.changes():
+        names = change.part.split(".")  # the model's own code has no name
+        path = [name for name in names if name not in ("", "blocks") and not name.isdigit()]
+        if change.code and (path[0] if path else "wiring") in parts:
+            raise InputError(
+                f"{purpose} holds only for the stock layers, and {change}. Ablation, patching and "
+                "interp.collect run the model as it is."
+            )

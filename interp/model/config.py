@@ -10,8 +10,16 @@ from interp.errors import InputError
 from interp.model.architecture import Architecture
 from interp.tasks import Suite
 
-# These switch hook points on.
-SWITCHES = ("use_attn_result", "use_split_qkv_input", "use_attn_in", "use_hook_mlp_in")
+# The switch that each of these hook points needs.
+_SWITCH_OF = {
+    "hook_result": "use_attn_result",
+    "hook_q_input": "use_split_qkv_input",
+    "hook_k_input": "use_split_qkv_input",
+    "hook_v_input": "use_split_qkv_input",
+    "hook_attn_in": "use_attn_in",
+    "hook_mlp_in": "use_hook_mlp_in",
+}
+SWITCHES = tuple(dict.fromkeys(_SWITCH_OF.values()))
 # The forward pass reads these.
 _HONOURED = {"use_attn_result", "use_split_qkv_input", "device", "dtype"}
 # These only describe the model, so a user who changes its layers may correct them.
@@ -26,10 +34,6 @@ _ABSENT = {
 ADDITIVE_TOOLS = (
     "The tools that need this hook take the stream for a plain sum, which under post-norm it is "
     "not. interp.patch_path and interp.patching_effects(to=...) are exact."
-)
-NO_LENS = (
-    "TransformerLens's lenses take each logit for a token, and here a token has one in each field. "
-    "Use interp.logit_lens, or model.unembed(cache.accumulated_resid(apply_ln=True))."
 )
 NO_MLPS = "Its architecture has d_mlp=0, so there are no MLPs."
 _REMEDIES = {
@@ -63,6 +67,22 @@ class Config(TransformerLensConfig):
     def is_additive(self) -> bool:
         """Whether the stream is the plain sum of what was written to it."""
         return self.norm != "post"
+
+    def switch_needed(self, hook: str) -> str | None:
+        """The switch that is off and keeps this hook from running, if there is one."""
+        switch = _SWITCH_OF.get(hook.rpartition(".")[2])
+        return None if switch is None or getattr(self, switch) else switch
+
+    def how_to_switch_on(self, hook: str) -> str | None:
+        """The call that a hook needs before it can be used, if it needs one."""
+        if switch := self.switch_needed(hook):
+            return f"model.set_{switch}(True)"
+        if self.norm == "pre" and ".ln1." in hook:
+            # While each head has an input of its own, this norm has no one value for a token.
+            for switch in ("use_split_qkv_input", "use_attn_in"):
+                if getattr(self, switch):
+                    return f"model.set_{switch}(False)"
+        return None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._would_ignore(name, value):

@@ -3,30 +3,28 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from copy import deepcopy
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+from jaxtyping import Float
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformer_lens.hook_points import HookPoint
 
 from interp.errors import InputError
+from interp.model.blueprint import built_in, require_unchanged
 from interp.model.hook_points import EditPoint, hook_tables, is_hooked, is_part_of_a_weight
-from interp.model.layers import pad_to
-from interp.model.network import Network, require_unchanged
+from interp.model.layers import Attention
+from interp.model.parameters import pad_to
 from interp.model.running.routes import example_row
 
-Model = TypeVar("Model", bound=Network)
+if TYPE_CHECKING:
+    from interp.model.transformer import Transformer
+
+Model = TypeVar("Model", bound="Transformer")
 
 
 def copy(model: Model) -> Model:
-    """This model as it is, with its own weights, and no hooks or interventions.
-
-    The copy keeps replaced and patched modules, and which weights are frozen.
-
-    Raises:
-        InputError: If a patch would go on using this model's modules from inside the copy.
-    """
     # deepcopy takes what its memo holds for an object's id as that object's copy.
     memo = {id(part): new for module in model.modules() for part, new in _unhooked(module)}
     memo |= {id(frozen): frozen for frozen in (model.suite, model.suite.vocab, model.architecture)}
@@ -55,7 +53,7 @@ def _unhooked(module: nn.Module) -> Iterator[tuple[object, Any]]:
 
 
 @torch.no_grad()
-def _check_stands_alone(copied: Network, original: Network) -> None:
+def _check_stands_alone(copied: "Transformer", original: "Transformer") -> None:
     """A function is not copied, so one that closes over the original would go on running it."""
     # On a copy of the copy, as a pass may change a module's state.
     trial, tokens = deepcopy(copied), example_row(copied.suite).to(copied.cfg.device)
@@ -93,15 +91,23 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
             yield from _tensors_in(part)
 
 
+@built_in()
+class PaddedAttention(Attention):
+    """Attention whose weights are padded with zeros. The added heads attend to nothing."""
+
+    unpadded_shape: torch.Size  # of W_O
+
+    def scores(self, *args: Any) -> Float[Tensor, "batch head query key"]:
+        scores = super().scores(*args)
+        scores[:, self.unpadded_shape[0] :] = -torch.inf
+        return scores
+
+    def _identity(self) -> Float[Tensor, "head d_head d_model"]:
+        identity = torch.eye(self.cfg.d_model).view(self.unpadded_shape)
+        return pad_to(identity, self.W_V.mT.shape).to(self.W_V)
+
+
 def with_uniform_heads(model: Model) -> Model:
-    """A copy with the same logits, zero-padded to the largest head count and head size.
-
-    TransformerLens's per-head tools need one. `padding_heads` lists the heads that were added,
-    which attend to nothing. Each layer keeps its own `attn.attn_scale`.
-
-    Raises:
-        InputError: If the model has hooks, or its attention was changed.
-    """
     if is_hooked(model):
         raise InputError(
             "The copy would lose this model's hooks. Make it first, and hook the copy."
@@ -117,7 +123,9 @@ def with_uniform_heads(model: Model) -> Model:
     shapes["W_O"] = (n_heads, d_head, d_model)
     for layer, attn in enumerate(layers):
         copied.padding_heads += [f"L{layer}H{head}" for head in range(attn.n_heads, n_heads)]
-        attn.n_padding_heads += n_heads - attn.n_heads
+        if not isinstance(attn, PaddedAttention):
+            attn.__class__, attn.unpadded_shape = PaddedAttention, attn.W_O.shape
+            copied.blueprint.classes[f"blocks.{layer}.attn"] = PaddedAttention
         if attn.slopes:
             added_slopes = (0.0,) * (n_heads - attn.n_heads)
             attn.slopes += added_slopes

@@ -6,17 +6,12 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from interp.model.blueprint import built_in
+from interp.model.parameters import linear_init, read_only
 from interp.model.positions import fourier_basis, sinusoids
-from interp.model.read_only import read_only
 from interp.tasks.vocabulary import Vocabulary
 
 
-def linear_init(rng: torch.Generator, fan_in: int, *shape: int) -> nn.Parameter:
-    """What `nn.Linear` draws for its weight and bias, from a generator of our own."""
-    bound = fan_in**-0.5
-    return nn.Parameter(torch.empty(shape).uniform_(-bound, bound, generator=rng))
-
-
+@built_in()
 class _ByUnit(nn.Module):
     """An embedding that is the sum of a row for each of the token's units."""
 

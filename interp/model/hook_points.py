@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +16,17 @@ from transformer_lens.hook_points import HookPoint
 
 from interp.errors import InputError
 from interp.model.blueprint import built_in
-from interp.model.network import Network
 from interp.model.passes import Pass, current_pass
 
+if TYPE_CHECKING:
+    from interp.interventions.source_runs import SourceRunner
+    from interp.model.transformer import Transformer
+
+# (activation, the pass that it is from) -> the activation that goes on
 Edit = Callable[[Tensor, Pass], Tensor]
 
 _HOOK_KINDS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_turns = itertools.count()
+_orders = itertools.count()
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,13 +41,13 @@ class StepwiseEdit:
 
 @dataclass(frozen=True, eq=False)
 class AttachedEdit:
-    """The edits of one intervention share a `turn`, which counts up. See `editing` for the rest."""
+    """The edits of one intervention share an `order`, which counts up. `editing` has the rest."""
 
     edit: Edit
-    turn: int
+    order: int
     note: str | Callable[[], str]
-    twin: object
-    of_rows: bool
+    runner: "SourceRunner | None"
+    row_specific: bool
 
     @property
     def may_change(self) -> bool:
@@ -134,7 +138,7 @@ def attached_edits(model: nn.Module) -> list[tuple[str, AttachedEdit]]:
     """Each edit with the name of its hook, in the order in which they were attached."""
     points = (module for module in model.modules() if isinstance(module, EditPoint))
     edits = [(point.name, attached) for point in points for attached in point.edits]
-    return sorted(edits, key=lambda pair: pair[1].turn)
+    return sorted(edits, key=lambda pair: pair[1].order)
 
 
 def is_hooked(model: nn.Module) -> bool:
@@ -145,7 +149,7 @@ def is_hooked(model: nn.Module) -> bool:
 @contextmanager
 def reaching(points: Iterable[HookPoint]) -> Iterator[None]:
     """Refuse a pass that skips an edit at one of `points`: results would still name that edit."""
-    edited = (point for point in points if isinstance(point, EditPoint) and point.edits)
+    edited = [point for point in points if isinstance(point, EditPoint) and point.edits]
     before = {point: point.times_edited for point in edited}
     yield
     for point, times in before.items():
@@ -162,26 +166,26 @@ def never_reached(hook: str) -> InputError:
 
 @dataclass(eq=False)
 class editing:
-    """Edits by hook name. It can be entered again.
+    """What every intervention returns: a context manager that puts edits on, by hook name.
 
     Results list the `note`. It may be a function, for an edit that can change while it is on.
-    Edits may borrow activations from a `twin`, and may be `of_rows`: made for one batch alone.
+    Edits may take activations from a `runner`, and may be `row_specific`: for one batch alone.
     """
 
-    model: Network = field(repr=False)
+    model: "Transformer" = field(repr=False)
     edits: Mapping[str, Edit] = field(repr=False)
     note: str | Callable[[], str] = ""
-    twin: object = field(default=None, repr=False)
-    of_rows: bool = field(default=False, repr=False)
+    runner: "SourceRunner | None" = field(default=None, repr=False)
+    row_specific: bool = field(default=False, repr=False)
     _entered: list[ExitStack] = field(default_factory=list, init=False, repr=False)
 
     def __enter__(self) -> None:
-        self.model.refresh_hook_points()
-        turn = next(_turns)
+        self.model._refresh_hook_points()
+        order = next(_orders)
         with ExitStack() as stack:
             for name, edit in self.edits.items():
                 point = self._point(name)
-                attached = AttachedEdit(edit, turn, self.note, self.twin, self.of_rows)
+                attached = AttachedEdit(edit, order, self.note, self.runner, self.row_specific)
                 point.edits.append(attached)
                 stack.callback(point.edits.remove, attached)
             self._entered.append(stack.pop_all())

@@ -2,21 +2,37 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from interp.errors import InputError
-from interp.model.network import Network, check_batch, check_model, require_unchanged
+from interp.errors import InputError, check_type
+from interp.model.blueprint import require_unchanged
 from interp.model.passes import Pass, current_pass
 from interp.tasks import PAD, Batch, Suite, text
 from interp.tasks.sequences import read_each
+from interp.tasks.batch import check_compatible
+from interp.tasks.rules import check_rules
+
+if TYPE_CHECKING:
+    from interp.model.transformer import Transformer
 
 Lists = Batch | str | Sequence[str]
 Input = Tensor | np.ndarray | Lists
+
+
+def check_model(model: "Transformer") -> None:
+    check_type(model, nn.Module, "a model from interp.load")
+    check_rules(model.suite, model.rules)
+
+
+def check_batch(model: "Transformer", batch: Batch) -> None:
+    check_model(model)
+    check_type(batch, Batch, "a batch from model.suite.sample")
+    check_compatible(batch, model.suite)
 
 
 def is_text(input: object) -> bool:
@@ -25,7 +41,7 @@ def is_text(input: object) -> bool:
     return isinstance(input, str)
 
 
-def as_batch(model: Network, batch: Any, one_each: bool = False) -> Batch:
+def as_batch(model: "Transformer", batch: Any, one_each: bool = False) -> Batch:
     """A checked batch. A text that names no task goes under all, which `one_each` refuses."""
     check_model(model)
     if is_text(batch):
@@ -100,20 +116,32 @@ def check_text_options(input: object, prepend_bos: bool | None, padding_side: st
         )
 
 
-def pass_over_tokens(model: Network, input: Input, attention_mask: Any) -> Pass:
-    masked = {} if attention_mask is None else {"attention_mask": attention_mask}
-    tokens, outer = model.as_tokens(input, **masked), current_pass()
+def as_tokens(
+    model: "Transformer", input: Input, attention_mask: Any = None
+) -> Int[Tensor, "batch pos"]:
+    """Whatever the model accepts, as checked tokens on its device."""
+    if isinstance(input, Batch):
+        check_batch(model, input)
+        input = input.tokens
+    ids = model.to_tokens(input) if is_text(input) else input
+    tokens = check_rows(model.suite, ids).to(model.cfg.device)
+    check_padding(tokens, check_attention_mask(attention_mask, tokens))
+    return tokens
+
+
+def pass_over_tokens(model: "Transformer", input: Input, attention_mask: Any) -> Pass:
+    tokens, outer = as_tokens(model, input, attention_mask), current_pass()
     # The library says in this way which rows it has given to a forward of the user's.
     rows = outer.rows if outer.tokens is input else None
     return Pass(model.suite, tokens, rows, attention_mask=_mask(model, attention_mask, tokens))
 
 
 def pass_over_stream(
-    model: Network, stream: Any, tokens: Tensor | None, attention_mask: Any
+    model: "Transformer", stream: Any, tokens: Tensor | None, attention_mask: Any
 ) -> tuple[Float[Tensor, "batch pos d_model"], Pass]:
     if not (isinstance(stream, Tensor) and stream.shape[2:] == (model.cfg.d_model,)):
         raise InputError("With start_at_layer, pass the residual stream: [batch, pos, d_model].")
-    tokens = None if tokens is None else model.as_tokens(tokens, attention_mask)
+    tokens = None if tokens is None else as_tokens(model, tokens, attention_mask)
     if tokens is not None and tokens.shape != stream.shape[:2]:
         raise InputError(
             f"Tokens of shape {tuple(tokens.shape)} do not go with a stream of shape "
@@ -124,7 +152,9 @@ def pass_over_stream(
     return stream.clone(), Pass(model.suite, tokens, attention_mask=mask)
 
 
-def _mask(model: Network, attention_mask: Any, like: Tensor) -> Bool[Tensor, "batch pos"] | None:
+def _mask(
+    model: "Transformer", attention_mask: Any, like: Tensor
+) -> Bool[Tensor, "batch pos"] | None:
     if attention_mask is not None:
         require_unchanged(model, "attention_mask", ["attn"])
     return check_attention_mask(attention_mask, like)

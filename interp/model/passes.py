@@ -96,6 +96,29 @@ class Pass:
             self.layout["pos"] if self.kv_cache is None else self.kv_cache.positions.cpu().numpy()
         )
 
+    def position_ids(self, x: Float[Tensor, "batch pos ..."]) -> Int[Tensor, "#batch pos"]:
+        """Where RoPE, ALiBi and length scaling place `x`. Masked tokens do not count."""
+        if self.attention_mask is not None:
+            return self.attention_mask.cumsum(1) - 1
+        if self.kv_cache is not None:
+            return self.kv_cache.positions
+        return torch.arange(x.shape[1], device=x.device)[None]
+
+    def causal_mask(
+        self, k: Float[Tensor, "batch head key d_head"]
+    ) -> tuple[Int[Tensor, "#batch key"], Bool[Tensor, "#batch query key"]]:
+        """The keys' position ids, and which keys are hidden from each query."""
+        keys = torch.arange(k.shape[2], device=k.device)[None]
+        queries = keys if self.kv_cache is None else self.kv_cache.positions
+        is_later = keys[:, None] > queries[:, :, None]
+        if self.attention_mask is None:
+            return keys, is_later
+        return self.attention_mask.cumsum(1) - 1, is_later | ~self.attention_mask[:, None]
+
+    def with_past(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """These keys and values, after any that the key-value cache holds for the layer."""
+        return (k, v) if self.kv_cache is None else self.kv_cache.extend(layer, k, v)
+
     def has_role(self, role: Roles) -> Bool[Tensor, "batch query"]:
         mask = np.take_along_axis(self.layout.mask(role), self.positions, axis=1)
         return torch.from_numpy(mask).to(self.known_tokens.device)

@@ -1,14 +1,23 @@
-"""Places in a model, by name: "L1H2", "L1H2.q", "L0MLP", or any hook."""
+"""Places in a model, by name: "L1H2", "L1H2.q", "L0MLP", or any hook, with its tensor's axes."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
 
 from interp.errors import InputError, check_choices, is_collection
-from interp.model.hook_names import layer_of
-from interp.model.transformer import Transformer
+
+if TYPE_CHECKING:
+    from interp.model.transformer import Transformer
 
 SiteNames = str | Iterable[str]
+
+_PER_HEAD = (
+    *("hook_q", "hook_k", "hook_v", "hook_z", "hook_result"),
+    *("hook_rot_q", "hook_rot_k", "hook_attn_in", "_input"),
+)
 
 
 @dataclass(frozen=True)
@@ -25,13 +34,37 @@ class Site:
         return layer_of(self.hook)
 
 
-def heads(model: Transformer) -> list[str]:
+def layer_of(hook: str) -> int:
+    """-1 outside the blocks: for the embeddings and the final norm."""
+    return int(hook.split(".")[1]) if hook.startswith("blocks.") else -1
+
+
+def is_attention_map(hook: str) -> bool:
+    """Whether a hook is [batch, head, query, key], where all others are [batch, pos, ...]."""
+    return hook.endswith(("hook_pattern", "hook_attn_scores"))
+
+
+def has_head_axis(hook: str) -> bool:
+    return is_attention_map(hook) or hook.endswith(_PER_HEAD)
+
+
+def position_axis(hook: str) -> int:
+    """Where a hook's tensor has its positions (its queries, for attention), from the end."""
+    return -3 if hook.removesuffix("_grad").endswith(_PER_HEAD) else -2
+
+
+def positions_first(hook: str, activation: Tensor) -> Tensor:
+    """[batch, pos, ...] for any hook. It is its own inverse."""
+    return activation.transpose(1, 2) if is_attention_map(hook) else activation
+
+
+def heads(model: "Transformer") -> list[str]:
     """Every head's name, without the padding of `with_uniform_heads`."""
     _check_is_ours(model)
     return [name for name in model.all_head_labels() if name not in model.padding_heads]
 
 
-def components(model: Transformer) -> list[str]:
+def components(model: "Transformer") -> list[str]:
     """Every head and MLP, in the order that they run."""
     real, names = heads(model), []
     for layer in range(len(model.blocks)):
@@ -41,11 +74,11 @@ def components(model: Transformer) -> list[str]:
     return names
 
 
-def find_heads(model: Transformer, names: SiteNames) -> list[Site]:
+def find_heads(model: "Transformer", names: SiteNames) -> list[Site]:
     return [_site(name) for name in check_choices("head", names, heads(model))]
 
 
-def find_components(model: Transformer, names: SiteNames) -> list[Site]:
+def find_components(model: "Transformer", names: SiteNames) -> list[Site]:
     names = list(names) if is_collection(names) else [str(names)]
     for name in names:
         # The nearest head, which the usual error would suggest, is another experiment.
@@ -54,9 +87,9 @@ def find_components(model: Transformer, names: SiteNames) -> list[Site]:
     return [_site(name) for name in check_choices("head or MLP", names, components(model))]
 
 
-def find_sites(model: Transformer, names: SiteNames) -> list[Site]:
+def find_sites(model: "Transformer", names: SiteNames) -> list[Site]:
     _check_is_ours(model)
-    model.refresh_hook_points()
+    model._refresh_hook_points()
     inputs = [f"{head}.{part}" for head in heads(model) for part in "qkv"]
     known = [*components(model), *model.hook_dict, *inputs]
     sites = [_site(name) for name in check_choices("site", names, known)]

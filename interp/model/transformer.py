@@ -18,22 +18,19 @@ from interp.model.config import make_config
 from interp.model.embedding import Embed, FourierPosEmbed, FourierUnembed, PosEmbed, Unembed
 from interp.model.history import PastRun
 from interp.model.hook_points import EditPoint, attached_edits, has_user_hooks, reaching
+from interp.model.hooked_transformer.generation import GenerationMixin
+from interp.model.hooked_transformer.hooks import HooksMixin
+from interp.model.hooked_transformer.refusals import RefusalsMixin
+from interp.model.hooked_transformer.tokens import TokensMixin
+from interp.model.hooked_transformer.weights import WeightsMixin
 from interp.model.inputs import Input
 from interp.model.layers import Block, LayerNorm
-from interp.model.lens import (
-    generation,
-    hooks as lens_hooks,
-    refusals,
-    tokens as lens_tokens,
-    weights,
-)
 from interp.model.loss import loss_weights, token_losses
-from interp.model.network import USER_HOOKS, Network, check_batch
+from interp.model.parameters import read_only
 from interp.model.passes import Pass, current_pass, running
-from interp.model.read_only import read_only
-from interp.model.watching import watching
+from interp.model.user_hooks import name_user_hooks, watching
 from interp.seeds import torch_stream
-from interp.tasks import Batch, Suite
+from interp.tasks import Suite
 from interp.tasks.rules import rule_checksums
 
 
@@ -42,8 +39,8 @@ class Output(NamedTuple):
     loss: Tensor
 
 
-@built_in(settings=["architecture"], may_differ=("__init__", "loss_fn", "to", "mps"))
-class Transformer(Network):
+@built_in(settings=["architecture"], may_differ=("__init__", "loss_fn", "copy", "to", "mps"))
+class Transformer(HooksMixin, GenerationMixin, TokensMixin, WeightsMixin, RefusalsMixin):
     """An untrained model. `interp.load` and `training.train` return trained ones.
 
     Args:
@@ -63,8 +60,6 @@ class Transformer(Network):
     unembed: Unembed | FourierUnembed
     # Only a constructed model has this: what each of its heads and MLPs does.
     roles: dict[str, str]
-    # Whether something may yet edit an activation in place, after a cache has been given it.
-    _may_edit = True
 
     def __init__(
         self, suite: Suite | None = None, architecture: Architecture | None = None, seed: int = 0
@@ -136,10 +131,10 @@ class Transformer(Network):
         else:
             resid, forward_pass = inputs.pass_over_stream(self, input, tokens, attention_mask)
 
-        # A twin is given only the hooks that write, so those have to be told from the others.
+        # A patch's source runs only under the hooks that write, so those must be told apart.
         edits = (edit for point in self.hook_dict.values() for edit in getattr(point, "edits", ()))
-        with watching(self) if any(edit.twin for edit in edits) else nullcontext():
-            resid = self.run(forward_pass, resid, slice(start_at_layer, stop_at_layer))
+        with watching(self) if any(edit.runner for edit in edits) else nullcontext():
+            resid = self._run(forward_pass, resid, slice(start_at_layer, stop_at_layer))
         if stop_at_layer is not None:
             return resid
         if return_type is None:
@@ -151,13 +146,13 @@ class Transformer(Network):
         loss = self.loss_fn(logits, targets, per_token=loss_per_token)
         return loss if return_type == "loss" else Output(logits, loss)
 
-    def run(
+    def _run(
         self,
         forward_pass: Pass,
         resid: Float[Tensor, "batch pos d_model"] | None = None,
         layers: slice = slice(None),
     ) -> Float[Tensor, "batch pos d_model"]:
-        """For the library: the stream after `layers`, for a pass whose tokens have been checked.
+        """The stream after `layers`, for a pass whose tokens have been checked.
 
         If `layers` has no end, this is what the unembedding reads, so any final norm is applied.
         """
@@ -171,13 +166,13 @@ class Transformer(Network):
                 if self.architecture.has_labels:
                     resid = resid + self.hook_pos_embed(self.pos_embed(tokens))
             for block in list(self.blocks)[layers]:
-                resid = block(resid, forward_pass.kv_cache)
-            return self.before_unembedding(resid) if layers.stop is None else resid
+                resid = block(resid, forward_pass)
+            return self._before_unembedding(resid) if layers.stop is None else resid
 
-    def before_unembedding(
+    def _before_unembedding(
         self, resid: Float[Tensor, "*shape d_model"]
     ) -> Float[Tensor, "*shape d_model"]:
-        """For the library: the last block's stream, through the final norm if there is one."""
+        """The last block's stream, through the final norm if there is one."""
         return self.ln_final(resid) if self.cfg.norm == "pre" else resid
 
     def loss_fn(
@@ -197,80 +192,33 @@ class Transformer(Network):
         losses = token_losses(self.suite.vocab, logits[:, :-1], tokens[:, 1:])
         return losses * (weights > 0) if per_token else (losses * weights).sum()
 
-    # HookedTransformer's other methods are functions in lens/.
-    generate = generation.generate
-    copy = copying.copy
-    with_uniform_heads = copying.with_uniform_heads
+    def copy(self) -> Self:
+        """This model as it is, with its own weights, and no hooks or interventions.
 
-    add_hook = lens_hooks.add_hook
-    hooks = lens_hooks.hooks
-    run_with_hooks = lens_hooks.run_with_hooks
-    run_with_cache = lens_hooks.run_with_cache
-    get_caching_hooks = lens_hooks.get_caching_hooks
-    add_caching_hooks = lens_hooks.add_caching_hooks
-    select_hooks = lens_hooks.select_hooks
-    switch_needed = lens_hooks.switch_needed
-    how_to_switch_on = lens_hooks.how_to_switch_on
-    refresh_hook_points = lens_hooks.refresh_hook_points
-    set_use_attn_result = lens_hooks.set_use_attn_result
-    set_use_split_qkv_input = lens_hooks.set_use_split_qkv_input
-    set_use_attn_in = lens_hooks.set_use_attn_in
-    set_use_hook_mlp_in = lens_hooks.set_use_hook_mlp_in
-    set_ungroup_grouped_query_attention = lens_hooks.set_ungroup_grouped_query_attention
+        The copy keeps replaced and patched modules, and which weights are frozen.
 
-    tokenizer = None
-    to_tokens = lens_tokens.to_tokens
-    to_str_tokens = lens_tokens.to_str_tokens
-    to_string = lens_tokens.to_string
-    to_single_token = lens_tokens.to_single_token
-    to_single_str_token = lens_tokens.to_single_str_token
-    get_token_position = lens_tokens.get_token_position
-    tokens_to_residual_directions = lens_tokens.tokens_to_residual_directions
-    input_to_embed = lens_tokens.input_to_embed
+        Raises:
+            InputError: If a patch would go on using this model's modules from inside the copy.
+        """
+        return copying.copy(self)
 
-    W_Q = weights.stacked("attn", "W_Q")
-    W_K = weights.stacked("attn", "W_K")
-    W_V = weights.stacked("attn", "W_V")
-    W_O = weights.stacked("attn", "W_O")
-    b_Q = weights.stacked("attn", "b_Q")
-    b_K = weights.stacked("attn", "b_K")
-    b_V = weights.stacked("attn", "b_V")
-    b_O = weights.stacked("attn", "b_O")
-    W_in = weights.stacked("mlp", "W_in")
-    b_in = weights.stacked("mlp", "b_in")
-    W_out = weights.stacked("mlp", "W_out")
-    b_out = weights.stacked("mlp", "b_out")
-    W_gate = None  # as in a HookedTransformer whose MLPs have no gate
-    W_U = property(weights.W_U)
-    b_U = property(weights.b_U)
-    W_E = property(weights.W_E)
-    W_pos = property(weights.W_pos)
-    W_E_pos = property(weights.W_E_pos)
-    QK = property(weights.QK)
-    OV = property(weights.OV)
-    n_params_total = property(weights.n_params_total)
-    all_head_labels = weights.all_head_labels
-    all_composition_scores = weights.all_composition_scores
-    accumulated_bias = weights.accumulated_bias
-    process_weights_ = weights.process_weights_
+    def with_uniform_heads(self) -> Self:
+        """A copy with the same logits, zero-padded to the largest head count and head size.
 
-    def as_tokens(self, input: Input, attention_mask: Any = None) -> Int[Tensor, "batch pos"]:
-        """For the library: whatever the model accepts, as checked tokens on its device."""
-        if isinstance(input, Batch):
-            check_batch(self, input)
-            input = input.tokens
-        ids = self.to_tokens(input) if inputs.is_text(input) else input
-        tokens = inputs.check_rows(self.suite, ids).to(self.cfg.device)
-        inputs.check_padding(tokens, inputs.check_attention_mask(attention_mask, tokens))
-        return tokens
+        TransformerLens's per-head tools need one. `padding_heads` lists the heads that were added,
+        which attend to nothing. Each layer keeps its own `attn.attn_scale`.
+
+        Raises:
+            InputError: If the model has hooks, or its attention was changed.
+        """
+        return copying.with_uniform_heads(self)
 
     @property
     def unit_embeddings(self) -> Float[Tensor, "unit d_model"]:
         """A token's embedding is the sum of its units' rows. See `suite.vocab.unit_names`."""
-        return read_only(self.embeddings_by_unit())
+        return read_only(self._unit_embeddings())
 
-    def embeddings_by_unit(self) -> Float[Tensor, "unit d_model"]:
-        """For the library: `unit_embeddings`, as a plain tensor."""
+    def _unit_embeddings(self) -> Float[Tensor, "unit d_model"]:
         rows = self.embed.by_unit()
         return rows + self.pos_embed.by_unit() if self.architecture.has_labels else rows
 
@@ -287,13 +235,19 @@ class Transformer(Network):
     @property
     def notes(self) -> list[str]:
         """The interventions that are on, in words, in the order in which they began."""
-        by_turn = {attached.turn: attached for _, attached in attached_edits(self)}
-        return [attached.describe() for attached in by_turn.values()]
+        by_order = {attached.order: attached for _, attached in attached_edits(self)}
+        return [attached.describe() for attached in by_order.values()]
 
     @property
     def intervention(self) -> str:
-        """What is being done to this model just now, in words."""
-        return "; ".join(self.notes + [USER_HOOKS] * has_user_hooks(self)) or "none"
+        """What is being done to this model just now, in words.
+
+        Hooks of your own are named by a code that is new each time that you add them.
+        """
+        notes = self.notes
+        if has_user_hooks(self):
+            notes.append(name_user_hooks(self))
+        return "; ".join(notes) or "none"
 
     def changes(self) -> list[Change]:
         """How this model differs from the one that was built, other than in weights and hooks."""
@@ -316,8 +270,10 @@ class Transformer(Network):
 
     def _points_in(self, layers: slice, with_embeddings: bool) -> list[HookPoint]:
         prefixes = [f"blocks.{layer}." for layer in range(len(self.blocks))[layers]]
-        prefixes += ["hook_embed", "hook_pos_embed"] * with_embeddings
-        prefixes += ["ln_final."] * (layers.stop is None)
+        if with_embeddings:
+            prefixes += ["hook_embed", "hook_pos_embed"]
+        if layers.stop is None:
+            prefixes.append("ln_final.")
         return [point for name, point in self.hook_dict.items() if name.startswith(tuple(prefixes))]
 
     def _apply(self, fn: Callable, recurse: bool = True) -> Self:
@@ -351,13 +307,3 @@ class Transformer(Network):
     def move_model_modules_to_device(self) -> None:
         """Move every module to `cfg.device`."""
         self.to(self.cfg.device)
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            refusals.explain_absence(self, name)
-            raise
-
-
-refusals.add_to(Transformer)

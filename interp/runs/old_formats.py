@@ -8,7 +8,7 @@ from torch import Tensor
 
 from interp.digests import checksum
 from interp.model.architecture import Architecture
-from interp.model.network import USER_HOOKS
+from interp.model.user_hooks import USER_HOOKS
 from interp.model.transformer import Transformer
 from interp.runs.fingerprints import has_other_kernels, sketch, sketches_agree, weight_bytes
 from interp.tasks import Suite

@@ -14,6 +14,7 @@ from interp.files import PathLike, as_path, claim, read_bytes, write_files
 from interp.model.architecture import Architecture
 from interp.model.history import PastRun
 from interp.model.transformer import Transformer
+from interp.model.user_hooks import without_hook_codes
 from interp.runs.fingerprints import model_name, weight_bytes
 from interp.runs.folders import RECORD, WEIGHTS, find_run, shipped_models
 from interp.runs.records import (
@@ -121,7 +122,7 @@ def check_storable(model: Transformer) -> None:
 
 def hooks_so_far(model: Transformer) -> str:
     """The hooks and interventions that a model was made under or has now, or ""."""
-    notes = [*model.made_under.split("; "), *model.intervention.split("; ")]
+    notes = [*model.made_under.split("; "), *without_hook_codes(model.intervention).split("; ")]
     return "; ".join(note for note in dict.fromkeys(notes) if note not in ("", "none"))
 
 

@@ -10,7 +10,7 @@ import torch
 
 from interp.evaluation.scores import evaluate_tokens, item_fields
 from interp.interventions.ablation import ablate
-from interp.model.running.recording import record
+from interp.model.running.capture import capture
 from interp.model.sites import components
 from interp.model.transformer import Transformer
 from interp.runs.storage import load
@@ -159,5 +159,5 @@ def scrambling(model: Transformer, batch: Batch, site: str, feature: str) -> Abs
     column = values[..., list(vocab.fields).index(feature)]
     order = torch.randperm(int(is_item.sum()), generator=torch_stream(0, "scrambling"))
     column[is_item] = column[is_item][order]
-    other = record(model, vocab.encode(values), [site])[site]
+    other = capture(model, vocab.encode(values), [site])[site]
     return model.hooks([(site, lambda activation, hook: other)])

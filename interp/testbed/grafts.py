@@ -14,7 +14,7 @@ import math
 import torch
 from torch import Tensor
 
-from interp.model.layers import pad_to
+from interp.model.parameters import pad_to
 from interp.model.sites import components
 from interp.model.transformer import Transformer
 from interp.seeds import torch_stream
@@ -116,7 +116,7 @@ def _add_twin(model: Transformer, head: int, difference: Dimensions, one: Dimens
 
 def _largest_value(model: Transformer, W_V: Tensor) -> Tensor:
     """A bound on the values of a head in layer 0. A token has at most one unit in each field."""
-    by_field = model.suite.vocab.split((model.embeddings_by_unit() @ W_V).T).values()
+    by_field = model.suite.vocab.split((model._unit_embeddings() @ W_V).T).values()
     return torch.stack([values.abs().amax(1) for values in by_field]).sum(0).max()
 
 

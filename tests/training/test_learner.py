@@ -77,16 +77,16 @@ def test_bfloat16_is_chosen_only_where_it_is_native(monkeypatch, native, expecte
 
 
 def test_the_defaults_are_plain_adam(model, batch):
-    twin = model.copy()
-    adam = torch.optim.Adam(twin.parameters(), 1e-3)
+    copied = model.copy()
+    adam = torch.optim.Adam(copied.parameters(), 1e-3)
     learner = Learner(model, Recipe(steps=3, learning_rate=1e-3), "float32")
     for step in range(3):
         learner.backward(batch)
         learner.update(step)
         adam.zero_grad()
-        twin(batch.tokens, return_type="loss").backward()
+        copied(batch.tokens, return_type="loss").backward()
         adam.step()
-    assert_close(model(batch), twin(batch), atol=1e-3, rtol=1e-3)
+    assert_close(model(batch), copied(batch), atol=1e-3, rtol=1e-3)
 
 
 def test_the_schedule_rises_holds_and_falls():

@@ -2,7 +2,6 @@ import pytest
 from small_runs import tiny, train
 
 import interp
-from interp.model.running import chunks
 from training import measures
 
 
@@ -14,7 +13,7 @@ def test_scoring_in_parts_gives_the_means_of_the_whole(make_model, monkeypatch, 
     rows, tokens = interp.evaluate(model, batch), interp.evaluate_tokens(model, batch)
     if is_hooked:
         model.add_hook("hook_embed", lambda embed, hook: sizes.append(embed[..., 0].numel()))
-    monkeypatch.setattr(chunks, "TOKENS_PER_DECODING", 150)
+    monkeypatch.setattr(measures, "TOKENS_PER_DECODING", 150)
 
     metrics, scores = measures.final_scores(model, config)
     assert max(sizes, default=0) <= 150

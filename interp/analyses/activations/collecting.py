@@ -14,13 +14,12 @@ from interp.analyses.activations.matrices import as_matrix
 from interp.analyses.activations.reading import Rows, check_size, flat, read_sites, untrained_like
 from interp.analyses.activations.splits import Ties, prefixes
 from interp.errors import InputError
-from interp.evaluation.conditions import measured_on
-from interp.evaluation.own_answers import said_meta, said_tokens
-from interp.model.hook_names import is_attention_map
+from interp.evaluation.answers import generated_meta, generated_tokens
+from interp.evaluation.provenance import measured_on
+from interp.model.blueprint import require_unchanged
 from interp.model.inputs import Lists, as_batch
-from interp.model.network import require_unchanged
-from interp.model.running.recording import record
-from interp.model.sites import Site, SiteNames, find_sites
+from interp.model.running.capture import capture
+from interp.model.sites import Site, SiteNames, find_sites, is_attention_map
 from interp.model.transformer import Transformer
 from interp.tasks import Batch, Layout, Roles
 
@@ -93,12 +92,12 @@ def collect_many(
     example_model = untrained_like(model, seed=0) if clean is None else clean
     check_size(n_tokens, _total_width(example_model, batch, chosen_sites))
 
-    run = Rows(batch, said_tokens(model, batch, mode))
+    run = Rows(batch, generated_tokens(model, batch, mode))
     layout = Layout(model.suite, run.tokens)
     if not (mask := layout.mask(role)).any():
         raise InputError(f"The model said no token with role {role!r}. Try mode='rollout'.")
     matrices = read_sites(model, run, chosen_sites, mask)
-    meta = batch.meta if mode == "teacher" else said_meta(batch, run.tokens)
+    meta = batch.meta if mode == "teacher" else generated_meta(batch, run.tokens)
     meta = meta[mask[layout.mask()]].reset_index(drop=True)
     origin: dict[str, Any] = {"model": clean, "batch": batch, "tokens": run.tokens}
     origin |= {"suite": model.suite, "intervention": model.intervention}
@@ -153,9 +152,9 @@ def _count_tokens(batch: Batch, role: Roles) -> int:
 
 def _total_width(model: Transformer, batch: Batch, sites: Sequence[Site]) -> int:
     """Of those sites that `model` has. A stock model lacks the ones that a user has added."""
-    model.refresh_hook_points()
+    model._refresh_hook_points()
     known = [site for site in sites if site.hook in model.hook_dict]
-    example = record(model, batch[0].tokens, [site.hook for site in known]) if known else {}
+    example = capture(model, batch[0].tokens, [site.hook for site in known]) if known else {}
     return sum(flat(site, example[site.hook][0]).shape[1] for site in known)
 
 

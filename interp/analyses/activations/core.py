@@ -282,7 +282,7 @@ class Activations:
             model=None,
             item=None,
             _baselines=Baselines.of(values, baselines.changed_by(pad)),
-            _ties=self._ties[order].of_rows(row[order]),
+            _ties=self._ties[order].row_specific(row[order]),
         )
 
     def with_values(self, values: np.ndarray) -> Activations:

@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.errors import InputError
-from interp.model.running.recording import widened
+from interp.model.running.capture import widened
 
 Matrix = Float[np.ndarray, "token width"]
 

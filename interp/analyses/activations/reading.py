@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from interp import limits
 from interp.analyses.activations.matrices import Matrix
 from interp.model.config import SWITCHES
-from interp.model.running.recording import record_chunks
+from interp.model.running.capture import capture_chunks
 from interp.model.sites import Site
 from interp.model.transformer import Transformer
 from interp.tasks import Batch
@@ -32,9 +32,9 @@ def read_sites(
     n_tokens = int(mask.sum())
     line = mask.cumsum().reshape(mask.shape) - 1
     values: dict[Site, np.ndarray] = {}
-    for rows, part, recorded in record_chunks(model, run.batch, hooks, run.tokens):
+    for rows, part, captured in capture_chunks(model, run.batch, hooks, run.tokens):
         chosen = torch.from_numpy(mask[rows, : part.tokens.shape[1]])
-        taken = {site: flat(site, recorded[site.hook][chosen]) for site in sites}
+        taken = {site: flat(site, captured[site.hook][chosen]) for site in sites}
         if not values:  # the widths are known only now
             widths = {site: matrix.shape[1] for site, matrix in taken.items()}
             check_size(n_tokens, sum(widths.values()))

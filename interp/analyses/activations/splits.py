@@ -135,7 +135,7 @@ class Ties:
     def __getitem__(self, rows: np.ndarray) -> "Ties":
         return Ties(self.table.iloc[rows])
 
-    def of_rows(self, row: Units) -> "Ties":
+    def row_specific(self, row: Units) -> "Ties":
         """For whole rows, whose tokens are in order and numbered by `row`."""
         by_row = self.table.groupby(row)
         rules = {"seen": "last", "folds": np.bitwise_or.reduce}

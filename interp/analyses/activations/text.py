@@ -22,12 +22,12 @@ from interp.analyses.activations.reading import check_size
 from interp.analyses.activations.splits import Ties, prefixes
 from interp.digests import digest
 from interp.errors import InputError, check_choice, check_type, unknown
-from interp.evaluation.conditions import measured_on
+from interp.evaluation.provenance import measured_on
 from interp.limits import check_whole
-from interp.model.hook_names import is_attention_map
 from interp.model.hook_points import hook_tables
-from interp.model.network import USER_HOOKS
+from interp.model.sites import is_attention_map
 from interp.model.transformer import Transformer
+from interp.model.user_hooks import name_user_hooks
 
 Position: TypeAlias = int | Sequence[int] | slice | str | pd.Series | None
 # Where the hooks come from that a language model needs in order to run.
@@ -89,7 +89,7 @@ def collect_text(
         )
 
     is_hooked = bool(_user_hooks(model))
-    intervention = getattr(model, "intervention", USER_HOOKS if is_hooked else "none")
+    intervention = getattr(model, "intervention", name_user_hooks(model) if is_hooked else "none")
     embedding = [EMBEDDING_SITE] if EMBEDDING_SITE in model.hook_dict else []
     with _in_eval_mode(model):
         with _without_hooks(model) as plain:

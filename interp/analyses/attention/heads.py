@@ -10,13 +10,12 @@ from torch import Tensor
 
 from interp import limits
 from interp.errors import InputError, check_choice
-from interp.evaluation.conditions import with_conditions
-from interp.evaluation.own_answers import said_meta, said_tokens
+from interp.evaluation.answers import generated_meta, generated_tokens
+from interp.evaluation.provenance import with_provenance
 from interp.evaluation.summary import summarize
 from interp.model.hook_points import is_hooked
-from interp.model.inputs import Lists, as_batch
-from interp.model.network import check_batch
-from interp.model.running.recording import Recorded, record, record_chunks
+from interp.model.inputs import Lists, as_batch, check_batch
+from interp.model.running.capture import Captured, capture, capture_chunks
 from interp.model.running.routes import choose_route
 from interp.model.sites import Site, SiteNames, find_heads, heads as all_heads
 from interp.model.transformer import Transformer
@@ -63,8 +62,8 @@ def score_heads(
     chosen_relations = find_relations(relations)
     heads = find_heads(model, all_heads(model))
     tables = []
-    for rows, part, recorded in record_chunks(model, batch, map(_pattern_hook, heads)):
-        patterns = _patterns(recorded, heads)
+    for rows, part, captured in capture_chunks(model, batch, map(_pattern_hook, heads)):
+        patterns = _patterns(captured, heads)
         for relation in chosen_relations:
             mask = torch.from_numpy(relation.mask(part.layout)) & part.mask(role)[:, :, None]
             by_head, uniform = _mean_attention(patterns, mask)
@@ -76,7 +75,7 @@ def score_heads(
         raise InputError(f"No query with role {role!r} has a key in these relations. Change one.")
 
     keys = ["task", "head", "relation"]
-    summary = summarize(with_conditions(table, model, batch), keys, "attention", seed=seed)
+    summary = summarize(with_provenance(table, model, batch), keys, "attention", seed=seed)
     summary = summary[summary["sequences"] > 0].join(table.groupby(keys)["uniform"].mean(), on=keys)
     uses_answer = {
         relation.name: relation.uses_answer(model.suite) for relation in chosen_relations
@@ -114,9 +113,9 @@ def attention_to(
     limits.check_size("The attention scores", size, limits.STORED_VALUES, "Use a smaller batch.")
 
     sums = torch.zeros(*batch.tokens.shape, len(heads))
-    for rows, part, recorded in record_chunks(model, batch, map(_pattern_hook, heads)):
+    for rows, part, captured in capture_chunks(model, batch, map(_pattern_hook, heads)):
         mask = torch.from_numpy(chosen_relation.mask(part.layout))
-        on_keys = (_patterns(recorded, heads) * mask[:, None]).sum(-1)
+        on_keys = (_patterns(captured, heads) * mask[:, None]).sum(-1)
         on_keys = on_keys.masked_fill(~mask.any(-1)[:, None], torch.nan)
         sums[rows, : mask.shape[1]] = on_keys.mT.float()
 
@@ -124,7 +123,7 @@ def attention_to(
     table = batch.meta[has_role[batch.mask()].numpy()].reset_index(drop=True)
     table[[site.name for site in heads]] = sums[has_role].numpy()
     table["uses_answer"] = chosen_relation.uses_answer(model.suite)
-    return with_conditions(table, model, batch)
+    return with_provenance(table, model, batch)
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,14 +205,14 @@ def attention_maps(
 
     # A hook or a patch may count on the whole batch.
     run, line = (batch, row) if is_hooked(model) or model.changes() else (batch[row], 0)
-    tokens = said_tokens(model, run, mode)
+    tokens = generated_tokens(model, run, mode)
     patterns = _patterns_of_row(model, tokens, line, sites).float().cpu().numpy()
 
     one_row = batch[row]
     said = tokens[[line], : one_row.tokens.shape[1]]
     layout = Layout(model.suite, said)
     positions = _positions(layout, order)
-    meta = one_row.meta if mode == "teacher" else said_meta(one_row, said)
+    meta = one_row.meta if mode == "teacher" else generated_meta(one_row, said)
     names = (model.suite.vocab.token_names(side[0, positions]) for side in (said, one_row.tokens))
     return AttentionMaps(
         patterns=patterns[:, positions][:, :, positions],
@@ -245,12 +244,12 @@ def _patterns_of_row(
     model: Transformer, tokens: Int[Tensor, "batch pos"], row: int, heads: list[Site]
 ) -> Float[Tensor, "head query key"]:
     hooks = [_pattern_hook(site) for site in heads]
-    if choose_route(model, "record").calls_forward:  # a user's hook may count on the whole batch
-        recorded, line = record(model, tokens, hooks), row
+    if not choose_route(model, "capture").chunked:  # a user's hook may count on the whole batch
+        captured, line = capture(model, tokens, hooks), row
     else:
         alone = tokens[row][tokens[row] != PAD][None]
-        recorded, line = record(model, alone, hooks, np.array([row])), 0
-    return torch.stack([recorded[_pattern_hook(site)][line, site.head] for site in heads])
+        captured, line = capture(model, alone, hooks, np.array([row])), 0
+    return torch.stack([captured[_pattern_hook(site)][line, site.head] for site in heads])
 
 
 def _positions(one_row: Layout, order: str) -> Int[np.ndarray, " pos"]:
@@ -272,8 +271,8 @@ def _group_starts(one_row: Layout, positions: Int[np.ndarray, " pos"]) -> dict[i
     return {int(index): value_names[str(task.group_by)][group[index]] for index in starts}
 
 
-def _patterns(recorded: Recorded, heads: list[Site]) -> Float[Tensor, "batch head query key"]:
-    return torch.stack([recorded[_pattern_hook(site)][:, site.head] for site in heads], dim=1)
+def _patterns(captured: Captured, heads: list[Site]) -> Float[Tensor, "batch head query key"]:
+    return torch.stack([captured[_pattern_hook(site)][:, site.head] for site in heads], dim=1)
 
 
 def _pattern_hook(site: Site) -> str:

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from interp.analyses.attention.terms import TermFit, Terms
-from interp.model.running.recording import Recorded, record_chunks, widened
+from interp.model.running.capture import Captured, capture_chunks, widened
 from interp.model.sites import heads as all_heads
 from interp.model.transformer import Transformer
 from interp.tasks import Batch, Layout, Roles
@@ -73,11 +73,11 @@ def fit_tables(
     keys_and_values = TermFit(key_terms)
     gains = []
     hooks = [f"blocks.{layer}.attn.hook_{name}" for name in "qkv"]
-    for _, part, recorded in record_chunks(model, batch, hooks + _scale_hooks(model, layer)):
-        q, k, v = (recorded[hook][:, :, : len(heads)].numpy() for hook in hooks)
+    for _, part, captured in capture_chunks(model, batch, hooks + _scale_hooks(model, layer)):
+        q, k, v = (captured[hook][:, :, : len(heads)].numpy() for hook in hooks)
         queries.add(part.layout, part.layout.mask(role), q)
         keys_and_values.add(part.layout, part.layout.mask(), np.stack([k, v], axis=2))
-        gains.append(_gain(model, layer, recorded, part.mask(role)))
+        gains.append(_gain(model, layer, captured, part.mask(role)))
 
     q = queries.solve().swapaxes(0, 1)  # [head, term, d_head], as k and v are
     k, v = keys_and_values.solve().transpose(1, 2, 0, 3)
@@ -100,8 +100,8 @@ def scores_explained(
     """R squared of the real scores, each less its query's mean, which softmax ignores."""
     hook = f"blocks.{layer}.attn.hook_attn_scores"
     missed = total = torch.zeros(len(tables.heads), dtype=torch.float64)
-    for _, part, recorded in record_chunks(model, batch, [hook]):
-        real = recorded[hook][:, : len(tables.heads)].transpose(1, 2)[part.mask(role)]
+    for _, part, captured in capture_chunks(model, batch, [hook]):
+        real = captured[hook][:, : len(tables.heads)].transpose(1, 2)[part.mask(role)]
         fitted = tables.attention_scores(part.layout).transpose(1, 2)[part.mask(role)]
         real = real.masked_fill(real.isinf(), torch.nan)
         missed = missed + _spread_over_keys(real - fitted)
@@ -118,12 +118,12 @@ def logits_explained(
     to_logits = _to_logits(model, layer)
     n_heads = len(tables.heads)
     missed = squares = sums = torch.zeros((), dtype=torch.float64)
-    for _, part, recorded in record_chunks(model, batch, hooks):
+    for _, part, captured in capture_chunks(model, batch, hooks):
         chosen = part.mask(role)
-        z = recorded[z_hook][chosen][:, :n_heads]
-        gain = _gain(model, layer, recorded, chosen)
+        z = captured[z_hook][chosen][:, :n_heads]
+        gain = _gain(model, layer, captured, chosen)
         real = (torch.einsum("thd,hdu->thu", z, to_logits.to(z)) * gain[:, None]).double()
-        fitted = tables.written(part.layout, recorded[pattern_hook][:, :n_heads])[chosen]
+        fitted = tables.written(part.layout, captured[pattern_hook][:, :n_heads])[chosen]
         missed = missed + (real - fitted).square().sum((0, 2))
         squares = squares + real.square().sum((0, 2))
         sums = sums + real.sum(0)
@@ -173,12 +173,12 @@ def _scale_hooks(model: Transformer, layer: int) -> list[str]:
 
 
 def _gain(
-    model: Transformer, layer: int, recorded: Recorded, chosen: Bool[Tensor, "batch pos"]
+    model: Transformer, layer: int, captured: Captured, chosen: Bool[Tensor, "batch pos"]
 ) -> Float[Tensor, "token 1"]:
     """What the later norms multiply each chosen token by."""
     gain = torch.ones(int(chosen.sum()), 1)
     for hook in _scale_hooks(model, layer):
-        gain = gain / recorded[hook][chosen]
+        gain = gain / captured[hook][chosen]
     return gain
 
 

@@ -15,9 +15,10 @@ from interp.analyses.attention.table_fit import (
 )
 from interp.analyses.attention.terms import Terms
 from interp.errors import InputError, check_choice, check_choices, is_collection
-from interp.evaluation.conditions import with_conditions
-from interp.model.network import check_batch, require_unchanged
-from interp.model.running.recording import widened
+from interp.evaluation.provenance import with_provenance
+from interp.model.blueprint import require_unchanged
+from interp.model.inputs import check_batch
+from interp.model.running.capture import widened
 from interp.model.sites import heads
 from interp.model.transformer import Transformer
 from interp.tasks import Batch, Roles
@@ -94,7 +95,7 @@ def attention_tables(
                 "Only layer 0's scores follow from the weights alone, and not under pre-norm. "
                 "Pass a batch to fit on: attention_tables(model, model.suite.sample(200, 10))."
             )
-        return with_conditions(_from_weights(model), model)
+        return with_provenance(_from_weights(model), model)
     check_batch(model, batch)
     require_unchanged(model, "attention_tables", _PARTS_READ[of])
     _check_size(model, batch, layer, groups)
@@ -113,7 +114,7 @@ def attention_tables(
         lines = _score_lines(tables) if of == "scores" else _logit_lines(tables)
         lines.insert(0, "task", name)
         parts.append(lines.join(pd.Series(shares, tables.heads, name="explained"), on="head"))
-    return with_conditions(pd.concat(parts, ignore_index=True), model, batch)
+    return with_provenance(pd.concat(parts, ignore_index=True), model, batch)
 
 
 def _checked_interactions(

@@ -9,14 +9,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.evaluation.conditions import with_conditions
 from interp.evaluation.intervals import UNBOUNDED
+from interp.evaluation.provenance import with_provenance
 from interp.evaluation.summary import summarize
+from interp.model.blueprint import require_unchanged
 from interp.model.hook_points import is_hooked
-from interp.model.lens.cache import ActivationCache
-from interp.model.network import require_unchanged
+from interp.model.hooked_transformer.cache import ActivationCache
+from interp.model.running.capture import Captured, capture_chunks, widened
 from interp.model.running.decoding import check_logits
-from interp.model.running.recording import Recorded, record_chunks, widened
 from interp.model.transformer import Transformer
 from interp.tasks import Batch
 
@@ -47,11 +47,11 @@ def logit_attribution(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.
     last_hook, readout, readout_bias = _readout(model)
 
     tables = []
-    for rows, part, recorded in _at_predicting(model, batch, [*direct_hooks(model), last_hook]):
+    for rows, part, captured in _at_predicting(model, batch, [*direct_hooks(model), last_hook]):
         # Kept from the cache, so that what hooks changed is worked out once, in the logits.
-        whole = recorded.pop(last_hook) @ readout
+        whole = captured.pop(last_hook) @ readout
         check_logits(model, whole + readout_bias)
-        by_part = direct_logits(model, recorded)
+        by_part = direct_logits(model, captured)
         by_component = _with_one_bias(by_part, readout_bias.expand_as(whole))
         by_component["edits"] = whole - sum(by_part.values())
         for order, (name, written) in enumerate(by_component.items()):
@@ -67,7 +67,7 @@ def logit_attribution(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.
         table = table[table["component"] != "edits"]
     keys = ["task", "component", "field"]
     bounds = {"logit": UNBOUNDED}
-    return summarize(with_conditions(table, model, batch), keys, "logit", bounds=bounds, seed=seed)
+    return summarize(with_provenance(table, model, batch), keys, "logit", bounds=bounds, seed=seed)
 
 
 def logit_lens(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.DataFrame:
@@ -95,29 +95,29 @@ def logit_lens(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.DataFra
     sites = _stream_sites(model)
 
     tables = []
-    for rows, part, recorded in _at_predicting(model, batch, sites):
+    for rows, part, captured in _at_predicting(model, batch, sites):
         for depth, site in enumerate(sites):
-            stream = torch.nn.Sequential(*norms[depth:])(recorded[site])
-            logits = clean.unembed(clean.before_unembedding(stream))
+            stream = torch.nn.Sequential(*norms[depth:])(captured[site])
+            logits = clean.unembed(clean._before_unembedding(stream))
             for field, scores, truth in _fields(model, part, check_logits(model, logits)):
                 log_prob = scores.log_softmax(1).gather(1, truth[:, None])[:, 0]
                 is_right = scores.argmax(1) == truth
                 means = _row_means(rows, part, accuracy=is_right, log_prob=log_prob)
                 tables.append(means.assign(site=site, field=field))
     table = pd.concat(tables).sort_index(kind="stable")
-    return summarize(with_conditions(table, model, batch), ["task", "site", "field"], seed=seed)
+    return summarize(with_provenance(table, model, batch), ["task", "site", "field"], seed=seed)
 
 
 def direct_hooks(model: Transformer) -> list[str]:
-    """What `direct_logits` needs to have been recorded."""
+    """What `direct_logits` needs to have been captured."""
     norms = ["ln_final"] if model.cfg.norm == "pre" else ["ln1", "ln2"]
     endings = (*_WRITTEN, *(f"{norm}.hook_scale" for norm in norms))
     return model.select_hooks(lambda name: name.endswith(endings))
 
 
-def direct_logits(model: Transformer, recorded: Recorded) -> dict[str, Tensor]:
+def direct_logits(model: Transformer, captured: Captured) -> dict[str, Tensor]:
     """What each part adds to the logits, through the later norms at the scales that they had."""
-    cache = ActivationCache(recorded, model, has_batch_dim=False)
+    cache = ActivationCache(captured, model, has_batch_dim=False)
     W_U = _on_cpu(model.W_U)
     stack, labels = cache.get_full_resid_decomposition(
         expand_neurons=False, apply_ln=True, return_labels=True, project_output_onto=W_U
@@ -167,10 +167,10 @@ def _on_cpu(weight: Tensor) -> Tensor:
 
 def _at_predicting(
     model: Transformer, batch: Batch, hooks: list[str]
-) -> Iterator[tuple[np.ndarray, Batch, Recorded]]:
-    for rows, part, recorded in record_chunks(model, batch, hooks):
+) -> Iterator[tuple[np.ndarray, Batch, Captured]]:
+    for rows, part, captured in capture_chunks(model, batch, hooks):
         mask = part.mask("predicting")
-        yield rows, part, {name: activation[mask] for name, activation in recorded.items()}
+        yield rows, part, {name: activation[mask] for name, activation in captured.items()}
 
 
 def _fields(

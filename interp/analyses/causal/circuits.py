@@ -18,7 +18,7 @@ from interp.interventions.ablation import ablate
 from interp.interventions.masks import keep_edges
 from interp.limits import check_whole
 from interp.model.hook_points import is_hooked
-from interp.model.network import check_batch
+from interp.model.inputs import check_batch
 from interp.model.sites import components, heads
 from interp.model.transformer import Transformer
 from interp.seeds import stream, torch_stream
@@ -357,8 +357,8 @@ def _check_beats_random(scores: pd.DataFrame) -> None:
 @torch.no_grad()
 def _scrambled(model: Transformer, rng: torch.Generator) -> Transformer:
     """A copy whose queries and keys read the stream's dimensions in random orders."""
-    twin = model.copy()
-    for block in twin.blocks:
+    copied = model.copy()
+    for block in copied.blocks:
         for weight in (block.attn.W_Q, block.attn.W_K):
             weight.copy_(weight[:, torch.randperm(model.cfg.d_model, generator=rng)])
-    return twin
+    return copied

@@ -10,9 +10,9 @@ import torch
 from interp.analyses.causal.gradients import estimate_rises
 from interp.errors import InputError, check_choice, check_choices
 from interp.evaluation.answers import MODES, decode_answers
-from interp.evaluation.conditions import with_conditions
 from interp.evaluation.intervals import UNBOUNDED
 from interp.evaluation.pairs import LOG_PROBS, PAIR_METRICS, differing_steps, pair_scores
+from interp.evaluation.provenance import with_provenance
 from interp.evaluation.scores import evaluate
 from interp.evaluation.summary import summarize
 from interp.interventions.ablation import ablate
@@ -108,7 +108,7 @@ def _pair_table(model: Transformer, pairs: Pairs, at: str, by_step: bool = False
     else:
         table = rows.join(_scores_by_row(model, pairs, at))
     mode = "teacher" if at == "first" else "teacher, at every differing step"
-    return with_conditions(table.assign(paired_by=pairs.change), model, pairs.base, mode)
+    return with_provenance(table.assign(paired_by=pairs.change), model, pairs.base, mode)
 
 
 def _scores_by_row(model: Transformer, pairs: Pairs, at: str) -> pd.DataFrame:

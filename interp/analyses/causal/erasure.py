@@ -20,7 +20,7 @@ from interp.analyses.probes.api import probe
 from interp.analyses.probes.targets import Target, holds_quantities, target_name, target_table
 from interp.analyses.variance.partitions import random_subspace
 from interp.errors import InputError
-from interp.evaluation.conditions import with_conditions
+from interp.evaluation.provenance import with_provenance
 from interp.evaluation.scores import evaluate
 from interp.evaluation.summary import summarize
 from interp.interventions.edits import edit
@@ -119,7 +119,7 @@ def erasure_effects(
     ]
     table = pd.concat(tables, ignore_index=True).assign(target=target_name(target), site=site)
     first = ["task", "target", "metric"]
-    return with_conditions(table[[*first, *table.columns.drop(first)]], model, batch, "teacher")
+    return with_provenance(table[[*first, *table.columns.drop(first)]], model, batch, "teacher")
 
 
 @dataclass(frozen=True)

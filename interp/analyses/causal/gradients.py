@@ -17,14 +17,12 @@ from interp.errors import InputError
 from interp.evaluation.pairs import LOG_PROBS, pair_scores
 from interp.interventions.patching import EMBED, find_receivers, from_source, path_edits
 from interp.interventions.replacing import chosen_roles, replacing
-from interp.interventions.twin import Twin
-from interp.model.hook_names import positions_first
+from interp.interventions.source_runs import SourceRunner
 from interp.model.hook_points import Edit, editing
 from interp.model.passes import Pass
-from interp.model.running.chunks import split_batch
-from interp.model.running.recording import Recorded
+from interp.model.running.capture import Captured
 from interp.model.running.routes import answer_logits, choose_route
-from interp.model.sites import Site, SiteNames
+from interp.model.sites import Site, SiteNames, positions_first
 from interp.model.transformer import Transformer
 from interp.tasks import Pairs, Roles
 
@@ -47,7 +45,7 @@ def estimate_rises(
     patches = _PartialPatches(model, pairs, sites, to, role, at)
     midpoints = [(step + 0.5) / steps for step in range(steps)]
     rises = np.empty((len(sites), len(pairs.base), len(LOG_PROBS)))
-    for rows, _ in split_batch(choose_route(model, "score"), pairs.base):
+    for rows, _ in choose_route(model, "score").split(pairs.base):
         if along == "site":
             slopes = torch.cat([patches.along_site(rows, site, midpoints) for site in sites])
         elif along == "input":
@@ -73,8 +71,8 @@ class _PartialPatches:
         self.model, self.pairs, self.sites, self.at = model, pairs, sites, at
         self.roles = chosen_roles(model.suite, role)
         self.receivers = None if to is None else find_receivers(model, to)
-        self.twin = Twin(model, [site.hook for site in (EMBED, *sites)])
-        self.source = from_source(self.twin, pairs, raw=to is not None)
+        self.runner = SourceRunner(model, [site.hook for site in (EMBED, *sites)])
+        self.source = from_source(self.runner, pairs, raw=to is not None)
 
     def at_base(self, rows: Rows) -> Slopes:
         return self._slopes(rows, self.sites, 0.0)
@@ -86,29 +84,29 @@ class _PartialPatches:
     def along_input(self, rows: Rows, amounts: Sequence[float]) -> Slopes:
         """The mean slope towards each site's whole change, as the embeddings go to the source's."""
         with torch.no_grad():
-            tokens, hooks = self.pairs.base[rows].tokens, self.twin.hooks
+            tokens, hooks = self.pairs.base[rows].tokens, self.runner.hooks
             raw_hooks = [] if self.receivers is None else hooks
-            base = self.twin.trace(tokens, rows, hooks, raw_hooks, of_rows=True)
+            base = self.runner.run(tokens, rows, hooks, raw_hooks, row_specific=True)
         slopes = []
         for amount in amounts:
             moved = self._moved(EMBED, None, torch.tensor([amount]), base)
-            with editing(self.model, moved, of_rows=True):
+            with editing(self.model, moved, row_specific=True):
                 slopes.append(self._slopes(rows, self.sites, 0.0, base))
         return torch.stack(slopes).mean(0)
 
     @torch.enable_grad()
     def _slopes(
-        self, rows: Rows, sites: Sequence[Site], amount: float, base: Recorded | None = None
+        self, rows: Rows, sites: Sequence[Site], amount: float, base: Captured | None = None
     ) -> Slopes:
         model, tokens = self.model, self.pairs.base[rows].tokens
         # An amount for each row, so that one backward pass gives every row its own slope.
         amounts = {site: torch.full([len(rows)], amount, requires_grad=True) for site in sites}
         moves = [self._moved(site, self.roles, amounts[site], base) for site in sites]
         if self.receivers is not None:
-            moves = [path_edits(self.twin, moves, self.receivers)]
+            moves = [path_edits(self.runner, moves, self.receivers)]
         with ExitStack() as stack:
             for edits in moves:
-                stack.enter_context(editing(model, edits, twin=self.twin, of_rows=True))
+                stack.enter_context(editing(model, edits, runner=self.runner, row_specific=True))
             route = choose_route(model, "score")
             logits = answer_logits(model, route, tokens.to(model.cfg.device), rows).float().cpu()
 
@@ -121,7 +119,7 @@ class _PartialPatches:
         site: Site,
         roles: Sequence[str] | None,
         amounts: Float[Tensor, " #row"],
-        base: Recorded | None = None,
+        base: Captured | None = None,
     ) -> dict[str, Edit]:
         """Add a share of the way to the source: from the activation as it comes, or from `base`."""
 

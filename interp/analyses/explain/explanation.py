@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from interp.analyses.explain.repairs import Repair
 from interp.errors import InputError, check_choice
-from interp.interventions.repairs import Repair
 from interp.model.transformer import Transformer
 
 _COLUMNS = 80

@@ -8,10 +8,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyses.explain.one_row import RowRunner, has_stock_code, judge
+from interp.analyses.explain.repairs import Repair, Step, attention_repairs, restoring
 from interp.errors import InputError, check_type
-from interp.interventions.repairs import Repair, Step, attention_repairs, restoring
 from interp.model.hook_points import editing, is_hooked
-from interp.model.running.recording import record
+from interp.model.running.capture import capture
 from interp.model.sites import Site, heads
 from interp.model.transformer import Transformer
 
@@ -74,8 +74,8 @@ def _lost_results(
     """
     stream, z = f"blocks.{layer}.hook_resid_pre", f"blocks.{layer}.attn.hook_z"
     result = f"blocks.{layer}.attn.hook_result"
-    seen = runner.record([stream, result if runner.model.cfg.use_attn_result else z], step)
+    seen = runner.capture([stream, result if runner.model.cfg.use_attn_result else z], step)
     written = seen[result] if result in seen else runner.model.blocks[layer].attn.results(seen[z])
     with editing(healthy, {stream: lambda replaced, _: seen[stream][None].to(replaced)}):
-        healthy_z = record(healthy, step.tokens[None], [z])[z][0].cpu()
+        healthy_z = capture(healthy, step.tokens[None], [z])[z][0].cpu()
     return healthy.blocks[layer].attn.results(healthy_z) - written

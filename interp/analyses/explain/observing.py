@@ -10,8 +10,8 @@ from torch import Tensor
 
 from interp.analyses.causal.attribution import direct_hooks, direct_logits
 from interp.analyses.explain.one_row import Logits, RowRunner, has_stock_code, judge, token_name
+from interp.analyses.explain.repairs import Step
 from interp.evaluation.scores import item_fields
-from interp.interventions.repairs import Step
 from interp.model.sites import Site, components
 from interp.model.transformer import Transformer
 from interp.tasks import Batch
@@ -52,13 +52,13 @@ def compare_fields(model: Transformer, step: Step, logits: Logits) -> pd.DataFra
 
 def read_attention(runner: RowRunner, step: Step, sites: Sequence[Site]) -> pd.DataFrame:
     hooks = {site: f"blocks.{site.layer}.attn.hook_pattern" for site in sites}
-    recorded = runner.record(hooks.values(), step)
+    captured = runner.capture(hooks.values(), step)
     size = len(step.tokens)
     keys = runner.batch[step.row].meta.loc[: step.pos, ["pos", "role"]]
     keys["token"] = [token_name(runner.model, token) for token in step.tokens.tolist()]
     keys["is_wanted"] = keys["pos"] == step.wanted_key
     by_head = [
-        keys.assign(head=site.name, attention=recorded[hook][step.pos, site.head, :size].numpy())
+        keys.assign(head=site.name, attention=captured[hook][step.pos, site.head, :size].numpy())
         for site, hook in hooks.items()
     ]
     return pd.concat(by_head, ignore_index=True)[["head", *keys.columns, "attention"]]
@@ -70,7 +70,7 @@ def attribute(runner: RowRunner, step: Step, fields: pd.DataFrame) -> pd.DataFra
     columns = ["component", "field", "margin"]
     if not has_stock_code(model):
         return pd.DataFrame(columns=columns)
-    by_part = direct_logits(model, runner.record(direct_hooks(model), step))
+    by_part = direct_logits(model, runner.capture(direct_hooks(model), step))
     written = {name: by_part[name][step.pos] for name in components(model)}
     units = model.suite.vocab.unit_names
 

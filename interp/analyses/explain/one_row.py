@@ -8,13 +8,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp.analyses.explain.repairs import Step
 from interp.errors import InputError
 from interp.evaluation.scores import item_fields
-from interp.interventions.repairs import Step
-from interp.model.hook_names import positions_first
+from interp.model.running.capture import Captured, capture, widened
 from interp.model.running.decoding import check_logits
-from interp.model.running.recording import Recorded, record, widened
 from interp.model.running.routes import choose_route, forward_logits
+from interp.model.sites import positions_first
 from interp.model.transformer import Transformer
 from interp.tasks import Batch
 
@@ -30,7 +30,7 @@ class RowRunner:
     row: int
 
     def __post_init__(self) -> None:
-        needs_batch = choose_route(self.model, "record").calls_forward
+        needs_batch = not choose_route(self.model, "capture").chunked
         self._rows = np.arange(len(self.batch)) if needs_batch else np.array([self.row])
         self._line = self.row if needs_batch else 0
         self._tokens = self.batch[self._rows].tokens.to(self.model.cfg.device)
@@ -49,12 +49,12 @@ class RowRunner:
             )
         return first
 
-    def record(self, hooks: Iterable[str], step: Step) -> Recorded:
+    def capture(self, hooks: Iterable[str], step: Step) -> Captured:
         """Activations as [pos, ...], up to the step's position."""
-        recorded = record(self.model, self._tokens, hooks, self._rows)
+        captured = capture(self.model, self._tokens, hooks, self._rows)
         return {
             hook: positions_first(hook, activation)[self._line, : step.pos + 1].cpu()
-            for hook, activation in recorded.items()
+            for hook, activation in captured.items()
         }
 
 

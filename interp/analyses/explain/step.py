@@ -11,8 +11,8 @@ from interp.analyses.explain.explanation import Explanation
 from interp.analyses.explain.mending import check_healthy, list_repairs, try_repairs
 from interp.analyses.explain.observing import attribute, compare_fields, judge_steps, read_attention
 from interp.analyses.explain.one_row import RowRunner
+from interp.analyses.explain.repairs import Step
 from interp.errors import InputError
-from interp.interventions.repairs import Step
 from interp.limits import check_whole
 from interp.model.inputs import Lists, as_batch
 from interp.model.sites import find_heads, heads

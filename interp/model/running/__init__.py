@@ -1,1 +1,1 @@
-"""Running a model on a batch: routes, chunks, the packed pass, decoding and recording."""
+"""Running a model on a batch: routes, the packed pass, decoding, and capturing activations."""

@@ -7,7 +7,7 @@
 """
 
 import itertools
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import einops
 import torch
@@ -18,9 +18,11 @@ from torch import Tensor
 from interp.model.embedding import FourierPosEmbed
 from interp.model.layers import Attention, Block
 from interp.model.loss import is_scored
-from interp.model.network import Network
 from interp.model.positions import rotated
 from interp.tasks import PAD
+
+if TYPE_CHECKING:
+    from interp.model.transformer import Transformer
 
 _MANY_ROWS = 32
 # A bfloat16 product compiles a kernel for each new shape, so filler keeps the token counts few.
@@ -36,7 +38,7 @@ class Group(NamedTuple):
 
 
 def packed_logits(
-    model: Network, tokens: Int[Tensor, "batch pos"]
+    model: "Transformer", tokens: Int[Tensor, "batch pos"]
 ) -> Float[Tensor, "scored d_out"]:
     """The logits where `is_scored`, for whole teacher-forced rows. Sort the rows by size first."""
     stream, n_scored = packed_stream(model, tokens)
@@ -44,7 +46,7 @@ def packed_logits(
 
 
 def packed_stream(
-    model: Network, tokens: Int[Tensor, "batch pos"]
+    model: "Transformer", tokens: Int[Tensor, "batch pos"]
 ) -> tuple[Float[Tensor, "scored_and_filler d_model"], int]:
     """What the unembedding reads, and how many of its rows come before the filler."""
     is_read = tokens[:, 1:] != PAD
@@ -68,7 +70,7 @@ def packed_stream(
         else:
             resid = _add_attention(block, stream, basis, positions, groups)
         stream, basis = block.after_attention(resid), None
-    return model.before_unembedding(stream), len(wanted)
+    return model._before_unembedding(stream), len(wanted)
 
 
 def _with_filler(by_token: Int[Tensor, " token"]) -> Int[Tensor, " token_and_filler"]:
@@ -85,13 +87,13 @@ def _groups(is_query: Bool[Tensor, "batch pos"], is_key: Bool[Tensor, "batch pos
 
 
 def _embedding_factors(
-    model: Network, ids: Int[Tensor, " token"]
+    model: "Transformer", ids: Int[Tensor, " token"]
 ) -> tuple[Float[Tensor, "token width"], Float[Tensor, "width d_model"]]:
     """The embeddings are their product. A Fourier basis takes the place of the labels' units."""
     units = model.suite.vocab.multi_hot(ids).to(model.cfg.dtype)
     pos_embed = getattr(model, "pos_embed", None)
     if not isinstance(pos_embed, FourierPosEmbed):
-        return units, model.embeddings_by_unit()
+        return units, model._unit_embeddings()
     labels, rows = model.suite.vocab.fields["label"], model.embed.by_unit()
     features, kinds = slice(labels.start), slice(labels.stop, None)
     waves_and_bias = units[:, labels] @ F.pad(pos_embed.basis, (0, 1), value=1.0)

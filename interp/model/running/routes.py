@@ -3,71 +3,104 @@
 `forward` is the truth. A faster route is taken only where it is known to give the same result.
 """
 
-from enum import Enum, auto
-from typing import Literal
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Integer
 from torch import Tensor
 
+from interp.allocator import reuse_freed_memory
 from interp.errors import InputError
 from interp.model.hook_points import StepwiseEdit, attached_edits, has_user_hooks, reaching
 from interp.model.loss import is_scored
-from interp.model.network import Network
 from interp.model.passes import Pass, running
 from interp.model.running.packed import packed_logits, packed_stream
-from interp.tasks import Suite
+from interp.tasks import Batch, Suite
+
+if TYPE_CHECKING:
+    from interp.model.transformer import Transformer
 
 # Teacher-forced logits, for scores or a loss; decoding against a known answer; decoding with none;
 # and activations.
-Job = Literal["score", "rollout", "generate", "record"]
+Job = Literal["score", "rollout", "generate", "capture"]
+
+# Small enough to stay in the processor's cache, large enough to hide Python's overhead.
+TOKENS_PER_PASS = 8_192
+# A decoding step computes one position a row, so it pays to take more rows than a full pass does.
+TOKENS_PER_DECODING = 32_768
+# Drafts settle most rows, so this many leave about enough for one decoding.
+TOKENS_PER_DRAFT = 131_072
 
 _PACKED_TOLERANCE = 1e-3
 # Where each model last passed the comparison, which costs as much as scoring a small batch.
-_AGREED: WeakKeyDictionary[Network, tuple[str, torch.dtype]] = WeakKeyDictionary()
+_AGREED: WeakKeyDictionary["Transformer", tuple[str, torch.dtype]] = WeakKeyDictionary()
 
 
-class Route(Enum):
-    """From the fastest to the plainest."""
+@dataclass(frozen=True)
+class Route:
+    """The shortcuts that a job may take. With none, it calls `model(tokens)` on the whole batch.
 
-    # As CHUNKED, with `packed_logits` for teacher forcing.
-    PACKED = auto()
-    # The model's own layers on chunks of rows, with the key-value cache and the answer as a draft.
-    CHUNKED = auto()
-    # As CHUNKED, with no draft.
-    STEPWISE = auto()
-    # `model(tokens)` on the growing prefixes of rows of one size.
-    PREFIXES = auto()
-    # `model(tokens)` on the whole batch, in its order and with its padding.
-    WHOLE = auto()
+    Attributes:
+        unpadded: Call the model on rows of one size at a time, and only on their prefix so far.
+        chunked: Run the stock layers on chunks of rows, and decode with the key-value cache.
+        drafted: Decode with the true answer as a draft, as in speculative decoding.
+        packed: Use `packed_logits` for teacher forcing.
+    """
 
-    @property
-    def calls_forward(self) -> bool:
-        return self in (Route.PREFIXES, Route.WHOLE)
+    unpadded: bool = False
+    chunked: bool = False
+    drafted: bool = False
+    packed: bool = False
+
+    def chunks(
+        self, sizes: Integer[np.ndarray, " batch"], tokens: int
+    ) -> Iterator[Int[np.ndarray, " row"]]:
+        """The rows that run together, by their `sizes`. A chunk has about `tokens`, sorted."""
+        if self.chunked:
+            reuse_freed_memory()
+            order = np.argsort(sizes, kind="stable")
+            # The longest go first, so that later chunks fit in memory that is already allocated.
+            end = len(order)
+            while end > 0:
+                n_rows = max(1, tokens // int(sizes[order[end - 1]]))
+                start = max(0, end - n_rows)
+                yield order[start:end]
+                end = start
+        elif self.unpadded:
+            yield from (np.flatnonzero(sizes == size) for size in np.unique(sizes))
+        else:
+            yield np.arange(len(sizes))
+
+    def split(
+        self, batch: Batch, tokens: int = TOKENS_PER_PASS
+    ) -> Iterator[tuple[Int[np.ndarray, " row"], Batch]]:
+        """`chunks` of a batch, with their row numbers. The whole batch's tokens are never built."""
+        for rows in self.chunks(batch.suite.vocab.row_size(batch.lengths), tokens):
+            yield rows, batch[rows]
 
 
-def choose_route(model: Network, job: Job) -> Route:
+def choose_route(model: "Transformer", job: Job) -> Route:
     """The fastest route that gives `forward`'s result, for this model as it is just now."""
     model.check_config()
     if has_user_hooks(model):  # they may index rows or positions
-        return Route.WHOLE
+        return Route()
     changes = model.changes()
     if any(change.code for change in changes):  # which may read padding, or later positions
-        return Route.PREFIXES if job in ("rollout", "generate") else Route.WHOLE
+        return Route(unpadded=job in ("rollout", "generate"))
     edits = [attached.edit for _, attached in attached_edits(model)]
-    if job == "generate" or any(isinstance(edit, StepwiseEdit) for edit in edits):
-        return Route.STEPWISE
-    if job == "record" or edits or changes:
-        return Route.CHUNKED
-    if not (model.cfg.output_projection or all(block.attn.concatenates for block in model.blocks)):
-        return Route.CHUNKED
-    return Route.PACKED if _packed_agrees(model) else Route.CHUNKED
+    may_draft = job != "generate" and not any(isinstance(edit, StepwiseEdit) for edit in edits)
+    may_pack = job in ("score", "rollout") and not (edits or changes) and _packed_agrees(model)
+    return Route(chunked=True, drafted=may_draft, packed=may_pack)
 
 
 def forward_logits(
-    model: Network, tokens: Int[Tensor, "batch pos"], rows: Int[np.ndarray, " batch"] | None = None
+    model: "Transformer",
+    tokens: Int[Tensor, "batch pos"],
+    rows: Int[np.ndarray, " batch"] | None = None,
 ) -> Float[Tensor, "batch pos d_out"]:
     """`model(tokens)`, for these `rows` of the caller's batch."""
     with running(Pass(model.suite, tokens, rows)), reaching(model.hook_dict.values()):
@@ -80,30 +113,30 @@ def forward_logits(
 
 
 def answer_logits(
-    model: Network,
+    model: "Transformer",
     route: Route,
     tokens: Int[Tensor, "batch pos"],
     rows: Int[np.ndarray, " batch"] | None = None,
 ) -> Float[Tensor, "scored d_out"]:
-    """Teacher-forced logits where `is_scored`. For `Route.PACKED`, sort the rows by size."""
-    if route is Route.PACKED:
+    """Teacher-forced logits where `is_scored`. For a packed route, sort the rows by size."""
+    if route.packed:
         return packed_logits(model, tokens)
-    if route.calls_forward:
+    if not route.chunked:
         return forward_logits(model, tokens, rows)[:, :-1][is_scored(model.suite.vocab, tokens)]
     return model.unembed(answer_stream(model, route, tokens, rows))
 
 
 def answer_stream(
-    model: Network,
+    model: "Transformer",
     route: Route,
     tokens: Int[Tensor, "batch pos"],
     rows: Int[np.ndarray, " batch"] | None = None,
 ) -> Float[Tensor, "scored d_model"]:
     """What the unembedding reads to give `answer_logits`, in a model whose code is stock."""
-    if route is Route.PACKED:
+    if route.packed:
         stream, n_scored = packed_stream(model, tokens)
         return stream[:n_scored]
-    stream = model.run(Pass(model.suite, tokens, rows))
+    stream = model._run(Pass(model.suite, tokens, rows))
     return stream[:, :-1][is_scored(model.suite.vocab, tokens)]
 
 
@@ -111,24 +144,27 @@ def example_row(suite: Suite) -> Int[Tensor, "1 pos"]:
     """A short row of the right form to try a model on. It needs no task's rule."""
     vocab = suite.vocab
     items = torch.linspace(vocab.first_item, vocab.size - 1, 3, dtype=torch.float64).long().tolist()
-    prompt = [1] * suite.task_tokens + [*items, vocab.eos]
+    task_token = [1] if suite.task_tokens else []
+    prompt = [*task_token, *items, vocab.eos]
     return torch.tensor([prompt + prompt])
 
 
 @torch.no_grad()
-def _packed_agrees(model: Network) -> bool:
+def _packed_agrees(model: "Transformer") -> bool:
     """The packed pass is a second copy of the model, so it has to show that it is the same one.
 
     This catches what no look at the modules can, such as a patched function of torch's.
     """
-    conditions = (model.cfg.device, model.cfg.dtype)
-    if _AGREED.get(model) == conditions:
+    if not (model.cfg.output_projection or all(block.attn.concatenates for block in model.blocks)):
+        return False
+    placement = (model.cfg.device, model.cfg.dtype)
+    if _AGREED.get(model) == placement:
         return True
     tokens = example_row(model.suite).to(model.cfg.device)
     with torch.autocast(tokens.device.type, enabled=False):
-        truth = answer_logits(model, Route.CHUNKED, tokens)
+        truth = answer_logits(model, Route(chunked=True), tokens)
         error = (packed_logits(model, tokens) - truth).abs().max()
     agrees = bool(error <= _PACKED_TOLERANCE * truth.abs().max())
     if agrees:
-        _AGREED[model] = conditions
+        _AGREED[model] = placement
     return agrees

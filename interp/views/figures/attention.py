@@ -11,7 +11,7 @@ from matplotlib.image import AxesImage
 from interp.analyses.attention.heads import AttentionMaps
 from interp.errors import InputError
 from interp.views import words
-from interp.views.conditions import condition_names, lined_up
+from interp.views.comparisons import condition_names, lined_up
 from interp.views.figures import marks, style
 from interp.views.figures.panels import PanelNeeds, Size, Target, panels
 

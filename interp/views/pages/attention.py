@@ -10,7 +10,7 @@ from interp.errors import check_type
 from interp.model.inputs import Lists
 from interp.model.sites import SiteNames
 from interp.model.transformer import Transformer
-from interp.views.conditions import condition_names, lined_up
+from interp.views.comparisons import condition_names, lined_up
 from interp.views.pages.view import View
 
 

@@ -42,14 +42,34 @@ def test_pairs_that_differ_in_other_things_are_never_pooled(model, batch):
     assert summary["mean"].tolist() == pytest.approx([t["log_prob_diff"].mean() for t in tables])
 
 
-def test_two_hooks_of_ones_own_must_be_told_apart(model, batch):
-    tables = {}
-    for factor in (0, 2):
-        with model.hooks([("hook_embed", lambda x, hook, factor=factor: factor * x)]):
-            tables[factor] = interp.evaluate(model, batch).assign(factor=factor)
+@pytest.mark.parametrize("rows", ["the same", "two halves", "two samples"])
+def test_two_hooks_of_ones_own_are_never_pooled(model, batch, rows):
+    batches = {
+        "the same": [batch, batch],
+        "two halves": [batch[:12], batch[12:]],
+        "two samples": [batch, model.suite.sample(4, 5, seed=9)],
+    }
+
+    def scale(x, hook):  # one function, which reads the loop's variable
+        return factor * x
+
+    tables = []
+    for factor, part in zip((0, 2), batches[rows], strict=True):  # noqa: B007
+        with model.hooks([("hook_embed", scale)]):
+            tables.append(interp.evaluate(model, part))
+    summary = interp.summarize(pd.concat(tables), [], "log_prob")
+    assert summary["mean"].tolist() == pytest.approx([t["log_prob"].mean() for t in tables])
+
+
+def test_samples_under_one_hook_are_pooled_unless_it_is_seen_to_change(model, batch):
+    factor = 2
+    with model.hooks([("hook_embed", lambda x, hook: factor * x)]):
+        tables = [interp.evaluate(model, part) for part in (batch, model.suite.sample(5, 4))]
+        factor = 0
+        changed = interp.evaluate(model, batch)
+    assert interp.summarize(pd.concat(tables), [], "log_prob")["sequences"].item() == 9
     with pytest.raises(InputError, match="different hooks"):
-        interp.summarize(pd.concat(tables.values()), [], "log_prob")
-    assert len(interp.summarize(pd.concat(tables.values()), "factor", "log_prob")) == 2
+        interp.summarize(pd.concat([*tables, changed]), [], "log_prob")
 
 
 @pytest.mark.parametrize(

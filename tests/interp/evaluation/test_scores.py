@@ -59,10 +59,8 @@ def test_a_users_hook_sees_whole_batches_in_order(model, batch, small_chunks, mo
     assert shapes == {batch.tokens.shape}
     assert scores.loc[row, list(expected)].to_dict() == pytest.approx(expected)
     assert expected["item_accuracy"] != pytest.approx(intact["item_accuracy"][row])
-    assert (scores.pop("intervention")[0], intact.pop("intervention")[0]) == (
-        "your own hooks",
-        "none",
-    )
+    assert scores.pop("intervention")[0].startswith("your own hooks")
+    assert intact.pop("intervention")[0] == "none"
     pd.testing.assert_frame_equal(scores.drop(row), intact.drop(row), atol=1e-4)
 
 

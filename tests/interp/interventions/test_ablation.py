@@ -5,7 +5,7 @@ import torch
 
 import interp
 from interp import InputError
-from interp.interventions.twin import Twin
+from interp.interventions.source_runs import SourceRunner
 from interp.model.hook_points import is_hooked
 
 Z, MLP = "blocks.1.attn.hook_z", "blocks.0.hook_mlp_out"
@@ -83,9 +83,7 @@ def test_interventions_nest_and_leave_a_users_hooks_alone(model, batch):
     with interp.ablate(model, "L1H0"):
         with interp.ablate(model, "L1H2"):
             model(batch)
-            assert (
-                model.intervention == "zero ablation of L1H0; zero ablation of L1H2; your own hooks"
-            )
+            assert model.intervention.startswith("zero ablation of L1H0; zero ablation of L1H2; your own hooks")
         model(batch)
     model(batch)
     assert np.array_equal(seen, [[0, 1, 0, 1], [0, 1, 1, 1], [1, 1, 1, 1]])
@@ -125,13 +123,13 @@ def test_mistakes_are_named(model, arguments, message):
 
 def test_resampling_runs_only_the_donors_that_it_needs(model, monkeypatch):
     batch, reference = model.suite.sample(1, 6), model.suite.sample(200, 6, seed=1)
-    candidates, rows_run, record = cached(model, reference, MLP), [], Twin.record
+    candidates, rows_run, capture = cached(model, reference, MLP), [], SourceRunner.capture
 
-    def counting(twin, tokens, *arguments):
+    def counting(runner, tokens, *arguments):
         rows_run.append(len(tokens))
-        return record(twin, tokens, *arguments)
+        return capture(runner, tokens, *arguments)
 
-    monkeypatch.setattr(Twin, "record", counting)
+    monkeypatch.setattr(SourceRunner, "capture", counting)
     with interp.ablate(model, "L0MLP", "resample", reference=reference):
         with torch.inference_mode():
             model(batch[:2])

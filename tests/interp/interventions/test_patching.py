@@ -83,7 +83,7 @@ def test_chunks_and_the_key_value_cache_change_nothing(trained, small_chunks, pa
         fast = interp.evaluate(trained, pairs.base, mode)
         with trained.hooks([("hook_embed", lambda embed, hook: None)]):
             whole = interp.evaluate(trained, pairs.base, mode)
-    assert whole.pop("intervention")[0] == fast.pop("intervention")[0] + "; your own hooks"
+    assert whole.pop("intervention")[0].startswith(fast.pop("intervention")[0] + "; your own hooks")
     pd.testing.assert_frame_equal(fast, whole, atol=1e-3)
     assert not fast["exact"].all()
 

@@ -94,9 +94,9 @@ def test_uniform_heads_and_copies_are_the_same_function(make_model):
     tokens = model.suite.sample(2, 5).tokens
     uniform = model.with_uniform_heads()
     assert uniform.padding_heads == ["L0H2", "L1H1", "L1H2"]
-    for twin in (uniform, uniform.copy(), model.copy()):
-        assert_close(twin(tokens), model(tokens), atol=1e-5, rtol=1e-4)
-        assert twin.W_U.data_ptr() != model.W_U.data_ptr()
+    for copied in (uniform, uniform.copy(), model.copy()):
+        assert_close(copied(tokens), model(tokens), atol=1e-5, rtol=1e-4)
+        assert copied.W_U.data_ptr() != model.W_U.data_ptr()
 
 
 def test_text_goes_to_tokens_and_back(model, batch):

@@ -46,15 +46,15 @@ def test_logits_match_the_plain_pass_in_copies_and_with_every_switch_on(variant,
 
 
 def test_the_packed_pass_is_taken_and_has_the_plain_logits_and_gradients(variant, rows):
-    assert choose_route(variant, "score") is Route.PACKED
+    assert choose_route(variant, "score").packed
     tokens = rows.tokens[rows.lengths.argsort()]
-    packed = answer_logits(variant, Route.PACKED, tokens)
+    packed = answer_logits(variant, Route(packed=True), tokens)
     expected = variant(tokens)[:, :-1][is_scored(variant.suite.vocab, tokens)]
     close(packed, expected)
     weights = list(variant.parameters())
     close(*(torch.autograd.grad(logits.square().mean(), weights) for logits in (packed, expected)))
     with torch.autocast("cpu", torch.bfloat16):
-        narrow = answer_logits(variant, Route.PACKED, tokens)
+        narrow = answer_logits(variant, Route(packed=True), tokens)
     assert (narrow - expected).abs().mean() < 0.05 * expected.abs().mean()
 
 
@@ -184,8 +184,8 @@ def test_a_path_patch_matches_the_plain_pass(variant):
 )
 def test_a_variants_own_sites_can_be_edited_and_collected(make_model, name, site):
     model = make_model(**VARIANTS[name])
-    if model.switch_needed(site):
-        setattr(model.cfg, model.switch_needed(site), True)
+    if model.cfg.switch_needed(site):
+        setattr(model.cfg, model.cfg.switch_needed(site), True)
     batch = model.suite.sample(3, (3, 6), task="reverse")
     cache, intact = model.run_with_cache(batch)[1], model(batch)
     expected = cache[site][batch.mask("input")].flatten(1)

@@ -5,7 +5,7 @@ import torch
 import interp
 from interp import InputError, limits
 from interp.model.hook_points import is_hooked
-from interp.model.running.recording import record
+from interp.model.running.capture import capture
 
 
 @pytest.mark.parametrize("role", [None, "input", "predicting"])
@@ -22,9 +22,9 @@ def test_each_line_is_its_token_run_alone(model, batch, small_chunks, site, role
 
 
 def test_only_what_was_asked_for_is_kept_and_it_holds_no_graph(model, batch):
-    recorded = record(model, batch.tokens, ["blocks.0.hook_mlp_out"])
-    assert list(recorded) == ["blocks.0.hook_mlp_out"]
-    assert not recorded["blocks.0.hook_mlp_out"].requires_grad
+    captured = capture(model, batch.tokens, ["blocks.0.hook_mlp_out"])
+    assert list(captured) == ["blocks.0.hook_mlp_out"]
+    assert not captured["blocks.0.hook_mlp_out"].requires_grad
     assert not is_hooked(model)
 
 
@@ -35,7 +35,7 @@ def test_collected_values_follow_every_edit(model, batch):
     ):
         acts = interp.collect(model, batch, "L1H0")
     assert (acts.values == 2).all()
-    assert acts.intervention == "zero ablation of L1H0; your own hooks"
+    assert acts.intervention.startswith("zero ablation of L1H0; your own hooks (")
 
 
 def test_a_selection_keeps_values_and_meta_together(model, batch):

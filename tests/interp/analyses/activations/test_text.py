@@ -79,7 +79,7 @@ def test_equal_texts_share_a_group_and_hooks_are_kept_and_named(language_model):
     with language_model.hooks([(SITE, lambda stream, hook: stream + 1)]):
         hooked = interp.collect_text(language_model, PROMPTS, SITE, batch_size=1)
     np.testing.assert_allclose(hooked.values, acts.values + 1, atol=1e-5)
-    assert hooked.intervention == "your own hooks"
+    assert hooked.intervention.startswith("your own hooks (")
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_a_hook_is_named_and_leaves_the_baseline_alone(language_model):
     plain = interp.collect_text(language_model, PROMPTS, SITE)
     with language_model.hook_dict["hook_embed"].register_forward_hook(lambda *call: 2 * call[2]):
         hooked = interp.collect_text(language_model, PROMPTS, SITE)
-    assert (plain.intervention, hooked.intervention) == ("none", "your own hooks")
+    assert (plain.intervention, hooked.intervention[:14]) == ("none", "your own hooks")
     assert not np.allclose(hooked.values, plain.values)
     np.testing.assert_array_equal(hooked.baselines["embedding"], plain.baselines["embedding"])
 

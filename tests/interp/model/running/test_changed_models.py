@@ -55,7 +55,7 @@ def test_a_patch_to_a_class_is_honoured(model, batch, monkeypatch):
 def test_a_patch_that_no_module_shows_is_caught_by_comparison(model, batch, monkeypatch):
     monkeypatch.setattr(layers, "_softmax_or_zeros", torch.sigmoid)
     assert model.changes() == []
-    assert choose_route(model, "score") is Route.CHUNKED
+    assert choose_route(model, "score") == Route(chunked=True, drafted=True)
     assert_scored_as_forward(model, batch)
 
 
@@ -95,11 +95,11 @@ def test_a_copy_is_the_same_function_with_its_own_weights_and_no_hooks(changed_m
     changed_model.blocks[0].ln2.requires_grad_(False)
     changed_model.add_hook("hook_embed", lambda embed, hook: 0 * embed)
     with interp.ablate(changed_model, "L0H0"):
-        twin = changed_model.copy()
+        copied = changed_model.copy()
     for weight in changed_model.parameters():
         weight.data.zero_()
-    assert torch.equal(twin(batch), expected)
-    assert (twin.intervention, twin.blocks[0].ln2.w.requires_grad) == ("none", False)
+    assert torch.equal(copied(batch), expected)
+    assert (copied.intervention, copied.blocks[0].ln2.w.requires_grad) == ("none", False)
 
 
 def test_save_refuses_it_and_writes_nothing(changed_model, tmp_path):
@@ -116,7 +116,7 @@ def test_a_patch_that_closes_over_the_original_is_not_copied(model, batch):
         model.copy()
 
     model.blocks[0].forward = stock_forward
-    assert choose_route(model, "score") is Route.PACKED
+    assert choose_route(model, "score").packed
 
 
 def test_a_subclass_that_only_adds_is_stock(tmp_path):
@@ -125,14 +125,14 @@ def test_a_subclass_that_only_adds_is_stock(tmp_path):
             return self.n_params_total
 
     model = Mine()
-    assert choose_route(model, "score") is Route.PACKED
+    assert choose_route(model, "score").packed
     assert isinstance(model.copy(), Mine)
     assert torch.equal(interp.load(interp.save(model, tmp_path)).W_U, model.W_U)
 
 
 @pytest.mark.parametrize("name", ["six-task", "sort", "six-task-exact", "six-task-long"])
 def test_the_shipped_models_take_the_fastest_route(name):
-    assert choose_route(interp.load(name), "rollout") is Route.PACKED
+    assert choose_route(interp.load(name), "rollout").packed
 
 
 def test_an_intervention_that_forward_never_reaches_is_refused(model, batch):
@@ -232,10 +232,10 @@ def test_a_loss_of_the_users_is_what_is_trained():
 
 def test_a_pruned_model_is_still_pruned_in_its_copy(model, batch):
     prune.l1_unstructured(model.blocks[0].mlp, "W_in", 0.7)
-    twin = model.copy()
-    for each in (model, twin):
+    copied = model.copy()
+    for each in (model, copied):
         each(batch, "loss").backward()
-    assert torch.equal(twin.blocks[0].mlp.W_in_orig.grad, model.blocks[0].mlp.W_in_orig.grad)
+    assert torch.equal(copied.blocks[0].mlp.W_in_orig.grad, model.blocks[0].mlp.W_in_orig.grad)
 
 
 def test_what_would_be_ignored_is_refused(model, batch):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import interp
-from interp.model.running import drafting
+from interp.model.running import decoding
 from interp.model.running.routes import Route, choose_route
 
 SITE = "blocks.0.hook_resid_post"
@@ -42,7 +42,7 @@ def test_scores_are_the_plain_loops(trained, name, mode):
         4, (2, 8), seed=1, task=["reverse", "sort_shape"], even_lengths=True
     )
     with INTERVENTIONS[name](trained, trained.suite.pairs(batch, "shape")):
-        assert choose_route(trained, "rollout") in (Route.PACKED, Route.CHUNKED)
+        assert choose_route(trained, "rollout").drafted
         scores = interp.evaluate_tokens(trained, batch, mode).drop(columns="intervention")
         pd.testing.assert_frame_equal(scores, by_the_plain_loop(trained, batch, mode))
     assert 0 < scores["label_accuracy"].mean() < 1 or name == "none"
@@ -65,9 +65,9 @@ def test_right_answers_are_not_decoded_and_a_poor_model_is_drafted_once(
 ):
     calls = []
     for name in ("_verify", "_decode"):
-        method = getattr(drafting.AnswerDecoder, name)
+        method = getattr(decoding.AnswerDecoder, name)
         spy = lambda *args, name=name, method=method: calls.append(name) or method(*args)  # noqa: E731
-        monkeypatch.setattr(drafting.AnswerDecoder, name, spy)
+        monkeypatch.setattr(decoding.AnswerDecoder, name, spy)
     perfect = interp.constructed_model()
     assert interp.evaluate(perfect, perfect.suite.sample(4, 6), "free")["exact"].all()
     assert set(calls) == {"_verify"}
@@ -84,7 +84,7 @@ def test_a_users_relation_is_never_shown_the_answer(model, batch):
         return key.has_role("input")
 
     with interp.knock_out(model, "L1H0", interp.Relation("looks_ahead", looks_ahead)):
-        assert choose_route(model, "rollout") is Route.STEPWISE
+        assert choose_route(model, "rollout") == Route(chunked=True)
         shown.clear()
         interp.evaluate(model, batch[0], "rollout")
     assert shown and not any(shown)
@@ -93,4 +93,4 @@ def test_a_users_relation_is_never_shown_the_answer(model, batch):
 def test_noise_is_not_drafted(model):
     rng = torch.Generator().manual_seed(0)
     with interp.edit(model, SITE, lambda x: x + torch.randn(x.shape, generator=rng)):
-        assert choose_route(model, "rollout") is Route.STEPWISE
+        assert choose_route(model, "rollout") == Route(chunked=True)

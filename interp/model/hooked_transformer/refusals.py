@@ -2,13 +2,19 @@
 
 from typing import Any, NoReturn
 
+from transformer_lens.HookedRootModule import HookedRootModule
+
 from interp.errors import InputError
 from interp.model.config import NO_MLPS
-from interp.model.network import Network
+from interp.model.layers import Block
 
 _NO_FOLDING = (
     "For a pre-norm model, call process_weights_. Under post-norm a norm's output is the stream "
     "itself, so nothing can be folded or centred: the cache's stacks carry each component instead."
+)
+_NO_LENS = (
+    "TransformerLens's lenses take each logit for a token, and here a token has one in each field. "
+    "Use interp.logit_lens, or model.unembed(cache.accumulated_resid(apply_ln=True))."
 )
 _NO_PROCESSING = "Weights are used as they were trained. Call load_state_dict, or interp.load."
 _NO_TOKENIZER = "model.suite defines the tokens. See to_tokens and suite.parse."
@@ -46,11 +52,6 @@ class MissingPartError(InputError, AttributeError):
     """Something asked for a part that this model's architecture lacks."""
 
 
-def add_to(kind: type[Network]) -> None:
-    for name, reason in _METHODS.items():
-        setattr(kind, name, refusing(f"{name} does not apply to this model. {reason}"))
-
-
 def refusing(message: str) -> staticmethod:
     """Stands in for a method, on a class or on its objects."""
 
@@ -60,13 +61,32 @@ def refusing(message: str) -> staticmethod:
     return staticmethod(refuse)
 
 
-def explain_absence(model: Network, name: str) -> None:
-    """Raise an error that says why, if HookedTransformer has this attribute."""
-    reason = _ATTRIBUTES.get(name)
-    if name in _OF_MLPS and model.cfg.attn_only:
-        reason = NO_MLPS
-    if name in _OF_LABELS and not model.architecture.has_labels:
-        encoding = model.architecture.encoding
-        reason = f"Under the encoding {encoding!r} it has no label or position embedding."
-    if reason:
-        raise MissingPartError(f"{name} does not apply to this model. {reason}") from None
+class RefusalsMixin(HookedRootModule):
+    """Says why an attribute or a method of HookedTransformer is missing."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            reason = self._why_absent(name)
+            if reason is None:
+                raise
+        raise MissingPartError(f"{name} does not apply to this model. {reason}")
+
+    def _why_absent(self, name: str) -> str | None:
+        if name in _OF_MLPS and self.cfg.attn_only:
+            return NO_MLPS
+        if name in _OF_LABELS and not self.architecture.has_labels:
+            encoding = self.architecture.encoding
+            return f"Under the encoding {encoding!r} it has no label or position embedding."
+        return _ATTRIBUTES.get(name)
+
+
+def _refuse_lens(block: Block) -> NoReturn:
+    raise InputError(_NO_LENS)
+
+
+for _name, _reason in _METHODS.items():
+    setattr(RefusalsMixin, _name, refusing(f"{_name} does not apply to this model. {_reason}"))
+# TransformerLens's lenses ask each block for this before they run.
+Block.hook_out_is_single_residual_stream = property(_refuse_lens)  # type: ignore[attr-defined]

@@ -117,7 +117,7 @@ class Repair:
         row = f"row {self.step.row} ({name_of(self.step.tokens)})"
         marked = f" ({USES_ANSWER})" if self.uses_answer else ""
         note = f"{self.name}{marked} {self.head} for step {self.step.number} of {row}"
-        return editing(model, {self.hook: self.edit}, note, of_rows=True)
+        return editing(model, {self.hook: self.edit}, note, row_specific=True)
 
 
 def attention_repairs(head: Site, step: Step) -> list[Repair]:

@@ -11,8 +11,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.errors import InputError, check_choice
-from interp.model.lens.decomposition import DecomposingCache, Stack, as_slice
-from interp.model.lens.refusals import refusing
+from interp.model.hooked_transformer.decomposition import DecomposingCache, Stack, as_slice
+from interp.model.hooked_transformer.refusals import refusing
 
 Labelled = Stack | tuple[Stack, list[str]]
 
@@ -82,7 +82,7 @@ class ActivationCache(DecomposingCache):
         """As in TransformerLens. Under post-norm it is carried, with a row for each norm's bias."""
         kinds = {"all": ["attn", "mlp", "norm"], "attn": ["attn"], "mlp": ["mlp"]}
         check_choice("mode", mode, kinds)
-        chosen = kinds[mode] + ["embed"] * incl_embeds
+        chosen = [*kinds[mode], "embed"] if incl_embeds else kinds[mode]
         if mode == "mlp":
             self._require_mlps("mode='mlp'")
         depth = self._depth(layer, mlp_input)

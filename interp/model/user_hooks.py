@@ -1,5 +1,8 @@
-"""See what a user's hooks do: which of them write, and whether they reach any real token."""
+"""A user's own hooks: their name, which of them write, and whether they reach a real token."""
 
+import os
+import re
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,10 +12,26 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
+from interp.digests import digest
 from interp.errors import InputError
-from interp.model.hook_names import positions_first
-from interp.model.hook_points import is_part_of_a_weight
+from interp.model.hook_points import hook_tables, is_part_of_a_weight
+from interp.model.sites import positions_first
 from interp.tasks import PAD
+
+USER_HOOKS = "your own hooks"
+_THIS_IMPORT = uuid.uuid4().hex
+
+
+def name_user_hooks(model: nn.Module) -> str:
+    """Nothing shows what a function will compute, so each registration has a name of its own."""
+    modules = (None, *model.modules())
+    handles = [handle for module in modules for table in hook_tables(module) for handle in table]
+    return f"{USER_HOOKS} ({digest(_THIS_IMPORT, repr([os.getpid(), handles]))})"
+
+
+def without_hook_codes(intervention: str) -> str:
+    """As another process would put it, for a run's record."""
+    return re.sub(rf"{USER_HOOKS} \(\w+\)", USER_HOOKS, intervention)
 
 
 class Reader(partial):

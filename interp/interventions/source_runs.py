@@ -21,11 +21,10 @@ from interp.model.hook_points import (
     never_reached,
 )
 from interp.model.passes import Pass
-from interp.model.running.chunks import split_batch
-from interp.model.running.recording import Recorded, checked
+from interp.model.running.capture import Captured, checked
 from interp.model.running.routes import Route, choose_route, forward_logits
 from interp.model.transformer import Transformer
-from interp.model.watching import refusing_edits_of_padding, under_writing_hooks, writing_hooks
+from interp.model.user_hooks import refusing_edits_of_padding, under_writing_hooks, writing_hooks
 from interp.tasks import Batch
 
 Made = TypeVar("Made")
@@ -36,20 +35,20 @@ class _Enough(Exception):
     """Ends a pass that has passed all the hooks that were asked for."""
 
 
-class _Kept(NamedTuple):
+class _Borrowed(NamedTuple):
     """`edits` is None if what they did may have changed since."""
 
     made: Any
-    occasion: object
+    decoding: object
     shape: torch.Size
     edits: list[AttachedEdit] | None
 
 
-class Twin:
-    """A copy of a model's weights, for the one intervention that borrows activations from it.
+class SourceRunner:
+    """Runs a patch's source, or an ablation's reference, on a copy of the model.
 
     It has the model's weights, other edits and hooks as they are at each pass. A patch or a repair
-    is about the model's own rows, so other rows run without it. A patch's twin has its `source`.
+    is about the model's own rows, so other rows run without it. A patch gives its `source`.
     """
 
     def __init__(
@@ -72,72 +71,74 @@ class Twin:
         with torch.inference_mode(False):
             self._copy = self.model.copy().requires_grad_(False)
         self._idle = [self._copy]
-        self._kept: dict[str, _Kept] = {}
+        self._kept: dict[str, _Borrowed] = {}
 
     def borrow(self, hook: str, forward_pass: Pass, make: Callable[[list[str]], Made]) -> Made:
         """What `make` gives for some hooks that include this one, made anew if it may be stale."""
         # The steps of one decoding share their cache, or else their array of rows.
         shared = (forward_pass.kv_cache, forward_pass.rows, forward_pass)
-        occasion = next(part for part in shared if part is not None)
+        decoding = next(part for part in shared if part is not None)
         shape, kept = forward_pass.known_tokens.shape, self._kept.get(hook)
-        if kept and kept.occasion is occasion and (forward_pass.kv_cache or kept.shape == shape):
+        if kept and kept.decoding is decoding and (forward_pass.kv_cache or kept.shape == shape):
             return kept.made
 
         self.catch_up()
         kept = self._kept.get(hook)
-        others = [attached for _, attached in self._others(of_rows=False)]
+        others = [attached for _, attached in self._others(row_specific=False)]
         is_steady = not (writing_hooks(self.model) or any(other.may_change for other in others))
         edits = others if is_steady else None
         if kept and edits is not None and kept.edits == edits:
-            self._kept[hook] = kept._replace(occasion=occasion, shape=shape)
+            self._kept[hook] = kept._replace(decoding=decoding, shape=shape)
             return kept.made
-        # One at a time, a pass needs only what comes before it: two twins cannot wait on each
+        # One at a time, a pass needs only what comes before it: two runners cannot wait on each
         # other, and the model's own pass has shown which hooks there write.
-        is_alone = not (has_user_hooks(self.model) or any(other.twin for other in others))
+        is_alone = not (has_user_hooks(self.model) or any(other.runner for other in others))
         hooks = self.hooks if is_alone else [hook]
         made = make(hooks)
-        self._kept |= dict.fromkeys(hooks, _Kept(made, occasion, shape, edits))
+        self._kept |= dict.fromkeys(hooks, _Borrowed(made, decoding, shape, edits))
         return made
 
-    def record_chunks(
+    def capture_chunks(
         self, batch: Batch, hooks: list[str]
-    ) -> Iterator[tuple[Int[np.ndarray, " row"], Batch, Recorded]]:
+    ) -> Iterator[tuple[Int[np.ndarray, " row"], Batch, Captured]]:
         """Row numbers, those rows, and their activations on the CPU."""
         with self._idle_copy() as copy:
-            route = Route.WHOLE if writing_hooks(self.model) else choose_route(copy, "record")
-        for rows, part in split_batch(route, batch):
-            recorded = self.record(part.tokens, hooks)
-            yield rows, part, {name: activation.cpu() for name, activation in recorded.items()}
+            route = Route() if writing_hooks(self.model) else choose_route(copy, "capture")
+        for rows, part in route.split(batch):
+            captured = self.capture(part.tokens, hooks)
+            yield rows, part, {name: activation.cpu() for name, activation in captured.items()}
 
-    def record(
+    def capture(
         self, tokens: Int[Tensor, "batch pos"], hooks: list[str], raw: bool = False
-    ) -> Recorded:
+    ) -> Captured:
         """Other rows' activations as they reach this intervention, or if `raw`, before any edit."""
         with torch.autocast(torch.device(self._copy.cfg.device).type, enabled=False):
-            recorded = self.trace(tokens, None, hooks, hooks if raw else [])
-        return checked(recorded, tokens)
+            captured = self.run(tokens, None, hooks, hooks if raw else [])
+        return checked(captured, tokens)
 
-    def trace(
+    def run(
         self,
         tokens: Int[Tensor, "batch pos"],
         rows: Int[np.ndarray, " batch"] | None,
         hooks: list[str],
         raw_hooks: list[str],
         first: Sequence[Edits] = (),
-        of_rows: bool = False,
-    ) -> Recorded:
+        row_specific: bool = False,
+    ) -> Captured:
         """Activations up to the last of `hooks`. Those at `raw_hooks` are from before any edit.
 
-        The edits in `first` precede all others. With `of_rows`, these are the model's own rows.
+        The edits in `first` precede all others. `row_specific` edits run on the model's own rows.
         """
-        own = [attached.turn for _, attached in attached_edits(self.model) if attached.twin is self]
-        own_turn, others = min(own, default=np.inf), self._others(of_rows)
-        earlier = [{hook: other.edit} for hook, other in others if other.turn < own_turn]
-        later = [{hook: other.edit} for hook, other in others if other.turn > own_turn]
+        own = [
+            attached.order for _, attached in attached_edits(self.model) if attached.runner is self
+        ]
+        own_order, others = min(own, default=np.inf), self._others(row_specific)
+        earlier = [{hook: other.edit} for hook, other in others if other.order < own_order]
+        later = [{hook: other.edit} for hook, other in others if other.order > own_order]
         try:
             with self._idle_copy() as copy, under_writing_hooks(copy, self.model):
-                in_turn = [hook for hook in hooks if hook not in raw_hooks]
-                stages: list[Edits | list[str]] = [*first, raw_hooks, *earlier, in_turn, *later]
+                in_order = [hook for hook in hooks if hook not in raw_hooks]
+                stages: list[Edits | list[str]] = [*first, raw_hooks, *earlier, in_order, *later]
                 return _arrivals(copy, tokens, rows, stages, hooks)
         except Exception as error:
             if not writing_hooks(self.model):
@@ -150,7 +151,7 @@ class Twin:
 
     @contextmanager
     def _idle_copy(self) -> Iterator[Transformer]:
-        """An edit in one of the twin's passes may need another pass, and so another copy."""
+        """An edit in one of the runner's passes may need another pass, and so another copy."""
         with torch.inference_mode(False):
             copy = self._idle.pop() if self._idle else self._copy.copy()
         for switch in SWITCHES:
@@ -160,17 +161,17 @@ class Twin:
         finally:
             self._idle.append(copy)
 
-    def _others(self, of_rows: bool) -> list[tuple[str, AttachedEdit]]:
+    def _others(self, row_specific: bool) -> list[tuple[str, AttachedEdit]]:
         return [
             (hook, attached)
             for hook, attached in attached_edits(self.model)
-            if attached.twin is not self and (of_rows or not attached.of_rows)
+            if attached.runner is not self and (row_specific or not attached.row_specific)
         ]
 
 
-def twins(model: Transformer) -> list[Twin]:
+def source_runners(model: Transformer) -> list[SourceRunner]:
     """Those of the interventions that are on."""
-    return [edit.twin for _, edit in attached_edits(model) if isinstance(edit.twin, Twin)]
+    return [edit.runner for _, edit in attached_edits(model) if edit.runner is not None]
 
 
 def _are_alike(model: Transformer, copy: Transformer) -> bool:
@@ -189,22 +190,23 @@ def _arrivals(
     rows: Int[np.ndarray, " batch"] | None,
     stages: Sequence[Edits | list[str]],
     until: list[str],
-) -> Recorded:
+) -> Captured:
     """Run under some edits, and keep what arrives at the hooks that are listed among them."""
-    tokens, recorded = tokens.to(model.cfg.device), Recorded()
+    tokens, captured = tokens.to(model.cfg.device), Captured()
 
     def keep(hook: str, activation: Tensor, forward_pass: Pass) -> Tensor:
-        recorded[hook] = activation.clone()
-        if recorded.keys() >= set(until):
+        captured[hook] = activation.clone()
+        if captured.keys() >= set(until):
             raise _Enough
         return activation
 
     with ExitStack() as stack:
         for stage in filter(None, stages):
             edits = stage if isinstance(stage, Mapping) else {at: partial(keep, at) for at in stage}
-            stack.enter_context(editing(model, edits, of_rows=True))
+            stack.enter_context(editing(model, edits, row_specific=True))
         with refusing_edits_of_padding(model, tokens), suppress(_Enough):
             forward_logits(model, tokens, rows)
-    for hook in until - recorded.keys():
-        raise never_reached(hook)
-    return recorded
+    for hook in until:
+        if hook not in captured:
+            raise never_reached(hook)
+    return captured

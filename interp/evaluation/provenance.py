@@ -13,15 +13,15 @@ def measured_on(model: Transformer, batch: Batch | None = None) -> dict[str, str
     return names if batch is None else names | {"sample": batch.sample}
 
 
-def with_conditions(
+def with_provenance(
     table: pd.DataFrame, model: Transformer, batch: Batch | None = None, mode: str | None = None
 ) -> pd.DataFrame:
     """`table`, saying how it was measured. Without a batch, it was read from the weights."""
-    conditions = {} if mode is None else {"mode": mode}
+    names = {} if mode is None else {"mode": mode}
     if batch is not None:
-        conditions["intervention"] = model.intervention
+        names["intervention"] = model.intervention
     codes = np.zeros(len(table), np.int8)
-    for name, value in (conditions | measured_on(model, batch)).items():
+    for name, value in (names | measured_on(model, batch)).items():
         if name not in table:  # a feature may be called "model"
             table[name] = pd.Categorical.from_codes(codes, [value])
     return table

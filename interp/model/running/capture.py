@@ -1,7 +1,8 @@
-"""Read activations, keeping only those that were asked for."""
+"""Capture activations for an analysis: like `run_with_cache`, on the fastest route."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -9,81 +10,86 @@ from jaxtyping import Int
 from torch import Tensor
 
 from interp.errors import InputError
-from interp.model.hook_names import layer_of, positions_first
 from interp.model.hook_points import never_reached
-from interp.model.network import Network, check_batch
+from interp.model.inputs import check_batch
 from interp.model.passes import Pass
-from interp.model.running.chunks import split_batch
 from interp.model.running.routes import choose_route, forward_logits
-from interp.model.watching import Reader, refusing_edits_of_padding
+from interp.model.sites import layer_of, positions_first
+from interp.model.user_hooks import Reader, refusing_edits_of_padding
 from interp.tasks import PAD, Batch
 
-Recorded = dict[str, Tensor]
+if TYPE_CHECKING:
+    from interp.model.transformer import Transformer
+
+Captured = dict[str, Tensor]
 
 
-def trace(
-    model: Network,
+def capture_with_graph(
+    model: "Transformer",
     tokens: Int[Tensor, "batch pos"],
     hooks: Iterable[str],
     rows: Int[np.ndarray, " batch"] | None = None,
-) -> Recorded:
-    """Copies of what these hooks pass on, after every edit, from one pass. They keep its graph."""
+) -> Captured:
+    """Copies of what these hooks pass on, after every edit, from one pass."""
     names, tokens = list(dict.fromkeys(hooks)), tokens.to(model.cfg.device)
-    route, recorded = choose_route(model, "record"), Recorded()
+    route, captured = choose_route(model, "capture"), Captured()
 
     def keep(name: str, point: object, inputs: object, activation: Tensor) -> None:
-        if name in recorded:
+        if name in captured:
             raise InputError(
                 f"This model's forward pass reaches {name} twice. Choose another site."
             )
-        recorded[name] = activation.clone()
+        captured[name] = activation.clone()
 
-    model.refresh_hook_points()
+    model._refresh_hook_points()
     with ExitStack() as stack:
-        if route.calls_forward:
+        if not route.chunked:
             stack.enter_context(refusing_edits_of_padding(model, tokens))
         for name in model.hook_dict.keys() & names:
             stack.enter_context(model.hook_dict[name].register_forward_hook(Reader(keep, name)))
-        if route.calls_forward:
+        if not route.chunked:
             forward_logits(model, tokens, rows)
         else:
             to_the_end = any(name.startswith("ln_final.") for name in names)
             layers = slice(None if to_the_end else 1 + max(map(layer_of, names)))
-            model.run(Pass(model.suite, tokens, rows), layers=layers)
+            model._run(Pass(model.suite, tokens, rows), layers=layers)
     for name in names:
-        if name not in recorded:
+        if name not in captured:
             raise never_reached(name)
-    return recorded
+    return captured
 
 
 @torch.no_grad()
-def record(
-    model: Network,
+def capture(
+    model: "Transformer",
     tokens: Int[Tensor, "batch pos"],
     hooks: Iterable[str],
     rows: Int[np.ndarray, " batch"] | None = None,
-) -> Recorded:
-    """`trace` for an analysis: without a graph, and `checked`."""
-    return checked(trace(model, tokens, hooks, rows), tokens)
+) -> Captured:
+    """Activations for an analysis: without a graph, and `checked`."""
+    return checked(capture_with_graph(model, tokens, hooks, rows), tokens)
 
 
-def checked(recorded: Recorded, tokens: Int[Tensor, "batch pos"]) -> Recorded:
+def checked(captured: Captured, tokens: Int[Tensor, "batch pos"]) -> Captured:
     """In float32 or better, and free of NaN."""
-    for name, activation in recorded.items():
+    for name, activation in captured.items():
         _check_finite(name, activation, tokens)
-    return {name: widened(activation) for name, activation in recorded.items()}
+    return {name: widened(activation) for name, activation in captured.items()}
 
 
-def record_chunks(
-    model: Network, batch: Batch, hooks: Iterable[str], said: Int[Tensor, "batch pos"] | None = None
-) -> Iterator[tuple[Int[np.ndarray, " row"], Batch, Recorded]]:
-    """Row numbers, those rows, and their activations on the CPU: teacher-forced, or on `said`."""
+def capture_chunks(
+    model: "Transformer",
+    batch: Batch,
+    hooks: Iterable[str],
+    generated: Int[Tensor, "batch pos"] | None = None,
+) -> Iterator[tuple[Int[np.ndarray, " row"], Batch, Captured]]:
+    """Row numbers, those rows, and their activations on the CPU, on `generated` tokens if given."""
     check_batch(model, batch)
     names = list(hooks)
-    for rows, part in split_batch(choose_route(model, "record"), batch):
-        tokens = part.tokens if said is None else said[rows, : part.tokens.shape[1]]
-        recorded = record(model, tokens, names, rows)
-        yield rows, part, {name: activation.cpu() for name, activation in recorded.items()}
+    for rows, part in choose_route(model, "capture").split(batch):
+        tokens = part.tokens if generated is None else generated[rows, : part.tokens.shape[1]]
+        captured = capture(model, tokens, names, rows)
+        yield rows, part, {name: activation.cpu() for name, activation in captured.items()}
 
 
 def widened(values: Tensor) -> Tensor:

@@ -20,11 +20,11 @@ from torch import Tensor
 from transformer_lens.utilities import Slice
 
 from interp.errors import InputError, check_choice, unknown
+from interp.model.blueprint import require_unchanged
 from interp.model.config import NO_MLPS
 from interp.model.embedding import FourierUnembed
-from interp.model.hook_names import position_axis
 from interp.model.inputs import check_ids
-from interp.model.network import require_unchanged
+from interp.model.sites import position_axis
 
 Stack = Float[Tensor, "component *shape"]
 # Sublayers count in the order that they run: 2 * layer is attention, and 2 * layer + 1 the MLP.
@@ -54,7 +54,7 @@ class DecomposingCache(transformer_lens.ActivationCache):
             name = error.args[0]
         if name not in self.model.hook_dict:
             raise KeyError(str(unknown("cached hook", name, self.cache_dict)))
-        call = self.model.how_to_switch_on(name)
+        call = self.model.cfg.how_to_switch_on(name)
         remedy = f"Call {call}" if call else "Include it in names_filter"
         raise KeyError(f"{name} was not cached. {remedy}, and run again.")
 
@@ -120,8 +120,10 @@ class DecomposingCache(transformer_lens.ActivationCache):
 
     def _with_streams_carried(self, stack: Stack, pos_slice: Any) -> Stack:
         """Under post-norm, with each raw stream among the components as it reaches the end."""
+        if self.model.cfg.is_additive:
+            return stack
         end = self._depth(None)
-        for depth in () if self.model.cfg.is_additive else self._sublayers(0, end):
+        for depth in self._sublayers(0, end):
             if self._stream_name(depth) not in self:
                 continue
             stream = self._stream(depth, pos_slice)

@@ -1,0 +1,1 @@
+"""HookedTransformer's other methods, as mixins of `Transformer`, and its ActivationCache."""

@@ -1,1 +1,0 @@
-"""HookedTransformer's surface, as functions that `Transformer` takes for its methods."""
