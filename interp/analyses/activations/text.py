@@ -1,11 +1,11 @@
 """Collect a language model's activations, from a table of prompts."""
 
 import inspect
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -21,11 +21,11 @@ from interp.analyses.activations.core import Activations
 from interp.analyses.activations.reading import check_size
 from interp.analyses.activations.splits import Ties, prefixes
 from interp.digests import digest
-from interp.errors import InputError, check_choice, check_type, unknown
+from interp.errors import InputError, check_choice, check_type, is_collection, unknown
 from interp.evaluation.provenance import measured_on
 from interp.limits import check_whole
 from interp.model.hook_points import hook_tables
-from interp.model.sites import is_attention_map
+from interp.model.sites import is_attention_map, layer_of
 from interp.model.transformer import Transformer
 from interp.model.user_hooks import name_user_hooks
 
@@ -37,43 +37,46 @@ _OWN_HOOKS = ("transformers.", "accelerate.", "torch.nn.utils.", "transformer_le
 def collect_text(
     model: Any,
     prompts: pd.DataFrame,
-    site: str,
+    site: str | Sequence[str],
     position: Position = -1,
     *,
     group: str = "prompt",
     special_tokens: bool = True,
     prepend_bos: bool | None = None,
     batch_size: int = 16,
-) -> Activations:
-    """A hook's activations in any TransformerLens model, at chosen tokens of each prompt.
+) -> Any:
+    """Cache a hook's activations in any TransformerLens model, at chosen tokens of each prompt.
 
     The model runs in eval mode, under any hooks that it has. Only prompts of one length run
-    together, so padding never touches a result.
+    together, so padding never touches a result. An encoder, such as BERT or T5's, gets its
+    tokenizer's own tokens, and a decoder-only model those of `model.to_tokens`.
 
     Args:
         model: A `TransformerBridge` or a `HookedTransformer`, with its tokenizer.
         prompts: A table with a "text" column. Its other columns are what probes can decode.
-        site: A hook's name. One with a head axis gives its heads side by side.
+        site: A hook's name, or a list of names to read in one pass. A hook with a head axis gives
+            its heads side by side.
         position: A token's place, counted from 0 with any BOS token, or from the end if negative.
             Or a list or a slice of places, or None for every token. A Series, or the name of a
             column, gives each prompt a place of its own.
-        group: The column whose rows a split keeps together. Prompts that are equal up to the token
-            that is read stay together too.
+        group: The column whose rows a split keeps together. Prompts that are equal as far as the
+            site has read stay together too.
         special_tokens: Keep those such as BOS among the chosen places. The model reads them anyway.
-        prepend_bos: Passed to `model.to_tokens`. None is the model's default.
+        prepend_bos: Passed to `model.to_tokens`, but not for an encoder. None is its default.
         batch_size: The most prompts in one pass.
 
     Returns:
         Activations whose `meta` is each token's line of `prompts`, with its `pos`, its `token` and,
         unless the table has one, a `prompt` number that equal texts share. One token a prompt keeps
         the table's index. The "embedding" baseline is the stream before the first layer,
-        without your hooks.
+        without your hooks. For a list of sites, a dict of such activations by site.
 
     Raises:
         InputError: For an unknown hook, an attention map, a prompt that is empty or too long, or a
             position outside its prompt.
     """
-    _check_arguments(model, prompts, site)
+    sites = list(site) if is_collection(site) else [site]
+    _check_arguments(model, prompts, sites)
     check_whole("batch_size", batch_size)
     if "prompt" not in prompts:
         prompts = prompts.assign(prompt=pd.factorize(prompts["text"], sort=True)[0])
@@ -82,7 +85,8 @@ def collect_text(
     places = _places(prompts, position, [len(ids) for ids in tokens])
     if not special_tokens:
         places = [_not_special(model, ids, at) for ids, at in zip(tokens, places, strict=True)]
-    for text in prompts["text"][[not chosen for chosen in places]]:
+    if [] in places:
+        text = prompts["text"].iloc[places.index([])]
         raise InputError(
             f"No token of the prompt {text[:40]!r} is at that position"
             f"{'' if special_tokens else ', but for special ones'}. Choose more, or drop it."
@@ -93,24 +97,27 @@ def collect_text(
     embedding = [EMBEDDING_SITE] if EMBEDDING_SITE in model.hook_dict else []
     with _in_eval_mode(model):
         with _without_hooks(model) as plain:
-            axes = _token_axes(plain, tokens[0], [site, *embedding])
+            axes, reads_ahead = _try_sites(plain, tokens, [*sites, *embedding])
             unhooked = axes if intervention == "none" else {hook: axes[hook] for hook in embedding}
             values = _read_places(plain, tokens, places, unhooked, batch_size) if unhooked else {}
         baselines = {"embedding": values[EMBEDDING_SITE]} if embedding else {}
         if intervention != "none":
-            values = _read_places(model, tokens, places, {site: axes[site]}, batch_size)
+            values = _read_places(model, tokens, places, {at: axes[at] for at in sites}, batch_size)
 
     meta = _token_table(model, prompts, tokens, places)
     item = "item" if "item" in meta else "token"
-    acts = Activations.from_arrays(
-        values[site], meta, group, site=site, item=item, baselines=baselines
-    )
     names = (
         measured_on(model) if isinstance(model, Transformer) else {"model": model.cfg.model_name}
     )
     names["sample"] = f"{len(prompts)} prompts ({digest(repr(prompts['text'].tolist()))})"
-    ties = Ties.of_seen(_seen(model, tokens, places))
-    return replace(acts, intervention=intervention, measured_on=names, _ties=ties)
+    collected = {}
+    for name in sites:
+        acts = Activations.from_arrays(
+            values[name], meta, group, site=name, item=item, baselines=baselines
+        )
+        ties = Ties.of_seen(_seen(tokens, places, reads_ahead[name]))
+        collected[name] = replace(acts, intervention=intervention, measured_on=names, _ties=ties)
+    return collected if is_collection(site) else collected[str(site)]
 
 
 def _modules(model: Any) -> list[torch.nn.Module]:
@@ -149,9 +156,8 @@ def _in_eval_mode(model: Any) -> Iterator[None]:
         yield
 
 
-def _seen(model: Any, tokens: list[Tensor], places: list[list[int]]) -> np.ndarray:
-    """For each chosen place, a hash of the tokens that the model has read there."""
-    reads_ahead = getattr(model.cfg, "attention_dir", "causal") != "causal"
+def _seen(tokens: list[Tensor], places: list[list[int]], reads_ahead: bool) -> np.ndarray:
+    """For each chosen place, a hash of the tokens that the site has read there."""
     seen = []
     for ids, chosen in zip(tokens, places, strict=True):
         hashes = prefixes(ids[None].cpu().numpy())[0]
@@ -159,7 +165,7 @@ def _seen(model: Any, tokens: list[Tensor], places: list[list[int]]) -> np.ndarr
     return np.concatenate(seen)
 
 
-def _check_arguments(model: Any, prompts: pd.DataFrame, site: str) -> None:
+def _check_arguments(model: Any, prompts: pd.DataFrame, sites: list[Any]) -> None:
     if not all(hasattr(model, name) for name in ("run_with_cache", "hook_dict", "to_tokens")):
         raise InputError(
             f"Pass a TransformerLens model, not a {type(model).__name__}. Load one with "
@@ -171,15 +177,27 @@ def _check_arguments(model: Any, prompts: pd.DataFrame, site: str) -> None:
         raise InputError("Give one or more prompts, each with some text. Drop the empty ones.")
     if taken := sorted({"pos", "token"} & set(prompts.columns)):
         raise InputError(f"Rename the prompts' column {taken[0]!r}: the result uses that name.")
-    check_type(site, str, "one hook's name as the site")
-    if site not in model.hook_dict:
-        raise unknown("site", site, model.hook_dict)
-    if is_attention_map(site):
-        raise InputError(f"{site} has no fixed width. Choose another site.")
+    for site in sites or [sites]:
+        check_type(site, str, "a hook's name as the site, or a list of one or more")
+        if site not in model.hook_dict:
+            raise unknown("site", site, model.hook_dict)
+        if is_attention_map(site):
+            raise InputError(f"{site} has no fixed width. Choose another site.")
+
+
+def _is_encoder_decoder(model: Any) -> bool:
+    config = getattr(getattr(model, "original_model", None), "config", None)
+    return getattr(config, "is_encoder_decoder", False)
 
 
 def _tokens(model: Any, text: str, prepend_bos: bool | None) -> Int[Tensor, " pos"]:
-    tokens = model.to_tokens(text, prepend_bos=prepend_bos, truncate=False)[0]
+    """`to_tokens` makes a prompt to go on from: it would move an encoder's </s> to the front."""
+    if not _is_encoder_decoder(model) and getattr(model.cfg, "attention_dir", "causal") == "causal":
+        tokens = model.to_tokens(text, prepend_bos=prepend_bos, truncate=False)[0]
+    elif prepend_bos is None:
+        tokens = torch.tensor(model.tokenizer(text)["input_ids"], device=model.cfg.device)
+    else:
+        raise InputError("An encoder reads its tokenizer's own tokens. Leave prepend_bos out.")
     most = getattr(model.cfg, "n_ctx", None)
     if most is not None and 0 < most < len(tokens):
         raise InputError(
@@ -270,32 +288,51 @@ def _equal_lengths(tokens: list[Tensor], batch_size: int) -> Iterator[list[int]]
             yield lines[start : start + batch_size]
 
 
-def _token_axes(model: Any, example: Int[Tensor, " pos"], hooks: list[str]) -> dict[str, int]:
-    """Each hook's one axis that grows with the prompt. Some have their heads before it."""
-    short, long = (_record(model, example[:1].repeat(1, size), hooks) for size in (2, 3))
-    axes = {}
+def _try_sites(
+    model: Any, tokens: list[Tensor], hooks: list[str]
+) -> tuple[dict[str, int], dict[str, bool]]:
+    """Each hook's one axis that grows with the prompt, and whether it reads later tokens.
+
+    Some hooks have their heads before that axis. A model's config does not say which read ahead.
+    """
+    first, last = torch.cat(tokens).aminmax()
+    trials = ([first, first], [first, first, first], [first, first, last])
+    short, long, changed = (_record(model, torch.stack(ids)[None], hooks) for ids in trials)
+    axes, reads_ahead = {}, {}
     for hook in hooks:
         growth = np.subtract(long[hook].shape, short[hook].shape)
-        axes[hook] = int(growth.argmax())
-        is_by_token = growth.sum() == 1 and long[hook].shape[axes[hook]] == 3
-        if not is_by_token or len(growth) < 3 or axes[hook] == 0:
+        axis = axes[hook] = int(growth.argmax())
+        if growth.sum() != 1 or long[hook].shape[axis] != 3 or len(growth) < 3 or axis == 0:
             raise InputError(
-                f"{hook} does not have one vector for each token. Choose another site."
+                f"{hook} does not have one vector for each token of a prompt. Choose another site."
             )
-    return axes
+        before, after = (trial[hook].narrow(axis, 0, 2) for trial in (long, changed))
+        rounding = max(1e-5, 4 * torch.finfo(torch.result_type(before, 1.0)).eps)
+        reads_ahead[hook] = bool((after - before).abs().max() > rounding * before.abs().max())
+    return axes, reads_ahead
 
 
 @torch.no_grad()
 def _record(model: Any, tokens: Int[Tensor, "batch pos"], hooks: list[str]) -> dict[str, Tensor]:
-    # The later layers and the logits are most of a language model's work.
-    block = re.match(r"blocks\.(\d+)\.", hooks[0])
-    can_stop = "stop_at_layer" in inspect.signature(model.forward).parameters
-    options = {}
-    if block and can_stop and int(block[1]) + 1 < model.cfg.n_layers:
-        options["stop_at_layer"] = int(block[1]) + 1
-    _, cache = model.run_with_cache(tokens, names_filter=hooks, **options)
+    """Copies, as a later hook may work in place."""
+    recorded = {}
 
-    for hook in hooks:
-        if hook not in cache.cache_dict:
-            raise InputError(f"The model never reaches {hook}. Switch it on, or choose another.")
-    return {hook: cache[hook] for hook in hooks}
+    def keep(name: str, activation: Tensor, hook: object) -> None:
+        # A mixture of experts lines up the tokens of all rows, as [batch * pos, width].
+        if activation.shape[:-1] == (tokens.numel(),):
+            activation = activation.unflatten(0, tokens.shape)
+        recorded[name] = activation.clone()
+
+    options: dict[str, Any] = {}
+    if _is_encoder_decoder(model):  # one token, so that no decoder's site passes for the prompt's
+        options["decoder_input_ids"] = tokens[:, :1]
+    # The later layers and the logits are most of a language model's work.
+    layers = [layer_of(hook) for hook in hooks]
+    can_stop = "stop_at_layer" in inspect.signature(model.forward).parameters
+    if can_stop and min(layers) >= 0 and max(layers) + 1 < model.cfg.n_layers:
+        options["stop_at_layer"] = max(layers) + 1
+    with model.hooks([(hook, partial(keep, hook)) for hook in hooks]):
+        model(tokens, **options)
+    if missed := [hook for hook in hooks if hook not in recorded]:
+        raise InputError(f"The model never reaches {missed[0]}. Switch it on, or choose another.")
+    return recorded

@@ -87,6 +87,7 @@ def test_equal_texts_share_a_group_and_hooks_are_kept_and_named(language_model):
     [
         ({"site": "blocks.1.resid_post"}, "Did you mean"),
         ({"site": "blocks.0.attn.hook_pattern"}, "no fixed width"),
+        ({"site": []}, "one or more"),
         ({"position": 4}, "'é' has . tokens"),
         ({"position": 0.5}, "whole number"),
         ({"prompts": ["a cat"]}, "DataFrame"),
@@ -145,3 +146,72 @@ def test_a_slice_of_positions_and_no_special_tokens(language_model):
         assert len(acts.by_row()) == 3
     with pytest.raises(InputError, match="No token of the prompt"):
         interp.collect_text(language_model, prompts, SITE, slice(20, None))
+
+
+def test_a_list_of_sites_is_read_in_one_pass(language_model):
+    sites = ["blocks.0.attn.hook_z", SITE]
+    passes = []
+    with language_model.hooks([("blocks.0.hook_resid_pre", lambda x, hook: passes.append(len(x)))]):
+        together = interp.collect_text(language_model, PROMPTS, sites)
+    assert sum(passes) == len(PROMPTS)
+    cache = language_model.run_with_cache("a cow")[1]
+    for site in sites:
+        expected = cache[site][0, -1].detach().flatten()
+        np.testing.assert_allclose(together[site].values[3], expected, atol=1e-5)
+
+
+def test_a_later_hook_that_works_in_place_changes_nothing(language_model):
+    expected = interp.collect_text(language_model, PROMPTS, "blocks.0.hook_resid_post").values
+    with language_model.hooks([("blocks.1.hook_resid_pre", lambda stream, hook: stream.add_(1))]):
+        acts = interp.collect_text(language_model, PROMPTS, ["blocks.0.hook_resid_post", SITE])
+    np.testing.assert_array_equal(acts["blocks.0.hook_resid_post"].values, expected)
+
+
+def bridged(model, tokenizer, folder):
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return TransformerBridge.boot_transformers(str(folder), device="cpu")
+
+
+@torch.no_grad()
+@torch.random.fork_rng()
+def test_an_encoder_reads_the_tokenizers_own_tokens_and_reads_ahead(tmp_path):
+    torch.manual_seed(0)
+    words = ["<pad>", "</s>", "<unk>", "▁", *(f"▁{letter}" for letter in "abcdefgh")]
+    tokenizer = transformers.T5Tokenizer(vocab=[(word, -1.0) for word in words], extra_ids=0)
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 8, "num_layers": 2, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=len(words), decoder_start_token_id=0, **sizes)
+    t5 = transformers.T5ForConditionalGeneration(config).eval()
+    model, site = bridged(t5, tokenizer, tmp_path), "encoder_blocks.0.hook_out"
+    prompts = pd.DataFrame({"text": [f"{a} {b}" for a in "abcd" for b in "efgh"]})
+    acts = interp.collect_text(model, prompts[:1], site, None)
+    expected = t5.encoder(torch.tensor([[4, 8, 1]]), output_hidden_states=True).hidden_states[1][0]
+    np.testing.assert_allclose(acts.values, expected, atol=1e-4)
+
+    # At the first token, the embedding has four values, and the first layer one for each prompt.
+    first = interp.collect_text(model, prompts, ["encoder_blocks.0.hook_in", site], 0)
+    for acts, is_shared in zip(first.values(), [False, True], strict=True):
+        split, letters = acts.split(0.3, seed=0), prompts["text"].str[0]
+        assert bool(set(letters[split.is_test]) & set(letters[split.is_train])) == is_shared
+
+    with pytest.raises(InputError, match="each token of a prompt"):
+        interp.collect_text(model, prompts, "decoder_blocks.0.hook_out")
+    with pytest.raises(InputError, match="Leave prepend_bos out"):
+        interp.collect_text(model, prompts, site, prepend_bos=True)
+
+
+@torch.no_grad()
+@torch.random.fork_rng()
+def test_a_router_whose_rows_are_lined_up(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    config = transformers.Qwen3MoeConfig(vocab_size=257, num_key_value_heads=1, **sizes, **experts)
+    moe, words = transformers.Qwen3MoeForCausalLM(config), sorted(ByteLevel.alphabet())
+    vocab = {word: at for at, word in enumerate(["<|endoftext|>", *words])}
+    model = bridged(moe, transformers.GPT2Tokenizer(vocab, []), tmp_path)
+    prompts = pd.DataFrame({"text": ["abcd", "wxyz"]})
+    acts = interp.collect_text(model, prompts, "blocks.0.mlp.gate.hook_out", None)
+    runs = [moe(model.to_tokens(text), output_router_logits=True) for text in prompts["text"]]
+    expected = torch.cat([run.router_logits[0] for run in runs])
+    np.testing.assert_allclose(acts.values, expected, atol=1e-5)
