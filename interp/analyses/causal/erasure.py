@@ -1,80 +1,81 @@
-"""Does the model use what a probe reads? Erase it, by LEACE (Belrose et al., 2023), and see."""
+"""Concept erasure: does the model use what a probe reads? Erase it, and see."""
 
-import math
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from concept_erasure import LeaceEraser
-from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyses.activations.collecting import collect
 from interp.analyses.activations.core import Activations, check_collected
+from interp.analyses.activations.reading import flat
+from interp.analyses.causal.leace import Concept, TaskAndLength, concepts_of
 from interp.analyses.probes.api import probe
-from interp.analyses.probes.targets import Target, holds_quantities, target_name, target_table
-from interp.analyses.variance.partitions import random_subspace
+from interp.analyses.probes.targets import Target
 from interp.errors import InputError
 from interp.evaluation.provenance import with_provenance
 from interp.evaluation.scores import evaluate
 from interp.evaluation.summary import summarize
-from interp.interventions.edits import edit
-from interp.interventions.replacing import name_of
+from interp.interventions.replacing import describe, name_of
+from interp.interventions.source_runs import SourceRunner
 from interp.limits import check_whole
-from interp.model.hook_points import Edit
+from interp.model.hook_points import attached_edits, editing, hook_tables
 from interp.model.passes import Pass
+from interp.model.sites import components, find_sites, layer_of
 from interp.model.transformer import Transformer
+from interp.model.user_hooks import writing_hooks
 from interp.runs.fingerprints import model_name
 from interp.seeds import stream
 from interp.tasks import Batch, Roles
-from interp.tasks.suite import task_indices
 
-_CHECKED_SHARE = 1 / 3
-# A fresh probe may get this much of the way from chance to a perfect score.
-_TOLERANCE = 0.2
-# With fewer held-out rows for each dimension, a probe would miss a trace that is there.
-_ROWS_A_DIMENSION = 6
-_ROUNDING = 1e-5
+Concepts = dict[TaskAndLength, Concept]
+Erasers = dict[TaskAndLength, LeaceEraser]
 
 
 def erase(
     model: Transformer, acts: Activations, target: Target, *, seed: int = 0
 ) -> AbstractContextManager[None]:
-    """Remove all linear trace of a target, at the site and the roles that `acts` came from.
+    """Linear concept erasure (LEACE), at the site and the positions that `acts` came from.
 
-    The trace goes within each task and role of `acts`, by the least change that does so. First an
-    eraser is fitted on two thirds of the sequences, and a fresh probe must fail on the rest.
+    Each task and length gets an eraser: the least change that leaves no linear trace of the target.
+    It is fitted on two thirds of the sequences, and a fresh probe must fail on the rest, with an
+    AUC of at most 0.65 for every class, or an R squared of at most 0.1.
+
+    An eraser runs only where it was checked: on the weights, tasks and lengths of `acts`, under
+    the hooks and interventions that they were collected under. If you add an edit or an ablation
+    that may change its input, it must pass the check again. A patch or a hook there is refused.
 
     Args:
         model: The model that `acts` were collected from.
-        acts: From `collect`. A few hundred sequences a task are needed.
-        target: What to erase, as for `fit_probe`.
+        acts: From `collect`. Each task and length needs several hundred sequences.
+        target: What to erase, as for `fit_probe`. A list of columns erases them all.
         seed: For the check.
 
     Returns:
         A context manager, within which the target is erased.
 
     Raises:
-        InputError: If `acts` are another model's, or too few to erase the target in new sequences;
-            or if the model is then run on a task that they lack.
+        InputError: If `acts` are another model's, have only some tokens of a position, or are too
+            few to erase the target in new sequences; or if the eraser is then run anywhere else.
     """
+    components(model)  # refuses a language model
     check_collected(acts)
     is_changed = "," in acts.site  # by `map` or `by_row`
-    if is_changed or acts.measured_on.get("model") != model_name(model):
+    if is_changed or acts.tokens is None or acts.measured_on.get("model") != model_name(model):
         raise InputError(
             "An eraser is fitted on this model's own activations, as interp.collect gives them."
         )
-    acts = _with_target(acts, target)
-    fitting, held_out = _divided(acts, seed)
-    eraser = _Eraser.fit(fitting, target)
-    for task in acts.meta["task"].unique():
-        _fresh_probe(eraser, held_out.where(task=task), target, seed)
-    return _Eraser.fit(acts, target).on(model, acts, f"the erasure of {target_name(target)}")
+    for _, lines in acts.meta.groupby(["task", "length"]):
+        if len(lines) != lines["row"].nunique() * lines["pos"].nunique():
+            raise InputError(
+                "An eraser acts on every token at its positions, and these activations lack some. "
+                "Select whole rows or whole positions."
+            )
+    concepts = concepts_of(acts, target, seed)
+    return _Erasure(model, acts, concepts, {key: c.checked_eraser() for key, c in concepts.items()})
 
 
 def erasure_effects(
@@ -84,172 +85,182 @@ def erasure_effects(
     target: Target,
     *,
     role: Roles = "input",
-    controls: int = 3,
+    controls: int = 19,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """Whether a target can be read at a site, and whether the model uses it there.
+    """Amnesic probing: whether a target can be read at a site, and whether the model uses it there.
 
-    Each task gets an eraser, fitted on two thirds of the sequences. All else is on the other third.
+    The erasers are those of `erase`, and all scores are on the third of the sequences held out.
+
+    Any erasure does some damage, so random targets of the same kind are erased too, like a probe's
+    control task. The target's values are shuffled among the items, or among the labels, ranks,
+    positions, next items or next labels if it is a function of those.
 
     Args:
         model: It runs with whatever hooks and interventions are on it.
-        batch: The rows to run, teacher-forced. A few hundred sequences a task are needed.
+        batch: The rows to run, under teacher forcing. Each task and length needs several hundred.
         site: A hook's name, or a component.
         target: What to erase, as for `fit_probe`.
         role: The tokens to erase it at.
-        controls: How many random erasures to average.
+        controls: How many random targets to erase. A meaningless target costs more than all of
+            them with a chance of 1 in `controls + 1`.
         seed: For the split, the probes, the controls and the intervals.
 
     Returns:
-        A line per `task` and `metric`. `read_before` and `read_after` are a fresh probe's accuracy
-        or r2, beside `chance`. `baseline` is the model's score, and `drop` what the erasure takes
-        from it, between `low` and `high`. `random_drop` is that of random directions, drawn with
-        the activations' covariance. They have the erasure's `rank`, and its `size`: the mean
-        squared change, as a share of the variance. Labels say which item comes next, so
-        "label_accuracy" scores the answer's order, and "item_accuracy" its copying too.
+        A line per `task`, `length` and `metric`. `read_before` and `read_after` are a fresh probe's
+        accuracy or r2, beside `chance`. `baseline` is the model's score, and `drop` what the
+        erasure takes from it, between `low` and `high`. `random_drop` is the mean drop for a random
+        target, `random_low` and `random_high` the least and the most, and `random_by` the column
+        that was shuffled. The eraser has a `rank`, and a `size`: the mean squared change, as a
+        share of the variance. Labels say which item comes next, so "label_accuracy" scores the
+        answer's order, and "item_accuracy" its copying too.
 
     Raises:
         InputError: If the sequences are too few to erase the target in new ones.
     """
     check_whole("controls", controls)
-    acts = _with_target(collect(model, batch, site, role), target)
-    tables = [
-        _effects(model, batch, acts.where(task=task), target, controls, seed).assign(task=task)
-        for task in acts.meta["task"].unique()
-    ]
-    table = pd.concat(tables, ignore_index=True).assign(target=target_name(target), site=site)
-    first = ["task", "target", "metric"]
+    acts = collect(model, batch, site, role)
+    concepts = concepts_of(acts, target, seed)
+    erasers = {key: concept.checked_eraser() for key, concept in concepts.items()}
+    readings = {key: _readings(concept, erasers[key]) for key, concept in concepts.items()}
+
+    held_out = np.unique(np.concatenate([c.meta["row"][c.is_held_out] for c in concepts.values()]))
+    # A hook or a patch may be made for the rows of this very batch.
+    rows = held_out if model.intervention == "none" else np.arange(len(batch))
+    intact = evaluate(model, batch[rows]).set_axis(rows).loc[held_out]
+    metrics = [name for name in ("item_accuracy", "label_accuracy") if intact[name].notna().any()]
+    keys = ["task", "length"]
+
+    def drops(under: Erasers) -> pd.DataFrame:
+        with _Erasure(model, acts, concepts, under):
+            scores = evaluate(model, batch[rows]).set_axis(rows).loc[held_out]
+        return intact[["sequence", *keys]].join(intact[metrics] - scores[metrics])
+
+    def means(scores: pd.DataFrame) -> Any:
+        return scores.groupby(keys)[metrics].mean().rename_axis(columns="metric").stack()
+
+    rng, by_chance = stream(seed, "erasure controls"), pd.DataFrame()
+    for draw in range(controls):
+        random_erasers = {
+            key: concept.fit(concept.control_target(readings[key]["random_by"], rng))
+            for key, concept in concepts.items()
+        }
+        by_chance[draw] = means(drops(random_erasers))
+
+    bounds = dict.fromkeys(metrics, (-1, 1))
+    table = summarize(drops(erasers), keys, metrics, bounds=bounds, seed=seed)
+    table = table.rename(columns={"mean": "drop"}).set_index([*keys, "metric"])
+    table.insert(0, "baseline", means(intact))
+    for column, statistic in {"drop": "mean", "low": "min", "high": "max"}.items():
+        table[f"random_{column}"] = by_chance.agg(statistic, axis=1)
+    table = pd.DataFrame(readings.values()).merge(table.reset_index()).assign(site=site)
+    first = [*keys, "target", "metric", "read_before", "read_after", "chance", "baseline", "drop"]
+    first += ["low", "high", "random_drop", "random_low", "random_high"]
     return with_provenance(table[[*first, *table.columns.drop(first)]], model, batch, "teacher")
 
 
-@dataclass(frozen=True)
-class _Eraser:
-    """Takes `(x - centre) @ change` from x."""
-
-    centre: Float[Tensor, " width"]
-    change: Float[Tensor, "width width"]
-
-    @classmethod
-    def fit(cls, acts: Activations, target: Target) -> "_Eraser":
-        values = torch.tensor(acts.values, dtype=torch.float64)
-        fitted = LeaceEraser.fit(values, _concept(acts, target), shrinkage=False, svd_tol=1e-6)
-        return cls(values.mean(0), (fitted.proj_left @ fitted.proj_right).T)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        taken = (x.flatten(1).cpu().double() - self.centre) @ self.change
-        return x - taken.to(x).view_as(x)
-
-    def size(self, acts: Activations) -> float:
-        values = torch.tensor(acts.values)
-        return float((self(values) - values).square().sum(1).mean() / values.var(0).sum())
-
-    def on(self, model: Transformer, acts: Activations, name: str) -> AbstractContextManager[None]:
-        name = f"{name} ({name_of(self.centre, self.change)})"
-        erasing: Any = edit(model, acts.site, self, role=_roles(acts.meta), name=name)
-        tasks = task_indices(model.suite, acts.meta["task"].unique().tolist())
-        edits = {hook: partial(_only_under, tasks, plain) for hook, plain in erasing.edits.items()}
-        return replace(erasing, edits=edits)
+def _readings(concept: Concept, eraser: LeaceEraser) -> dict[str, Any]:
+    """What a probe reads in the held-out sequences, and how much the eraser changes them."""
+    values, meta = concept.values[concept.is_held_out], concept.meta[concept.is_held_out]
+    erased, target = concept.erased(eraser, values), concept.target.add_prefix("target ")
+    both = (Activations.from_arrays(x, meta[["sequence"]].join(target)) for x in (values, erased))
+    before, after = (probe(acts, list(target), seed=concept.seed).iloc[0] for acts in both)
+    return meta[["task", "length"]].iloc[0].to_dict() | {
+        "target": concept.name,
+        "read_before": before[before["scoring"]],
+        "read_after": after[after["scoring"]],
+        "chance": after["chance"],
+        "random_by": concept.control_column(),
+        "rank": int(eraser.proj_left.any(dim=0).sum()),
+        "size": float(np.square(erased - values).mean() / values.var(axis=0).mean()),
+    }
 
 
-def _only_under(tasks: list[int], plain: Edit, activation: Tensor, forward_pass: Pass) -> Tensor:
-    """Another task has the target in other directions, so the edit would only do damage."""
-    for task in np.setdiff1d(forward_pass.layout.tasks, tasks):
-        name = forward_pass.suite.task_names[task]
-        raise InputError(f"This eraser was not fitted on {name}. Collect under that task too.")
-    return plain(activation, forward_pass)
+class _Erasure(editing):
+    """Gives each row the eraser of its task and length, and runs nowhere that it is unchecked."""
 
+    def __init__(
+        self, model: Transformer, acts: Activations, concepts: Concepts, erasers: Erasers
+    ) -> None:
+        (self._site,) = find_sites(model, acts.site)
+        self._acts, self._concepts, self._erasers = acts, concepts, erasers
+        self._target = next(iter(concepts.values())).name
+        self._positions = {key: concept.meta["pos"].unique() for key, concept in concepts.items()}
+        self._runner = SourceRunner(model, [self._site.hook])
+        code = name_of(*(eraser.proj_right for eraser in erasers.values()))
+        where = describe([acts.site], acts.meta["role"].unique().tolist())
+        note = f"the erasure of {self._target} ({code}) from {where}"
+        super().__init__(model, {self._site.hook: self._erase}, note, self._runner)
 
-def _effects(
-    model: Transformer, batch: Batch, acts: Activations, target: Target, controls: int, seed: int
-) -> pd.DataFrame:
-    """For the activations of one task."""
-    fitting, held_out = _divided(acts, seed)
-    eraser = _Eraser.fit(fitting, target)
-    after, chance = _fresh_probe(eraser, held_out, target, seed)
-    before = probe(held_out, target, baselines=[], seed=seed).iloc[0]
-    rank, size = int(torch.linalg.matrix_rank(eraser.change, rtol=1e-6)), eraser.size(fitting)
+    def __enter__(self) -> None:
+        if self.model.intervention != self._acts.intervention:
+            raise self._unchecked(f"it is entered under {self.model.intervention!r}")
+        self._hooks = [hook for _, hook, *_ in writing_hooks(self.model)]
+        tables = [table for module in self.model.modules() for table in hook_tables(module)]
+        self._handles = [(table, handle) for table in tables for handle in table]
+        if any(name == self._site.hook for name, *_ in writing_hooks(self.model)):
+            raise InputError(
+                f"An eraser would run before your hook on {self._site.hook}, and was fitted on "
+                "what comes after it. Write that hook as an interp.edit."
+            )
+        self._checked_under = [self._earlier_edits()]
+        super().__enter__()
 
-    tested = batch[held_out.meta["row"].unique()]
-    intact = evaluate(model, tested)
-    metrics = [name for name in ("item_accuracy", "label_accuracy") if intact[name].notna().any()]
+    def _erase(self, activation: Tensor, forward_pass: Pass) -> Tensor:
+        self._check_conditions()
+        layout, erased = forward_pass.layout, activation.clone()
+        at_site = erased if self._site.head is None else erased[:, :, self._site.head]
+        for task, length in np.unique(np.stack([layout.tasks, layout.lengths], axis=1), axis=0):
+            key = (self.model.suite.task_names[task], length)
+            if key not in self._erasers:
+                raise InputError(
+                    f"This eraser was not fitted on {key[0]} at length {length}. Collect that task "
+                    "and length too."
+                )
+            is_row = (layout.tasks == task) & (layout.lengths == length)
+            is_position = np.isin(forward_pass.positions, self._positions[key])
+            chosen = torch.from_numpy(is_row[:, None] & is_position)
+            x = at_site[chosen]
+            at_site[chosen] = self._erasers[key](x.flatten(1).cpu().double()).to(x).view_as(x)
+        return erased
 
-    def drops(under: _Eraser) -> pd.DataFrame:
-        with under.on(model, acts, "an erasure"):
-            return intact[metrics] - evaluate(model, tested)[metrics]
+    def _check_conditions(self) -> None:
+        if model_name(self.model) != self._acts.measured_on["model"]:
+            raise self._unchecked("the model's weights have changed since")
+        if any(handle not in table for table, handle in self._handles):
+            raise self._unchecked("a hook has been removed since")
+        for name, hook, *_ in writing_hooks(self.model):
+            if self._may_precede(name) and getattr(hook, "unwatched", hook) not in self._hooks:
+                raise self._unchecked(f"your hook on {name} has been added since")
+        edits = self._earlier_edits()
+        if edits not in self._checked_under:
+            if any(is_row_specific for _, is_row_specific in edits):
+                raise self._unchecked("it cannot be checked under a patch that was added since")
+            for key, concept in self._concepts.items():
+                if cause := concept.failure(self._erasers[key], self._held_out_now(concept)):
+                    raise self._unchecked(f"under {self.model.intervention!r}, {cause}")
+            self._checked_under.append(edits)
 
-    draws = range(controls * seed, controls * (seed + 1))
-    by_chance = [drops(_random_like(eraser, fitting, rank, size, draw)).mean() for draw in draws]
-    changes = drops(eraser).assign(sequence=intact["sequence"])
-    summary = summarize(changes, [], metrics, bounds=dict.fromkeys(metrics, (-1, 1)), seed=seed)
-    reading = {"read_before": before[before["scoring"]], "read_after": after, "chance": chance}
-    return summary[["metric"]].assign(
-        **reading,
-        baseline=intact[metrics].mean().to_numpy(),
-        drop=summary["mean"],
-        low=summary["low"],
-        high=summary["high"],
-        random_drop=np.mean(by_chance, axis=0),
-        rank=rank,
-        size=size,
-        sequences=summary["sequences"],
-    )
+    def _held_out_now(self, concept: Concept) -> np.ndarray:
+        """What reaches the eraser on the held-out sequences, under the edits that are on now."""
+        meta, hook = concept.meta[concept.is_held_out], self._site.hook
+        rows, lines = np.unique(meta["row"], return_inverse=True)
+        tokens: Any = self._acts.tokens
+        with torch.no_grad():
+            captured = self._runner.capture(tokens[rows], [hook])[hook].cpu()
+        return flat(self._site, captured[lines, meta["pos"].tolist()]).numpy()
 
+    def _earlier_edits(self) -> list[tuple[str, bool]]:
+        edits = (edit for hook, edit in attached_edits(self.model) if self._may_precede(hook))
+        return [(edit.describe(), edit.row_specific) for edit in edits]
 
-def _random_like(eraser: _Eraser, acts: Activations, rank: int, size: float, seed: int) -> _Eraser:
-    basis = torch.tensor(random_subspace(acts, rank, matched=True, seed=seed))
-    projection = _Eraser(eraser.centre, basis @ basis.T)
-    return _Eraser(eraser.centre, projection.change * math.sqrt(size / projection.size(acts)))
+    def _may_precede(self, hook: str) -> bool:
+        """At the eraser's own hook, whatever is added later runs after it."""
+        is_in_a_later_layer = 0 <= self._site.layer < layer_of(hook)
+        return hook != self._site.hook and not is_in_a_later_layer
 
-
-def _fresh_probe(
-    eraser: Callable[[Tensor], Tensor], held_out: Activations, target: Target, seed: int
-) -> tuple[float, float]:
-    """Its score after the erasure, and chance. An eraser that leaves too much is refused."""
-    task, sequences = held_out.meta["task"].iloc[0], held_out.meta["sequence"].nunique()
-    shortfall = _ROWS_A_DIMENSION * held_out.values.shape[1] / len(held_out)
-    cause = "too few rows are left to check it on"
-    if shortfall <= 1:
-        erased = eraser(torch.tensor(held_out.values)).numpy()
-        # A probe scales its inputs up, and would read the target in how float32 rounded it away.
-        rounding = _ROUNDING * np.abs(held_out.values).max()
-        erased = erased + stream(seed, "rounding").normal(0, rounding, erased.shape)
-        line = probe(held_out.with_values(erased), target, baselines=["chance"], seed=seed).iloc[0]
-        after, chance = line[line["scoring"]], line["chance"]
-        shortfall = (after - chance) / (_TOLERANCE * max(1 - chance, 1e-9))
-        if shortfall <= 1:
-            return after, chance
-        cause = f"a fresh probe still reads it at {after:.2f}, where chance is {chance:.2f}"
-    needed = 100 * math.ceil(sequences / _CHECKED_SHARE * max(2, shortfall) / 100)
-    raise InputError(
-        f"These sequences are too few to erase {target_name(target)!r} under {task}: {cause}. "
-        f"Try about {needed:,} of this length for each task."
-    )
-
-
-def _with_target(acts: Activations, target: Target) -> Activations:
-    return acts[target_table(target, acts.meta, False).notna().all(axis=1).to_numpy()]
-
-
-def _divided(acts: Activations, seed: int) -> tuple[Activations, Activations]:
-    """A probe's test side lacks the rows that it has met, which would skew this check."""
-    is_train = acts.split(_CHECKED_SHARE, seed).is_train
-    return acts[is_train], acts[~is_train]
-
-
-def _concept(acts: Activations, target: Target) -> Float[Tensor, "token column"]:
-    """The target in numbers, with columns of its own for each task and role, centred there."""
-    table: Any = target_table(target, acts.meta, False)
-    if not holds_quantities(table, target_name(target)):
-        table = pd.get_dummies(table.astype(object))
-    numbers, blocks = table.to_numpy(float), []
-    spread = np.where(numbers.std(axis=0) > 0, numbers.std(axis=0), 1)
-    for rows in acts.meta.groupby(["task", "role"]).indices.values():
-        blocks.append(np.zeros_like(numbers))
-        blocks[-1][rows] = (numbers[rows] - numbers[rows].mean(axis=0)) / spread
-    # The pooled trace too: a class may be commoner under one task or role than another.
-    return torch.from_numpy(np.hstack([numbers / spread, *blocks]))
-
-
-def _roles(meta: pd.DataFrame) -> list[str]:
-    roles = meta["role"].unique().tolist()
-    return ["predicting"] if "task" in roles and meta["step"].notna().all() else roles
+    def _unchecked(self, cause: str) -> InputError:
+        return InputError(
+            f"The eraser of {self._target} was checked under {self._acts.intervention!r}, and "
+            f"{cause}. Put the other interventions on first, then collect again and call erase."
+        )
