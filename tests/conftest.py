@@ -8,6 +8,7 @@ import torch
 import interp
 from interp.model.hook_points import is_hooked
 from interp.model.running.routes import Route
+from training.resuming import random_state, set_random_state
 
 
 def random_model(suite=None, seed=0, **architecture):
@@ -111,3 +112,11 @@ def open_page(browser):
     yield open_
     context.close()
     assert problems == []
+
+
+@pytest.fixture
+def global_draws(global_state_is_left_alone):
+    """For a test whose own code seeds the global generators, or draws from them."""
+    before = random_state()
+    yield
+    set_random_state(before)

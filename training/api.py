@@ -32,13 +32,15 @@ from training.loop import Run
 from training.recipes import RECIPES, Recipe
 from training.resuming import (
     awaits_scoring,
-    check_same_interventions,
+    check_same_hooks,
     check_same_start,
     current_conditions,
     existing_run,
     holds_weights,
     is_finished,
+    random_state,
     resumed_conditions,
+    set_random_state,
 )
 from training.start import StartSource, carry_over
 
@@ -76,7 +78,8 @@ def train(
         data: Lists of your own, such as `interp.find_failures` gives, to mix with the fresh ones.
             They take the place of the configuration's, and the run's record holds them.
         out: The run folder. Without one, nothing is written or scored.
-        resume: Continue the run in `out`, with the threads and frozen weights that it began with.
+        resume: Continue the run in `out`, with the threads, frozen weights and random state that
+            it had. If it had hooks, on activations or on gradients, pass a `model` with the same.
         device: Where to train. By default the CPU.
         threads: CPU threads. By default torch's.
         snapshot_every: Keep a loadable model every so many steps, or with "log" at ten steps a
@@ -126,7 +129,7 @@ def train(
         if folder and record and is_finished(record):
             if not model_was_given:
                 return interp.load(folder, device or "cpu")
-            check_same_interventions(record["conditions"], conditions)
+            check_same_hooks(record, conditions)
             trained = interp.load(folder, device or "cpu", bare_weights=True)
             if not conditions["hooked"]:
                 return trained
@@ -137,13 +140,15 @@ def train(
             return model.eval()
         stored = config.model_dump(mode="json", exclude={"suite", "architecture"})
         if folder and record:
-            conditions = resumed_conditions(folder, record, conditions, model, device is not None)
+            conditions = resumed_conditions(folder, record, conditions, device is not None)
             stored |= {key: record["training"][key] for key in ("name", "start_from")}
             command, model.history = record["command"], history(record)
+            model.made_under = record["made_under"]
+            stack.callback(set_random_state, random_state())  # the run has its own
         else:
             check_tests_are_unseen(config, model.history)
-            exposure = PastRun.of(model.suite, stored).replace(longest=longest_trained(config))
-            model.history += (exposure,)
+            this_run = PastRun.of(model.suite, stored).replace(longest=longest_trained(config))
+            model.history += (this_run,)
         details: Record = {"training": stored, "conditions": conditions, "command": command}
 
         stack.enter_context(_threads(conditions["threads"]))

@@ -66,7 +66,6 @@ class Config(Settings):
     _given: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     def __init__(self, /, *unnamed: Never, **fields: Any) -> None:
-        fields = _with_scaling_in_architecture(fields)
         _check_places(fields)
         start = fields.get("start_from")
         if not isinstance(start, Start | dict | None):
@@ -79,7 +78,8 @@ class Config(Settings):
         super().__init__(*unnamed, **_with_defaults(fields))
         if isinstance(data, Batch):
             check_compatible(data, self.built[0])
-        self._given = fields
+        # An open file or a generator can be read only once.
+        self._given = fields | {"data": self.data}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Config) and dict(self) == dict(other)
@@ -99,9 +99,8 @@ class Config(Settings):
         """
         if "start_from" in changes:
             return with_new_defaults(self, **changes)
-        changes = _with_scaling_in_architecture(changes)
         copy = type(self)(**_merged(dict(self), changes))
-        copy._given = _merged(self._given, changes)
+        copy._given = _merged(self._given, changes) | {"data": copy.data}
         return copy
 
     @field_validator("recipe", mode="before")
@@ -284,21 +283,6 @@ def _merged(fields: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _with_scaling_in_architecture(fields: dict[str, Any]) -> dict[str, Any]:
-    """Configuration files of release 0.1 may have length_scaling under their recipe."""
-    recipe, architecture = fields.get("recipe"), fields.get("architecture", {})
-    if not isinstance(recipe, dict) or "length_scaling" not in recipe:
-        return dict(fields)
-    recipe = dict(recipe)
-    scaling = {"length_scaling": recipe.pop("length_scaling")}
-    if isinstance(architecture, Architecture):
-        architecture = given_fields(architecture)
-    architecture = scaling | architecture
-    if scaling["length_scaling"] and not architecture["length_scaling"]:
-        raise InputError("length_scaling is on in the recipe, and off in the architecture.")
-    return fields | {"recipe": recipe, "architecture": architecture}
-
-
 def _slug(text: str) -> str:
     return re.sub(r"[^\w-]+", "-", text)
 
@@ -332,7 +316,6 @@ def preset(name: str) -> Config:
 def preset_fields(name: str, changes: dict[str, Any]) -> dict[str, Any]:
     """A preset settles the whole model, so its suite and architecture are objects."""
     check_choice("preset", name, PRESETS)
-    changes = _with_scaling_in_architecture(changes)
     _check_places(changes)
     fields: dict[str, Any] = {"suite": {}, "architecture": {}} | PRESETS[name]
     for key, value in changes.items():
@@ -348,6 +331,7 @@ def stored_config(record: Record) -> Config:
     """What a run was started with, whatever its recipe's name means today."""
     try:
         parts = {key: record[key] for key in ("suite", "architecture")}
+        parts["recipe"] = Recipe(**record["training"]["recipe"])
         return Config(**record["training"] | parts)
     except (KeyError, TypeError):
         raise InputError(

@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 
 from interp.errors import InputError
 from interp.files import PathLike, as_path, read_bytes
+from interp.runs.old_formats import upgraded_config_file
 from training.config import Config, preset_fields
 from training.presets import PRESETS
 from training.start import StartSource
@@ -39,12 +40,13 @@ class ConfigFile:
 
     def __init__(self, path: PathLike) -> None:
         self.path = as_path(path)
+        content = read_bytes(self.path)
         try:
-            text = read_bytes(self.path).decode("utf-8-sig")
-            self._fields = tomllib.loads(text, parse_float=Decimal)
+            text = content.decode("utf-8-sig")
+            self._fields = upgraded_config_file(tomllib.loads(text, parse_float=Decimal))
         except UnicodeDecodeError:
             raise InputError(f"{self.path} is not UTF-8 text. Save it as UTF-8.") from None
-        except tomllib.TOMLDecodeError as error:
+        except (tomllib.TOMLDecodeError, InputError) as error:
             raise InputError(f"{self.path}: {error}") from None
         if not self._fields:
             raise InputError(

@@ -209,8 +209,6 @@ def _flattened(grid: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
 def _short_key(path: str) -> str:
     if path == "recipe.name":
         return "recipe"
-    if path == "recipe.length_scaling":  # as files of release 0.1 may have it
-        return "length_scaling"
     table, _, key = path.rpartition(".")
     if key in _NOT_IN_A_GRID or key == "seeds":
         remedy = _NOT_IN_A_GRID[key.removesuffix("s")]

@@ -38,7 +38,7 @@ class Learner:
         self.weights = dict(model.named_parameters())
         self.optimizers = make_optimizers(self.weights, recipe)
 
-    def backward(self, batch: Batch, own: Batch | None = None) -> float:
+    def backward(self, batch: Batch, replayed: Batch | None = None) -> float:
         """Compute clipped gradients. The loss that is returned is NaN if they are not finite."""
         for weight in self.weights.values():
             weight.grad = None
@@ -47,14 +47,19 @@ class Learner:
         device = torch.device(self.model.cfg.device).type
         with torch.autocast(device, torch.bfloat16, enabled=self.precision == "bfloat16"):
             loss = self._loss(batch)
-            if own is not None:
-                loss = loss + self.recipe.own_share * (self._loss(own) - loss)
+            if replayed is not None:
+                loss = loss + self.recipe.own_share * (self._loss(replayed) - loss)
         if self.model.training:
             self.model.eval()  # for whatever scores it between steps
         self._differentiate(loss)
         limit = self.recipe.clip_norm or torch.inf
         norm = torch.nn.utils.clip_grad_norm_(self.weights.values(), limit)
         return loss.item() if (norm + loss).isfinite() else torch.nan
+
+    def gradient_norms(self) -> list[float]:
+        """Of each weight that has a gradient, after `backward`."""
+        gradients = (weight.grad for weight in self.weights.values())
+        return [gradient.norm().item() for gradient in gradients if gradient is not None]
 
     def update(self, step: int) -> None:
         for optimizer in self.optimizers:

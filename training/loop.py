@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import safetensors.torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from training.data import training_batches
 from training.learner import make_learner
 from training.optimizers import under
 from training.replay import ReplayBuffer
+from training.resuming import random_state, set_random_state
 
 CHECKPOINT_SECONDS = 15.0
 
@@ -52,19 +54,19 @@ class Run:
         self.learner = make_learner(self.model, recipe, precision, self.config.seed)
         self.validation = measures.validation_batches(self.config, self.model)
         self.batches = training_batches(self.config, self.model.suite)
-        self.own = ReplayBuffer(self.config, self.model)
+        self.replay = ReplayBuffer(self.config, self.model)
         self.progress = checkpoints.Progress()
         self.best: dict[str, Tensor] = {}
         # What the record gains when the last step is done.
         self.outcome: Record = {}
         self.id = self.conditions["run_id"]
+        self.has_hooks = bool(self.conditions["hooked"] or self.conditions["gradient_hooks"])
 
     def train(self, report: Callable[[int, float], None], pause_after: float = math.inf) -> None:
         """Continue from any checkpoint to the last step, and write the weights."""
-        was_restored = self._restore()
+        if self._restore() and self.has_hooks:
+            self._take_up_hooks()
         progress = self.progress
-        if was_restored and self.conditions["hooked"]:
-            self._check_same_loss()
         if self.folder:
             write_run(self.folder, self.model, self.details, weights=False)
         first_step = progress.step
@@ -74,15 +76,17 @@ class Run:
         pause_at = progress.seconds + pause_after
 
         for progress.step in range(first_step, self.config.recipe.steps):
-            self.own.search_if_due(progress.step)
+            self.replay.search_if_due(progress.step)
+            if self.folder and self.has_hooks:
+                progress.random_state = random_state()
             loss = self._backward()
-            self._measure()
             # Saved only now, when these weights are known to give a finite loss.
             progress.seconds, progress.loss = time.perf_counter() - started, loss
             pauses = progress.seconds >= pause_at and progress.step > first_step
             if self.folder and (pauses or progress.seconds - saved_at >= CHECKPOINT_SECONDS):
                 self._write_checkpoint(self.folder)
                 saved_at = progress.seconds
+            self._measure()  # after the checkpoint, so that a resumed run repeats its draws too
             if pauses:
                 raise Paused(f"Paused at step {progress.step}. Resume the run in {self.folder}.")
             self.learner.update(progress.step)
@@ -124,7 +128,7 @@ class Run:
     def _loss(self) -> float:
         """The loss at this step, which leaves its gradients on the weights."""
         step = self.progress.step
-        return self.learner.backward(self.batches(step), self.own.batch(step))
+        return self.learner.backward(self.batches(step), self.replay.batch(step))
 
     def _backward(self) -> float:
         loss = self._loss()
@@ -133,9 +137,10 @@ class Run:
         return loss
 
     def _write_checkpoint(self, folder: Path) -> None:
+        self.progress.gradient_norms = self.learner.gradient_norms()
         state = self.learner.state()
         state |= {f"best/{name}": weight for name, weight in self.best.items()}
-        state |= {f"own/{name}": array for name, array in self.own.state().items()}
+        state |= {f"own/{name}": array for name, array in self.replay.state().items()}
         checkpoints.write_checkpoint(folder, self.id, state, self.progress)
 
     def _write_trained(self) -> None:
@@ -150,22 +155,37 @@ class Run:
         }
         write_run(self.folder, self.model, self.details | self.outcome)
 
-    def _check_same_loss(self) -> None:
-        """A record cannot say what a user's hook computes, but the checkpoint's loss shows it."""
-        stored = self.progress.loss
-        if stored is None:
-            return
+    def _take_up_hooks(self) -> None:
+        """Check the hooks against the checkpoint, and give them the random state that they had.
+
+        A record cannot say what a user's hook computes, but the loss and the gradients show it.
+        """
+        progress = self.progress
+        if progress.random_state:
+            set_random_state(progress.random_state)
+            self._check_same_step(self._loss())
+            set_random_state(progress.random_state)
+        elif (loss := self._loss()) == self._loss():  # without that state, noise cannot be compared
+            self._check_same_step(loss)
+
+    def _check_same_step(self, loss: float) -> None:
+        progress, norms = self.progress, self.progress.gradient_norms
         # Room for another processor's rounding.
-        tolerance = 5e-3 if self.conditions["precision"] == "bfloat16" else 1e-5
-        loss = self._loss()
-        if math.isclose(loss, stored, rel_tol=tolerance):
+        is_coarse = self.conditions["precision"] == "bfloat16"
+        loss_tolerance, tolerance = (5e-3, 5e-2) if is_coarse else (1e-5, 1e-3)
+        if progress.loss is not None and not math.isclose(
+            loss, progress.loss, rel_tol=loss_tolerance
+        ):
+            difference = f"a loss of {loss:.6g} in place of {progress.loss:.6g}"
+        elif norms and not np.allclose(self.learner.gradient_norms(), norms, tolerance, 1e-6):
+            difference = "other gradients"
+        else:
             return
-        if self._loss() == loss:  # hooks that add noise cannot be compared
-            raise InputError(
-                f"The hooks are not those that this run had: they give a loss of {loss:.6g} at "
-                f"step {self.progress.step}, where it was {stored:.6g}. Attach the same ones, or "
-                "choose another folder."
-            )
+        raise InputError(
+            f"The hooks are not those that this run had: at step {progress.step} they give "
+            f"{difference}. Attach the same ones, or choose another folder. Hooks that add noise "
+            "must draw from the global generator of torch, NumPy or Python."
+        )
 
     def _measure(self) -> None:
         """Take the snapshot and the curve points that are due at this step."""
@@ -173,9 +193,7 @@ class Run:
         if is_snapshot_due(self.conditions["snapshot_every"], step, recipe.steps):
             self._snapshot(step)
         steps_per_point = math.ceil(recipe.steps / recipe.evaluations)
-        is_due = step % steps_per_point == 0 or step == recipe.steps
-        is_measured = bool(progress.curves) and progress.curves[-1]["step"] == step
-        if not is_due or is_measured:
+        if step % steps_per_point and step < recipe.steps:
             return
         points = measures.curve_points(self.model, self.validation, step)
         progress.curves += points
@@ -203,7 +221,7 @@ class Run:
         if checkpoint:
             state, self.progress = checkpoint
             self.learner.restore(state)
-            self.own.restore(under("own/", state))
+            self.replay.restore(under("own/", state))
             self.best = under("best/", state)
         return bool(checkpoint)
 

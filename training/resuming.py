@@ -1,10 +1,11 @@
 """What a run began with beyond its configuration, and what resuming it must keep."""
 
-import warnings
+import random
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from interp import Transformer
@@ -13,14 +14,8 @@ from interp.errors import InputError
 from interp.files import holds_files
 from interp.limits import THREADS, check_size, check_whole
 from interp.model.hook_points import hook_tables, is_hooked
-from interp.runs.checkpoints import frozen_in_checkpoint
-from interp.runs.fingerprints import (
-    has_other_kernels,
-    processor,
-    sketch,
-    sketches_agree,
-    weight_bytes,
-)
+from interp.model.user_hooks import USER_HOOKS, without_hook_codes
+from interp.runs.fingerprints import has_other_kernels, processor, weight_bytes
 from interp.runs.folders import CHECKPOINT, RECORD
 from interp.runs.records import Record, read_record
 from interp.runs.run_settings import data_name
@@ -28,8 +23,8 @@ from interp.runs.snapshots import Spacing, check_spacing
 from interp.runs.storage import check_device
 from interp.tasks.rules import check_rules
 from training.config import Config, stored_config
-from interp.model.user_hooks import USER_HOOKS, without_hook_codes
 from training.learner import choose_precision
+from training.start import gradient_hooks
 
 Conditions = dict[str, Any]
 
@@ -55,31 +50,32 @@ def current_conditions(
         "threads": threads or torch.get_num_threads(),
         "processor": processor(),
         "initial_weights_sha256": initial_weights,
-        "initial_weights_sketch": sketch(model),
         "own_weights": model_was_given and not _has_seeded_weights(model, config),
         "frozen": [name for name, weight in model.named_parameters() if not weight.requires_grad],
         "hooked": is_hooked(model),
         "intervention": without_hook_codes(model.intervention),
         "hook_sites": [name or "the model" for name, module in modules if any(hook_tables(module))],
+        "gradient_hooks": gradient_hooks(model),
         "snapshot_every": check_spacing(snapshot_every),
     }
 
 
+def _has_seeded_weights(model: Transformer, config: Config) -> bool:
+    return weight_bytes(model) == weight_bytes(Transformer(*config.built, config.seed))
+
+
 def resumed_conditions(
-    folder: Path, record: Record, now: Conditions, model: Transformer, device_was_given: bool
+    folder: Path, record: Record, now: Conditions, device_was_given: bool
 ) -> Conditions:
     """The conditions that a run began with. Only its snapshots and its hardware may change."""
-    before = record["conditions"]
-    check_same_interventions(before, now)
+    check_same_hooks(record, now)
     check_same_start(folder, record, now)
-    conditions = now | before  # format 1 lacks some keys
-    if "frozen" not in before:
-        conditions["frozen"] = frozen_in_checkpoint(folder, model, unknown=now["frozen"])
+    before = _began_with(record, now)
     for name in now["frozen"]:
-        if name not in conditions["frozen"]:
+        if name not in before["frozen"]:
             raise InputError(f"This run trains {name}, which is now frozen. Unfreeze it to resume.")
 
-    conditions["snapshot_every"] = now["snapshot_every"] or before["snapshot_every"]
+    conditions = before | {"snapshot_every": now["snapshot_every"] or before["snapshot_every"]}
     if device_was_given:
         conditions["device"] = now["device"]
     if now["processor"] != before["processor"]:
@@ -87,55 +83,67 @@ def resumed_conditions(
     return conditions
 
 
-def check_same_interventions(before: Conditions, now: Conditions) -> None:
-    if "intervention" not in before and before["hooked"] and now["hooked"]:
-        warnings.warn(
-            "This run's record does not say which hooks it began with, so they cannot be compared "
-            f"with today's: {_interventions(now)}.",
-            stacklevel=2,
-        )
-    elif _interventions(before) != _interventions(now):
+def _began_with(record: Record, now: Conditions) -> Conditions:
+    """A record's conditions. Those that it leaves open, as None, are today's."""
+    return now | {key: value for key, value in record["conditions"].items() if value is not None}
+
+
+def check_same_hooks(record: Record, now: Conditions) -> None:
+    began_under, is_under = _hooks_in_words(_began_with(record, now)), _hooks_in_words(now)
+    if began_under != is_under:
         raise InputError(
-            f"This run began under {_interventions(before)}, and would go on under "
-            f"{_interventions(now)}. Pass model= with the hooks that it had, or choose another "
-            "folder."
+            f"This run began under {began_under}, and would go on under {is_under}. "
+            "Pass model= with the hooks that it had, or choose another folder."
         )
 
 
-def _has_seeded_weights(model: Transformer, config: Config) -> bool:
-    return weight_bytes(model) == weight_bytes(Transformer(*config.built, config.seed))
-
-
-def _interventions(conditions: Conditions) -> str:
-    if not conditions["hooked"]:
-        return "no hooks"
-    words, sites = conditions.get("intervention", USER_HOOKS), conditions.get("hook_sites")
-    return f"{words} at {', '.join(sites)}" if sites else words
+def _hooks_in_words(conditions: Conditions) -> str:
+    hooks = []
+    if conditions["hooked"]:
+        words, sites = conditions["intervention"], conditions["hook_sites"]
+        words = USER_HOOKS if words == "none" else words
+        hooks.append(f"{words} at {', '.join(sites)}" if sites else words)
+    if conditions["gradient_hooks"]:
+        hooks.append(f"gradient hooks on {', '.join(conditions['gradient_hooks'])}")
+    return " and ".join(hooks) or "no hooks"
 
 
 def check_same_start(folder: Path, record: Record, now: Conditions) -> None:
-    before = record["conditions"]
-    if before.get("dtype", now["dtype"]) != now["dtype"]:
+    """The configurations agree already, so only a `model=` can bring other initial weights."""
+    before = _began_with(record, now)
+    if before["dtype"] != now["dtype"]:
         raise InputError(
             f"This run's weights are {before['dtype']}, not {now['dtype']}. "
             "Pass the model= that it had."
         )
     if before["initial_weights_sha256"] == now["initial_weights_sha256"]:
         return
-    if record["training"]["start_from"] and holds_weights(folder):
-        return  # the configurations agree on the start, whose weights are no longer needed
-    if "initial_weights_sketch" in before:
-        if sketches_agree(before["initial_weights_sketch"], now["initial_weights_sketch"]):
-            return
-    elif has_other_kernels(record):
-        # Format 1 cannot tell other kernels from another model. Its checkpoint holds every weight.
-        if (folder / CHECKPOINT).exists():
-            return
-        raise InputError(
-            f"The run in {folder} began on another processor or release of torch, and has no "
-            "checkpoint. Nothing is lost if you train it again into another folder."
-        )
-    raise InputError("This run began from other weights. Pass the model= that it had.")
+    if not before["own_weights"] and not now["own_weights"]:
+        return
+    # Other kernels round a user's own draws otherwise, and the folder holds every weight.
+    both_are_own = before["own_weights"] and now["own_weights"]
+    if not (both_are_own and has_other_kernels(record) and holds_weights(folder)):
+        raise InputError("This run began from other weights. Pass the model= that it had.")
+
+
+def random_state() -> dict[str, Any]:
+    """Of the global generators of torch, NumPy and Python, as values that JSON can hold."""
+    kind, words, *position = np.random.get_state()  # noqa: NPY002
+    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return {
+        "torch": [state.numpy().tobytes().hex() for state in (torch.get_rng_state(), *on_gpus)],
+        "numpy": [kind, np.asarray(words).tolist(), *position],
+        "python": random.getstate(),
+    }
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    on_cpu, *on_gpus = (torch.ByteTensor(list(bytes.fromhex(text))) for text in state["torch"])
+    torch.set_rng_state(on_cpu)
+    torch.cuda.set_rng_state_all(on_gpus[: torch.cuda.device_count()])
+    np.random.set_state(tuple(state["numpy"]))  # noqa: NPY002
+    version, words, next_gaussian = state["python"]
+    random.setstate((version, tuple(words), next_gaussian))
 
 
 def is_finished(record: Record) -> bool:
@@ -172,7 +180,8 @@ def existing_run(folder: Path, config: Config, resume: bool) -> Record | None:
         began_with = began_with.replace(
             test_rows=config.test_rows, decoded_rows=config.decoded_rows
         )
-    for key, stored, given in _differences(_comparable(began_with), _comparable(config)):
+    if difference := next(_differences(_comparable(began_with), _comparable(config)), None):
+        key, stored, given = difference
         raise InputError(
             f"{folder} holds another run: its {key} is {stored!r}, not {given!r}. "
             "Choose another folder, or resume that run with the folder alone."

@@ -184,6 +184,15 @@ def _kinds(suite: Suite) -> list[str]:
     return [value for field, value in suite.vocab.unit_names if field == "kind"]
 
 
+def gradient_hooks(model: Transformer) -> list[str]:
+    """The weights that have a hook on their gradient, such as a mask from `register_hook`."""
+    return [
+        name
+        for name, weight in model.named_parameters()
+        if weight._backward_hooks or weight._post_accumulate_grad_hooks
+    ]
+
+
 def _checked_model(source: object) -> Transformer:
     if isinstance(source, str | os.PathLike):
         return load(source)
@@ -191,12 +200,17 @@ def _checked_model(source: object) -> Transformer:
         raise InputError(
             f"start_from is a shipped model's name, a run folder or a model, not {source!r}."
         )
-    if source.padding_heads or source.intervention != "none":
-        extra = "padded heads" if source.padding_heads else source.intervention
-        raise InputError(
-            f"start_from takes a model's weights alone, and this one has {extra}. "
-            "Pass the plain model, or train this one as it is with model=."
-        )
+    extras = {
+        "padded heads": source.padding_heads,
+        source.intervention: source.intervention != "none",
+        "gradient hooks": gradient_hooks(source),
+    }
+    for extra, is_present in extras.items():
+        if is_present:
+            raise InputError(
+                f"start_from takes a model's weights alone, and this one has {extra}. "
+                "Pass the plain model, or train this one as it is with model=."
+            )
     try:
         check_storable(source)
     except InputError:

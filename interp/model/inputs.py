@@ -13,9 +13,9 @@ from interp.errors import InputError, check_type
 from interp.model.blueprint import require_unchanged
 from interp.model.passes import Pass, current_pass
 from interp.tasks import PAD, Batch, Suite, text
-from interp.tasks.sequences import read_each
 from interp.tasks.batch import check_compatible
 from interp.tasks.rules import check_rules
+from interp.tasks.sequences import read_each
 
 if TYPE_CHECKING:
     from interp.model.transformer import Transformer

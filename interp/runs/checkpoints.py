@@ -12,7 +12,6 @@ from torch import Tensor
 from interp.digests import checksum
 from interp.errors import InputError
 from interp.files import write_file
-from interp.model.transformer import Transformer
 from interp.runs import old_formats
 from interp.runs.folders import CHECKPOINT
 
@@ -25,8 +24,11 @@ class Progress:
     seconds: float = 0.0
     curves: list[dict[str, Any]] = field(default_factory=list)
     best_step: int = 0
-    # At `step`, before its update. Format 1 lacks it.
+    # Under hooks, what resuming must find again at `step`, before its update.
     loss: float | None = None
+    gradient_norms: list[float] | None = None
+    # Of the global generators, which hooks such as dropout draw from, before that step's loss.
+    random_state: dict[str, Any] | None = None
 
 
 def write_checkpoint(
@@ -59,15 +61,6 @@ def read_checkpoint(
     if not (is_whole or old_formats.is_whole_checkpoint(state, notes)):
         raise InputError(f"{path} is damaged (its checksum differs). {remedy}")
     return state, Progress(**old_formats.upgraded_progress(json.loads(notes["progress"])))
-
-
-def frozen_in_checkpoint(folder: Path, model: Transformer, unknown: list[str]) -> list[str]:
-    """The weights that a format-1 run has never updated, or `unknown` before its first step."""
-    state, progress = read_checkpoint(folder) or ({}, Progress())
-    if progress.step == 0:
-        return unknown
-    updated = {key.split("/")[1] for key in state if key.startswith("optimizer/")}
-    return [name for name, _ in model.named_parameters() if name not in updated]
 
 
 def _contents_checksum(tensors: dict[str, Tensor], notes: dict[str, str]) -> str:

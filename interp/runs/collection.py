@@ -166,8 +166,9 @@ class Runs:
         for key in sorted(self.folders):
             if key[0] in kept and (self.folders[key] / WEIGHTS).exists():
                 kept[key[0]].append(key)
-        for name in (name for name in kept if not kept[name]):
-            raise InputError(f"No run named {name!r} kept its weights. Train one that does.")
+        for name, of_name in kept.items():
+            if not of_name:
+                raise InputError(f"No run named {name!r} kept its weights. Train one that does.")
         keys = [key for of_name in kept.values() for key in of_name]
         return {key: load(self.folders[key], bare_weights=bare_weights) for key in keys}
 
@@ -245,7 +246,7 @@ def _run_folders(folder: Path, visited: set[Path]) -> Iterator[Path]:
 
 
 def _parse_table(path: Path, content: bytes) -> pd.DataFrame:
-    """Format 1 has no checksums of its tables, so one may have been through a spreadsheet."""
+    """A table that its record has no checksum of may have been through a spreadsheet."""
     numbers = dict.fromkeys(["item_accuracy", "label_accuracy"], float)
     remedy = "Copy the folder again, and edit only a copy of the table."
     options = {"dtype": numbers | {"task": str}, "keep_default_na": False, "na_values": [""]}

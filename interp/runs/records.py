@@ -10,33 +10,47 @@ from interp.digests import checksum
 from interp.errors import InputError
 from interp.files import read_bytes
 from interp.runs.folders import RECORD, WEIGHTS
-from interp.runs.old_formats import upgraded
+from interp.runs.old_formats import upgraded, with_added_fields
 
-FORMAT = 3
+FORMAT = 4
 _SEAL = "record_sha256"
 
 Record = dict[str, Any]
 
 
 def read_record(folder: Path) -> Record:
+    """A run's record, checked and in today's format, whichever release wrote it."""
+    stored = _read_stored(folder)
+    try:
+        if stored["format"] < FORMAT:
+            return upgraded(stored, folder, _read_stored)
+        return with_added_fields(stored)
+    except (KeyError, TypeError, InputError) as error:
+        raise _damaged(folder / RECORD, error) from None
+
+
+def _read_stored(folder: Path) -> Record:
     path = folder / RECORD
     try:
         record = json.loads(read_bytes(path))
         version = record["format"]
-        if version not in range(1, FORMAT + 1):
-            raise InputError(
-                f"{path} has format {version!r}, and this release reads 1 to {FORMAT}. "
-                "Upgrade sortlens."
-            )
-        if (version > 1 or _SEAL in record) and record.get(_SEAL) != _record_checksum(record):
-            raise InputError(
-                f"{path} was edited or damaged: its checksum differs. "
-                "Undo the edit, or copy the folder again."
-            )
-        required = {key: record[key] for key in ("suite", "architecture", "weights_sha256")}
-        return required | (record if version == FORMAT else upgraded(record))
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged ({error!r}). Copy the folder again.") from None
+        raise _damaged(path, error) from None
+    if version not in range(1, FORMAT + 1):
+        raise InputError(
+            f"{path} has format {version!r}, and this release reads 1 to {FORMAT}. "
+            "Upgrade sortlens."
+        )
+    if (version > 1 or _SEAL in record) and record.get(_SEAL) != _record_checksum(record):
+        raise InputError(
+            f"{path} was edited or damaged: its checksum differs. "
+            "Undo the edit, or copy the folder again."
+        )
+    return record
+
+
+def _damaged(path: Path, error: Exception) -> InputError:
+    return InputError(f"{path} is damaged ({error!r}). Copy the folder again.")
 
 
 def record_text(record: Record) -> str:
@@ -72,7 +86,7 @@ def read_weights(folder: Path, record: Record) -> bytes:
 
 def read_table(folder: Path, name: str, record: Record) -> bytes:
     """The content of a finished run's CSV file, checked as far as its record allows."""
-    content, expected = read_bytes(folder / name), record.get("tables_sha256", {}).get(name)
+    content, expected = read_bytes(folder / name), record["tables_sha256"].get(name)
     if not content.endswith(b"\n"):
         raise InputError(f"{folder / name} is cut short. Copy the folder again.")
     if expected not in (None, table_checksum(content)):

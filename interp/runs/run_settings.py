@@ -8,7 +8,6 @@ from typing import Any
 import pandas as pd
 
 from interp.digests import checksum, digest
-from interp.runs.old_formats import began_from_own_weights
 from interp.runs.records import Record
 
 OWN_WEIGHTS = "own weights"
@@ -30,9 +29,9 @@ def model_settings(record: Record) -> dict[str, Any]:
     settings |= {key: training[key] for key in ("longer_lengths", "test_rows", "decoded_rows")}
     settings["data"] = data_name(training["data"])
     start = training["start_from"]
-    if began_from_own_weights(record):
+    if record["conditions"]["own_weights"]:
         initial = record["conditions"]["initial_weights_sha256"]
-        was_trained = len(record.get("history", ())) > 1
+        was_trained = len(record["history"]) > 1
         start = {"source": "own model" if was_trained else OWN_WEIGHTS, "weights_sha256": initial}
     return settings | {"start_from": start, "trained_under": hooks_and_frozen(record) or None}
 
@@ -96,6 +95,8 @@ def hooks_and_frozen(record: Record) -> str:
     changes = [record["made_under"]]
     if conditions.get("hook_sites"):
         changes.append(f"hooks at {', '.join(conditions['hook_sites'])}")
+    if conditions.get("gradient_hooks"):
+        changes.append(f"gradient hooks on {', '.join(conditions['gradient_hooks'])}")
     if conditions.get("frozen"):
         changes.append(f"frozen {', '.join(conditions['frozen'])}")
     return "; ".join(filter(None, changes))
@@ -104,7 +105,7 @@ def hooks_and_frozen(record: Record) -> str:
 def training_changes(record: Record, *, count_start: bool = True) -> str:
     """How a run differs from plain training of its seed's weights, in words, or ""."""
     changes = [hooks_and_frozen(record)]
-    if began_from_own_weights(record):
+    if record.get("conditions", {}).get("own_weights"):
         changes.append("initial weights from model=")
     if count_start and (start := record.get("training", {}).get("start_from")):
         changes.append(f"initial weights from {start['source']}")

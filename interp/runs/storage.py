@@ -1,7 +1,6 @@
 """Run folders: safetensors weights beside one JSON record. See docs/formats.md."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -127,18 +126,8 @@ def hooks_so_far(model: Transformer) -> str:
 
 
 def history(record: Record) -> tuple[PastRun, ...]:
-    """The runs that a record's weights have been through. Formats 1 and 2 do not list them."""
-    if "history" in record:
-        return tuple(PastRun(**run) for run in record["history"])
-    suite, training = Suite(**record["suite"]), record.get("training")
-    own = PastRun.of(suite, training)
-    if not (start := training and training["start_from"]):
-        return (own,)
-    with suppress(InputError):
-        earlier = read_record(find_run(start["source"]))
-        if earlier["weights_sha256"] == start["weights_sha256"] != record["weights_sha256"]:
-            return (*history(earlier), own)
-    return (PastRun.of(suite.replace(held_out=()), None), own)
+    """The runs that a record's weights have been through."""
+    return tuple(PastRun(**run) for run in record["history"])
 
 
 def write_run(

@@ -87,3 +87,14 @@ def test_bad_data_is_refused():
     ]:
         with pytest.raises(InputError, match=message):
             train(config, data=data)
+
+
+def test_lists_from_an_open_file_outlast_later_changes(tmp_path):
+    (tmp_path / "lists.txt").write_text("copy: red star solid\nreverse: blue star empty\n\n")
+    for make in (training.Config, training.Config().replace):
+        with (tmp_path / "lists.txt").open() as lines:
+            config = make(data=lines)
+        assert config.replace(start_from="six-task").data_batch.rows["task"].tolist() == [
+            "copy",
+            "reverse",
+        ]

@@ -1,7 +1,9 @@
 import json
+import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from small_runs import stored, tiny, train
@@ -123,6 +125,90 @@ def test_a_users_hooks_are_compared_by_site_and_by_effect(tmp_path):
         train(out=tmp_path, resume=True, model=scaled(3))
     resumed = train(out=tmp_path, resume=True, model=scaled(2))
     assert torch.equal(resumed.W_U, train(CONFIG, model=scaled(2)).W_U)
+
+
+def masked(*mask):
+    model = new_model()
+    model.blocks[1].attn.W_Q.register_hook(
+        lambda gradient: gradient * torch.tensor(mask)[:, None, None]
+    )
+    return model
+
+
+def test_a_run_goes_on_only_under_its_own_gradient_hooks(tmp_path):
+    folder = pause(tmp_path / "paused", masked(0.0, 1.0))
+    with pytest.raises(InputError, match=r"began under gradient hooks on blocks\.1\.attn\.W_Q"):
+        train(out=folder, resume=True)
+    with pytest.raises(InputError, match="other gradients"):
+        train(out=folder, resume=True, model=masked(1.0, 0.0))
+    train(out=folder, resume=True, model=masked(0.0, 1.0))
+    assert torch.equal(interp.load(folder).W_U, train(CONFIG, model=masked(0.0, 1.0)).W_U)
+
+    with pytest.raises(InputError, match="began under no hooks"):
+        train(out=pause(tmp_path / "plain"), resume=True, model=masked(0.0, 1.0))
+    with pytest.raises(InputError, match="this one has gradient hooks"):
+        train(CONFIG, start_from=masked(0.0, 1.0))
+    train(CONFIG, seed=1, out=tmp_path / "another seed")
+    with pytest.raises(InputError, match="cannot be pooled"):
+        interp.Runs(tmp_path)
+
+
+def noisy(draw, seed=0):
+    """As a script begins. The hook draws in validation and in searches too."""
+    torch.manual_seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    random.seed(seed)
+    model = new_model()
+    model.add_hook("hook_embed", lambda activation, hook: activation * draw())
+    return model
+
+
+@pytest.mark.parametrize("draw", [lambda: torch.rand(()), np.random.rand, random.random])
+@pytest.mark.usefixtures("global_draws")
+def test_hooks_that_add_noise_go_on_with_the_draws_that_were_due(tmp_path, draw):
+    config = CONFIG.replace(
+        recipe={"steps": 6, "search_every": 3, "search_items": 8, "search_rounds": 1}
+    )
+    train(config, model=noisy(draw), out=tmp_path / "whole")
+    for seed in range(5):  # a step each, and only the first script's seed counts
+        with pytest.raises(training.Paused):
+            train(config, model=noisy(draw, seed), out=tmp_path / "run", resume=True, pause_after=0)
+    train(config, model=noisy(draw, 9), out=tmp_path / "run", resume=True)
+    assert stored(tmp_path / "run") == stored(tmp_path / "whole")
+    after_resuming = draw()
+    noisy(draw, 9)
+    assert after_resuming == draw()
+
+
+@pytest.mark.usefixtures("global_draws")
+def test_noise_whose_state_a_checkpoint_cannot_hold_is_refused(tmp_path):
+    pause(tmp_path, noisy(random.Random(0).random))
+    with pytest.raises(InputError, match="must draw from the global generator"):
+        train(out=tmp_path, resume=True, model=noisy(random.Random(0).random))
+
+
+def test_own_weights_resume_where_another_processor_rounds_them_otherwise(tmp_path, monkeypatch):
+    folder, whole = pause(tmp_path, new_model(seed=5)), train(CONFIG, model=new_model(seed=5))
+    with pytest.raises(InputError, match="began from other weights"):
+        train(out=folder, resume=True, model=new_model(seed=6))
+    change_processor(monkeypatch)
+    with pytest.raises(InputError, match="began from other weights"):
+        train(out=folder, resume=True)
+    assert torch.equal(train(out=folder, resume=True, model=new_model(seed=5)).W_U, whole.W_U)
+
+
+@pytest.mark.filterwarnings("error")
+def test_hooks_that_a_record_does_not_name_stay_in_it_beside_todays(tmp_path):
+    folder = released_pause(tmp_path)
+    record = json.loads((folder / "run.json").read_text())
+    record["conditions"]["hooked"] = True
+    (folder / "run.json").write_text(json.dumps(record))
+    with pytest.raises(InputError, match="would go on under no hooks"):
+        train(out=folder, resume=True)
+    with interp.ablate(model := new_model(), "L1H0"):
+        train(out=folder, resume=True, model=model)
+    with pytest.raises(InputError, match="made under your own hooks; zero ablation of L1H0"):
+        interp.load(folder)
 
 
 def test_a_run_whose_scoring_fails_loads_and_can_be_scored_on_fewer_rows(tmp_path, monkeypatch):

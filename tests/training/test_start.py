@@ -1,5 +1,6 @@
 """Fine-tuning, and keeping such runs apart from others."""
 
+import json
 import shutil
 
 import pytest
@@ -9,7 +10,7 @@ from small_runs import stored, tiny, train
 import interp
 import training
 from interp import InputError, Task
-from interp.runs.records import read_record, record_text
+from interp.runs.records import read_record
 
 NEW = Task(name="by_texture", keys=["texture"])
 
@@ -173,9 +174,9 @@ def test_runs_from_other_weights_are_never_pooled_with_seeded_ones(start, tmp_pa
     train(config, seed=4, out=tmp_path / "given-too", model=interp.Transformer(*config.built, 9))
     for name in ("seeded", "given"):  # as a release that did not say where a run began
         folder = shutil.copytree(tmp_path / name, tmp_path / f"old-{name}")
-        record = read_record(folder)
-        del record["conditions"]["own_weights"], record["conditions"]["initial_weights_sketch"]
-        (folder / "run.json").write_text(record_text(record))
+        record = read_record(folder) | {"format": 1}
+        del record["conditions"]["own_weights"], record["record_sha256"]
+        (folder / "run.json").write_text(json.dumps(record))
 
     def runs(*names):
         for name in names:

@@ -30,7 +30,7 @@ def test_a_small_model_learns_and_its_folder_tells_the_story(tmp_path):
     assert not model.training
 
     record = json.loads((tmp_path / "run.json").read_text())
-    assert (record["format"], record["training"]["seed"], record["step"]) == (3, 0, 500)
+    assert (record["format"], record["training"]["seed"], record["step"]) == (4, 0, 500)
     assert record["versions"]["torch"].startswith(torch.__version__.split("+")[0])
     recorded = record["metrics"]["training"]["free"]["all"]["item_accuracy"]
     assert recorded == pytest.approx(accuracy, abs=0.05)

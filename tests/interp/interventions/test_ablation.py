@@ -83,7 +83,9 @@ def test_interventions_nest_and_leave_a_users_hooks_alone(model, batch):
     with interp.ablate(model, "L1H0"):
         with interp.ablate(model, "L1H2"):
             model(batch)
-            assert model.intervention.startswith("zero ablation of L1H0; zero ablation of L1H2; your own hooks")
+            assert model.intervention.startswith(
+                "zero ablation of L1H0; zero ablation of L1H2; your own hooks"
+            )
         model(batch)
     model(batch)
     assert np.array_equal(seen, [[0, 1, 0, 1], [0, 1, 1, 1], [1, 1, 1, 1]])

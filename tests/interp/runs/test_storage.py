@@ -28,7 +28,7 @@ def test_a_saved_model_loads_whole(make_model, other_suite, tmp_path):
     assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["model.safetensors", "run.json"]
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-2", "format-3"])
+@pytest.mark.parametrize("name", ["format-1", "format-2", "format-3", "format-4"])
 def test_every_format_always_loads_and_gives_the_same_logits(name):
     expected = safetensors.torch.load_file(FIXTURES / f"{name}-logits.safetensors")
     model = interp.load(FIXTURES / name)
@@ -84,7 +84,7 @@ def rewrite_record(folder, **changes):
         (lambda f: (f / "run.json").write_text('{"format": 1, "su'), "is damaged"),
         (lambda f: (f / "run.json").write_text("[]"), "is damaged"),
         (lambda f: (f / "run.json").unlink(), "not a run folder"),
-        (lambda f: edit_record(f, format=4), "Upgrade sortlens"),
+        (lambda f: edit_record(f, format=5), "Upgrade sortlens"),
         (lambda f: edit_record(f, format=1), "was edited"),
         (lambda f: edit_record(f, record_sha256=None), "was edited"),
         (lambda f: edit_record(f, made_under="nothing"), "was edited"),
