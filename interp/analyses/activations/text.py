@@ -75,7 +75,7 @@ def collect_text(
         InputError: For an unknown hook, an attention map, a prompt that is empty or too long, or a
             position outside its prompt.
     """
-    sites = list(site) if is_collection(site) else [site]
+    sites: list[Any] = list(site) if is_collection(site) else [site]
     _check_arguments(model, prompts, sites)
     check_whole("batch_size", batch_size)
     if "prompt" not in prompts:

@@ -68,23 +68,16 @@ class Concept:
     def failure(
         self, eraser: LeaceEraser, held_out: Float[np.ndarray, "held_out width"]
     ) -> str | None:
-        """Why the check fails, if it does. Each class is scored by itself, so a rare one counts."""
-        wanted = self._as_numbers(self.target)[self.is_held_out]
-        sequences = self.meta["sequence"][self.is_held_out]
-        if len(wanted) < _ROWS_A_DIMENSION * held_out.shape[1] or sequences.nunique() < _FOLDS:
+        """Why the check fails, if it does: on all the tokens, or on a role that has enough."""
+        wanted, meta = self._as_numbers(self.target)[self.is_held_out], self.meta[self.is_held_out]
+        least = _ROWS_A_DIMENSION * held_out.shape[1]
+        if len(wanted) < least or meta["sequence"].nunique() < _FOLDS:
             return "too few rows are left to check it on"
-        probe, folds = make_pipeline(StandardScaler(), Ridge()), GroupKFold(_FOLDS)
-        erased = self.erased(eraser, held_out)
-        read = cross_val_predict(probe, erased, wanted, groups=sequences, cv=folds)
-        for truth, guess in zip(wanted.T, read.reshape(wanted.shape).T, strict=True):
-            counts = np.unique(truth, return_counts=True)[1]
-            if len(counts) > 2:
-                if (r2 := r2_score(truth, guess)) > _MOST_R2:
-                    return f"a fresh probe still reads it with an R squared of {r2:.2f}"
-            elif len(truth) - counts.max() < _ROWS_A_CLASS:
-                return "too few rows of its rarest class are left to check it on"
-            elif (auc := roc_auc_score(truth == truth.max(), guess)) > _MOST_AUC:
-                return f"a fresh probe still reads it with an AUC of {auc:.2f}"
+        erased, sequences = self.erased(eraser, held_out), meta["sequence"].to_numpy()
+        by_role = meta.groupby("role").indices.values()
+        for rows in [slice(None), *(rows for rows in by_role if least <= len(rows) < len(meta))]:
+            if cause := _trace(erased[rows], wanted[rows], sequences[rows]):
+                return cause
         return None
 
     def erased(self, eraser: LeaceEraser, values: np.ndarray) -> np.ndarray:
@@ -136,3 +129,19 @@ def concepts_of(acts: Activations, target: Target, seed: int) -> dict[TaskAndLen
     if not concepts:
         raise InputError(f"{name!r} is NA at all of these tokens. Choose another role.")
     return concepts
+
+
+def _trace(values: np.ndarray, wanted: np.ndarray, sequences: np.ndarray) -> str | None:
+    """What a fresh probe still reads. Each class is scored by itself, so a rare one counts."""
+    probe, folds = make_pipeline(StandardScaler(), Ridge()), GroupKFold(_FOLDS)
+    read = cross_val_predict(probe, values, wanted, groups=sequences, cv=folds)
+    for truth, guess in zip(wanted.T, read.reshape(wanted.shape).T, strict=True):
+        counts = np.unique(truth, return_counts=True)[1]
+        if len(counts) > 2:
+            if (r2 := r2_score(truth, guess)) > _MOST_R2:
+                return f"a fresh probe still reads it with an R squared of {r2:.2f}"
+        elif len(truth) - counts.max() < _ROWS_A_CLASS:
+            return "too few rows of its rarest class are left to check it on"
+        elif (auc := roc_auc_score(truth == truth.max(), guess)) > _MOST_AUC:
+            return f"a fresh probe still reads it with an AUC of {auc:.2f}"
+    return None
