@@ -27,14 +27,14 @@ from .analyses.causal.effects import (
 from .analyses.causal.erasure import erase as erase, erasure_effects as erasure_effects
 from .analyses.explain.step import explain as explain
 from .analyses.failures import find_failures as find_failures
-from .analyses.geometry import (
-    compare_representations as compare_representations,
-    group_similarity as group_similarity,
+from .analyses.geometry.comparison import compare_representations as compare_representations
+from .analyses.geometry.cosines import group_similarity as group_similarity
+from .analyses.geometry.embeddings import (
     label_modes as label_modes,
     label_order as label_order,
-    project as project,
     task_similarity as task_similarity,
 )
+from .analyses.geometry.projection import project as project
 from .analyses.probes.api import (
     cross_decode as cross_decode,
     cross_decoding_matrix as cross_decoding_matrix,
@@ -87,7 +87,7 @@ from .testbed.scoring import score_method as score_method
 from .views.figures.attention import plot_attention as plot_attention
 from .views.figures.circuits import (
     plot_circuit as plot_circuit,
-    plot_shared_edges as plot_shared_edges,
+    plot_shared_links as plot_shared_links,
 )
 from .views.figures.heatmaps import (
     plot_attribution as plot_attribution,

@@ -32,10 +32,10 @@ def circuits(runs: interp.Runs, seed: int, full: bool) -> dict:
         return {"finding": NOT_RUN}
     recipe, model = chosen
     table, source = CIRCUITS.of(model, seed, afresh=full)
-    edges, scores = (
+    links, scores = (
         table.dropna(subset=name).dropna(axis=1, how="all") for name in ("kept", "mean")
     )
-    edges = edges.fillna({"relation": ""}).astype({"kept": bool, "uses_answer": bool})
+    links = links.fillna({"relation": ""}).astype({"kept": bool, "uses_answer": bool})
     shares = pick(scores, metric="label_accuracy").pivot(
         index="task", columns=["condition", "mode"], values="faithfulness"
     )
@@ -44,8 +44,8 @@ def circuits(runs: interp.Runs, seed: int, full: bool) -> dict:
         index="task", columns="condition", values="mean"
     )
     tasks = model.suite.task_names
-    by_task = {task: interp.Circuit([], pick(edges, task=task)) for task in tasks}
-    sizes = edges.groupby("task")["kept"].sum()
+    by_task = {task: interp.Circuit([], pick(links, task=task)) for task in tasks}
+    sizes = links.groupby("task")["kept"].sum()
     return {
         "finding": f"A circuit of at most {sizes.max()} parts keeps {span(shares['circuit'])} of "
         "the model's teacher-forced label accuracy, but its masks alone keep "
@@ -59,7 +59,7 @@ def circuits(runs: interp.Runs, seed: int, full: bool) -> dict:
         "Whole answers": whole.loc[tasks, ["model", "circuit", "even"]].map(percent),
         "The data": {
             "Scores": scores.reset_index(drop=True),
-            "Edges": edges.reset_index(drop=True),
+            "Links": links.reset_index(drop=True),
         },
         "source": f"This is the first seed of the {recipe} recipe. {source}",
     }

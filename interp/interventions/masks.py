@@ -68,7 +68,7 @@ def keep_only(
     return _masking(model, heads, relations, role, keep=True)
 
 
-def keep_edges(
+def keep_links(
     model: Transformer, relations: Mapping[str, Sequence[Relation]], even: bool = False
 ) -> AbstractContextManager[None]:
     """`keep_only`, with each head's own relations. A head that has none is silenced.
@@ -80,10 +80,10 @@ def keep_edges(
     uses_answer = any(relation.uses_answer(model.suite) for relation in used)
     marked = f" ({USES_ANSWER})" if uses_answer else ""
     # Circuits of one size must not share a name, or their scores would be pooled.
-    edges = sorted((head, sorted(edge.name for edge in relations[head])) for head in relations)
-    name = digest(repr(edges), size=6)
+    links = sorted((head, sorted(link.name for link in relations[head])) for head in relations)
+    name = digest(repr(links), size=6)
     evenly = ", evenly" if even else ""
-    note = f"keep only a circuit of {len(used)} edges ({name}){evenly}{marked}"
+    note = f"keep only a circuit of {len(used)} links ({name}){evenly}{marked}"
     return editing(model, _edits(by_site, None, keep=True, even=even), note)
 
 

@@ -1,5 +1,6 @@
 """Named relations between a query token and a key token: the attention patterns to look for."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -123,6 +124,13 @@ class Relation:
             True if it does.
         """
         return self._apply(_trial_layout(suite), None)[1]
+
+    def __reduce__(self) -> tuple:
+        # pickle finds a function by its name, which `@register_relation` gave to the relation.
+        module = sys.modules.get(getattr(self.test, "__module__", ""))
+        if getattr(module, self.name, None) is self:
+            self.test.__qualname__ = f"{self.name}.test"
+        return Relation, (self.name, self.test)
 
     def _apply(self, layout: Layout, queries: np.ndarray | None) -> tuple[np.ndarray, bool]:
         """The mask, and whether the test read the answer."""

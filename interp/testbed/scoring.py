@@ -90,7 +90,7 @@ def _scores(method: Callable[..., Any], case: Case, track: str, task: str, seed:
         raise InputError(f"{place} failed with {type(error).__name__}: {error}") from error
 
     if isinstance(given, Circuit):
-        given = dict.fromkeys(names, 0) | {name: 1 for name, _ in given.edges}
+        given = dict.fromkeys(names, 0) | {name: 1 for name, _ in given.links}
     if not isinstance(given, Mapping | pd.Series):
         raise InputError(f"{place} gave a {type(given).__name__}. Return a number for each name.")
     if missing := [name for name in names if name not in given]:

@@ -9,7 +9,7 @@ from interp.errors import InputError, check_type
 from interp.views import words
 
 
-def lined_up(against: AttentionMaps, maps: AttentionMaps) -> AttentionMaps:
+def aligned_maps(against: AttentionMaps, maps: AttentionMaps) -> AttentionMaps:
     """`against`, with the heads of `maps` and its order of tokens."""
     check_type(against, AttentionMaps, "against= what interp.attention_maps returned")
     _check_same_tokens(against, maps)

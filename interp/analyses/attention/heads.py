@@ -1,4 +1,4 @@
-"""What heads attend to: scores on named relations, and maps in the order of the answer."""
+"""Attention patterns: head scores on named relations, and maps in the order of the answer."""
 
 from dataclasses import dataclass
 
@@ -39,7 +39,7 @@ def score_heads(
 
     Args:
         model: It runs with whatever hooks and interventions are on it.
-        batch: The rows to run, teacher-forced.
+        batch: The rows to run, under teacher forcing.
         relations: Relations, or their names. By default, every registered one.
         role: Which queries count.
         seed: For the intervals.
@@ -93,7 +93,7 @@ def attention_to(
 
     Args:
         model: It runs with whatever hooks and interventions are on it.
-        batch: The rows to run, teacher-forced.
+        batch: The rows to run, under teacher forcing.
         relation: A relation, or its name.
         role: Which queries to give lines for.
 
@@ -189,7 +189,7 @@ def attention_maps(
         order: With "output", the input items are put in the answer's order, so that attention to
             the next item is a diagonal. With "input" they stay as they are.
         heads: Names such as "L1H0". By default, all.
-        mode: "teacher" shows the model on the true answer, and "rollout" or "free" on its own.
+        mode: "teacher" is teacher forcing. "rollout" and "free" show the model on its own answer.
 
     Returns:
         The maps.
@@ -218,8 +218,8 @@ def attention_maps(
         patterns=patterns[:, positions][:, :, positions],
         heads=[site.name for site in sites],
         tokens=[
-            name if name == due else f"{name} (wanted {due})"
-            for name, due in zip(*names, strict=True)
+            name if name == wanted else f"{name} (wanted {wanted})"
+            for name, wanted in zip(*names, strict=True)
         ],
         meta=meta.iloc[positions].reset_index(drop=True).assign(row=row),
         group_starts=_group_starts(layout, positions) if order == "output" else {},

@@ -41,7 +41,7 @@ class HeadTables:
         """What the tables give for `hook_attn_scores`."""
         by_key_term = self.query_terms.add_up(layout, self.scores.swapaxes(0, 1))
         n_rows, n_positions = layout["pos"].shape
-        keys = self.key_terms.held_by(layout)
+        keys = self.key_terms.design_matrix(layout)
         sums = [
             keys[row * n_positions : (row + 1) * n_positions]
             @ by_key_term[row].reshape(-1, len(self.key_terms)).T
@@ -51,7 +51,9 @@ class HeadTables:
         scores = einops.rearrange(torch.from_numpy(np.stack(sums)), axes, query=n_positions)
         return self.by_position(scores)
 
-    def written(self, layout: Layout, pattern: Scores) -> Float[Tensor, "batch query head d_out"]:
+    def direct_logits(
+        self, layout: Layout, pattern: Scores
+    ) -> Float[Tensor, "batch query head d_out"]:
         """What the tables say that each head adds to the logits, if it attends like this."""
         by_key = torch.from_numpy(self.key_terms.add_up(layout, self.logits.swapaxes(0, 1)))
         return (pattern @ by_key.transpose(1, 2).to(pattern)).transpose(1, 2)
@@ -99,14 +101,14 @@ def scores_explained(
 ) -> Float[np.ndarray, " head"]:
     """R squared of the real scores, each less its query's mean, which softmax ignores."""
     hook = f"blocks.{layer}.attn.hook_attn_scores"
-    missed = total = torch.zeros(len(tables.heads), dtype=torch.float64)
+    residual = total = torch.zeros(len(tables.heads), dtype=torch.float64)
     for _, part, captured in capture_chunks(model, batch, [hook]):
         real = captured[hook][:, : len(tables.heads)].transpose(1, 2)[part.mask(role)]
         fitted = tables.attention_scores(part.layout).transpose(1, 2)[part.mask(role)]
         real = real.masked_fill(real.isinf(), torch.nan)
-        missed = missed + _spread_over_keys(real - fitted)
-        total = total + _spread_over_keys(real)
-    return _share(missed, total)
+        residual = residual + _squares_about_mean(real - fitted)
+        total = total + _squares_about_mean(real)
+    return _r_squared(residual, total)
 
 
 def logits_explained(
@@ -117,27 +119,27 @@ def logits_explained(
     hooks = [z_hook, pattern_hook, *_scale_hooks(model, layer)]
     to_logits = _to_logits(model, layer)
     n_heads = len(tables.heads)
-    missed = squares = sums = torch.zeros((), dtype=torch.float64)
+    residual = squares = sums = torch.zeros((), dtype=torch.float64)
     for _, part, captured in capture_chunks(model, batch, hooks):
         chosen = part.mask(role)
         z = captured[z_hook][chosen][:, :n_heads]
         gain = _gain(model, layer, captured, chosen)
         real = (torch.einsum("thd,hdu->thu", z, to_logits.to(z)) * gain[:, None]).double()
-        fitted = tables.written(part.layout, captured[pattern_hook][:, :n_heads])[chosen]
-        missed = missed + (real - fitted).square().sum((0, 2))
+        fitted = tables.direct_logits(part.layout, captured[pattern_hook][:, :n_heads])[chosen]
+        residual = residual + (real - fitted).square().sum((0, 2))
         squares = squares + real.square().sum((0, 2))
         sums = sums + real.sum(0)
     about_the_mean = squares - sums.square().sum(1) / batch.mask(role).sum()
-    return _share(missed, about_the_mean)
+    return _r_squared(residual, about_the_mean)
 
 
-def _spread_over_keys(scores: Float[Tensor, "query head key"]) -> Float[Tensor, " head"]:
+def _squares_about_mean(scores: Float[Tensor, "query head key"]) -> Float[Tensor, " head"]:
     return (scores - scores.nanmean(-1, keepdim=True)).square().nansum((0, 2))
 
 
-def _share(missed: Tensor, total: Tensor) -> Float[np.ndarray, " head"]:
+def _r_squared(residual: Tensor, total: Tensor) -> Float[np.ndarray, " head"]:
     """NaN for a head that has no variance to explain."""
-    return (1 - missed / total).where(total > 0, torch.nan).numpy()
+    return (1 - residual / total).where(total > 0, torch.nan).numpy()
 
 
 def _heads(model: Transformer, layer: int) -> list[str]:

@@ -59,9 +59,10 @@ class Terms:
         of_groups = of_fields + [_INTERACTION_PENALTY] * len(self.interactions)
         return np.resize(np.repeat(of_groups, self._sizes), len(self))
 
-    def held_by(self, layout: Layout) -> scipy.sparse.csr_array:
+    def design_matrix(self, layout: Layout) -> scipy.sparse.csr_array:
         """Ones where a token holds a term, as [batch * pos, term]."""
-        start = sum(self._sizes) * layout["segment"].ravel() * self.by_segment
+        segment = layout["segment"].ravel()
+        start = sum(self._sizes) * segment if self.by_segment else np.zeros_like(segment)
         tokens, terms = [], []
         for fields, size in zip(self._groups, self._sizes, strict=True):
             values = np.stack([layout[field].ravel() for field in fields])
@@ -78,7 +79,7 @@ class Terms:
         self, layout: Layout, by_term: Float[np.ndarray, "term ..."]
     ) -> Float[np.ndarray, "batch pos ..."]:
         """For each token, the sum of its terms' rows."""
-        sums = self.held_by(layout) @ by_term.reshape(len(self), -1)
+        sums = self.design_matrix(layout) @ by_term.reshape(len(self), -1)
         return sums.reshape(*layout["pos"].shape, *by_term.shape[1:])
 
     @property
@@ -107,7 +108,7 @@ class TermFit:
         chosen: Bool[np.ndarray, "batch pos"],
         activation: Float[np.ndarray, "batch pos *width"],
     ) -> None:
-        design = self._terms.held_by(layout)[chosen.ravel()].astype(np.float64)
+        design = self._terms.design_matrix(layout)[chosen.ravel()].astype(np.float64)
         self._gram += (design.T @ design).toarray()
         moments = design.T @ activation[chosen].reshape(design.shape[0], -1)
         self._moments = self._moments + moments.reshape(-1, *activation.shape[2:])

@@ -1,4 +1,4 @@
-"""Read attention as tables: what each value of a query and of a key adds."""
+"""QK and OV circuits as tables: what each value of a query and of a key adds."""
 
 from collections.abc import Iterable, Sequence
 
@@ -17,6 +17,7 @@ from interp.analyses.attention.terms import Terms
 from interp.errors import InputError, check_choice, check_choices, is_collection
 from interp.evaluation.provenance import with_provenance
 from interp.model.blueprint import require_unchanged
+from interp.model.hook_points import is_hooked
 from interp.model.inputs import check_batch
 from interp.model.running.capture import widened
 from interp.model.sites import heads
@@ -40,7 +41,7 @@ def attention_tables(
     role: Roles = "predicting",
     seed: int = 0,
 ) -> pd.DataFrame:
-    """What each value of a query and of a key adds to a head's score, or a key's to the logits.
+    """A head's QK or OV circuit: what each value of a token adds to its scores, or to the logits.
 
     A token has one value in each of its fields: every feature, "label", and "kind" (a task, "eos"
     or "item"). A head's score for two tokens is the sum of the lines for their values. For layer 0
@@ -50,7 +51,7 @@ def attention_tables(
 
     Args:
         model: The model to read.
-        batch: What to fit on. A few hundred sequences are enough.
+        batch: What to fit on, under any hooks and interventions. A few hundred sequences will do.
         layer: Whose heads to read. The last is -1.
         of: "scores", or "logits": what a key's value adds to each logit when it has all of the
             head's attention. That is the direct path, through the later norms at their mean gain,
@@ -80,7 +81,7 @@ def attention_tables(
         True
     """
     check_choice("of", of, _PARTS_READ)
-    heads(model)  # refuses what is no sortlens model
+    heads(model)  # refuses a language model
     check_choice("layer", layer, range(-model.cfg.n_layers, model.cfg.n_layers))
     layer %= model.cfg.n_layers
     groups = _checked_interactions(model, interactions)
@@ -94,6 +95,11 @@ def attention_tables(
             raise InputError(
                 "Only layer 0's scores follow from the weights alone, and not under pre-norm. "
                 "Pass a batch to fit on: attention_tables(model, model.suite.sample(200, 10))."
+            )
+        if is_hooked(model):
+            raise InputError(
+                "Tables from the weights would ignore this model's hooks and interventions. Pass a "
+                "batch to fit on under them, or model.copy() to do without."
             )
         return with_provenance(_from_weights(model), model)
     check_batch(model, batch)

@@ -1,4 +1,4 @@
-"""Where the logits come from: direct attribution and the logit lens, exact in every variant."""
+"""Direct logit attribution and the logit lens, exact in every variant."""
 
 import re
 from collections.abc import Iterator
@@ -21,18 +21,19 @@ from interp.model.transformer import Transformer
 from interp.tasks import Batch
 
 # What a decomposition reads, as far as the architecture has it.
-_WRITTEN = ("hook_embed", "hook_pos_embed", "attn.hook_z", "attn.hook_result", "hook_mlp_out")
+_OUTPUTS = ("hook_embed", "hook_pos_embed", "attn.hook_z", "attn.hook_result", "hook_mlp_out")
 
 
 def logit_attribution(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.DataFrame:
-    """Each component's direct part of the right value's logit, less the field's mean logit.
+    """Direct logit attribution: each component's part of the right value's logit.
 
-    The components sum to the whole: "bias" holds the norms' and the unembedding's biases, and
-    "edits" appears when hooks have changed the stream itself. Norms keep the scale that they had.
+    That is a logit difference, against the field's mean logit. The components sum to the whole:
+    "bias" holds the norms' and the unembedding's biases, and "edits" appears when hooks have
+    changed the residual stream itself. Layer norms are frozen at the scale that they had.
 
     Args:
         model: The model to explain.
-        batch: Teacher-forced. Means are over its predicting positions.
+        batch: Run under teacher forcing. Means are over its predicting positions.
         seed: The bootstrap's seed.
 
     Returns:
@@ -51,9 +52,9 @@ def logit_attribution(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.
         # Kept from the cache, so that what hooks changed is worked out once, in the logits.
         whole = captured.pop(last_hook) @ readout
         check_logits(model, whole + readout_bias)
-        by_part = direct_logits(model, captured)
-        by_component = _with_one_bias(by_part, readout_bias.expand_as(whole))
-        by_component["edits"] = whole - sum(by_part.values())
+        by_source = direct_logits(model, captured)
+        by_component = _with_one_bias(by_source, readout_bias.expand_as(whole))
+        by_component["edits"] = whole - sum(by_source.values())
         for order, (name, written) in enumerate(by_component.items()):
             if name in model.padding_heads:
                 continue
@@ -71,14 +72,14 @@ def logit_attribution(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.
 
 
 def logit_lens(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.DataFrame:
-    """What the model would answer if it wrote nothing more after each `site`.
+    """The logit lens: what the model would answer if it wrote nothing more after each `site`.
 
-    The stream still passes through every later norm, so these are exactly the logits with the
-    later heads and MLPs zeroed.
+    The residual stream still passes through every later norm, so these are exactly the logits with
+    the later heads and MLPs zeroed.
 
     Args:
         model: The model to read.
-        batch: Teacher-forced. Means are over its predicting positions.
+        batch: Run under teacher forcing. Means are over its predicting positions.
         seed: The bootstrap's seed.
 
     Returns:
@@ -111,7 +112,7 @@ def logit_lens(model: Transformer, batch: Batch, *, seed: int = 0) -> pd.DataFra
 def direct_hooks(model: Transformer) -> list[str]:
     """What `direct_logits` needs to have been captured."""
     norms = ["ln_final"] if model.cfg.norm == "pre" else ["ln1", "ln2"]
-    endings = (*_WRITTEN, *(f"{norm}.hook_scale" for norm in norms))
+    endings = (*_OUTPUTS, *(f"{norm}.hook_scale" for norm in norms))
     return model.select_hooks(lambda name: name.endswith(endings))
 
 
@@ -135,10 +136,10 @@ def _readout(model: Transformer) -> tuple[str, Tensor, Tensor]:
     return "ln_final.hook_normalized", gain[:, None] * W_U, b_U + bias @ W_U
 
 
-def _with_one_bias(by_part: dict[str, Tensor], readout_bias: Tensor) -> dict[str, Tensor]:
+def _with_one_bias(by_source: dict[str, Tensor], readout_bias: Tensor) -> dict[str, Tensor]:
     """All biases as one component, in the place of the last norm's, or first if there is none."""
     by_component = {"bias": readout_bias}
-    for name, logits in by_part.items():
+    for name, logits in by_source.items():
         if name.endswith("_bias"):
             by_component["bias"] = by_component.pop("bias") + logits
         else:
@@ -185,9 +186,9 @@ def _fields(
 
 
 def _row_means(rows: np.ndarray, part: Batch, **by_token: Tensor) -> pd.DataFrame:
-    owner = np.repeat(np.arange(len(part)), part.lengths)
+    row_of_token = np.repeat(np.arange(len(part)), part.lengths)
     means = {
-        name: np.bincount(owner, scores.double().numpy()) / part.lengths
+        name: np.bincount(row_of_token, scores.double().numpy()) / part.lengths
         for name, scores in by_token.items()
     }
     return part.rows.set_axis(pd.Index(rows, name="row")).assign(**means)

@@ -1,4 +1,4 @@
-"""Search for a small set of (head, relation) edges and MLPs that keeps a model's behaviour."""
+"""Circuit discovery: greedy pruning of MLPs and of links, each a head under a relation's mask."""
 
 import heapq
 import re
@@ -15,7 +15,7 @@ from interp.errors import InputError, check_choice, is_collection
 from interp.evaluation.scores import evaluate, item_fields
 from interp.evaluation.summary import summarize
 from interp.interventions.ablation import ablate
-from interp.interventions.masks import keep_edges
+from interp.interventions.masks import keep_links
 from interp.limits import check_whole
 from interp.model.hook_points import is_hooked
 from interp.model.inputs import check_batch
@@ -26,18 +26,18 @@ from interp.tasks import Batch, Relation, Suite
 from interp.tasks.relations import EVERYTHING, Relations, find_relations
 
 # A head and a relation that it may attend along. With None, a whole head or an MLP.
-Edge = tuple[str, Relation | None]
+Link = tuple[str, Relation | None]
 Tables = dict[str, pd.DataFrame]
 Masks = dict[Relation, np.ndarray]
-# Infinite for edges that keep too little of the behaviour.
-Loss = Callable[[Sequence[Edge]], float]
+# Infinite for links that keep too little of the behaviour.
+Loss = Callable[[Sequence[Link]], float]
 
 
 class Circuit:
     """Some heads and MLPs, where a head may be kept to relations. `find_circuit` searches for one.
 
     Args:
-        edges: Whole parts such as "L1H1" and "L0MLP", and edges such as "L0H0 task_token" or
+        links: Whole parts such as "L1H1" and "L0MLP", and links such as "L0H0 task_token" or
             `("L0H0", relation)`.
         table: From a search: a line per candidate, with its `component` and `relation`, and
             whether it is `kept`.
@@ -58,17 +58,17 @@ class Circuit:
 
     def __init__(
         self,
-        edges: str | Iterable[str | tuple[str, str | Relation | None]],
+        links: str | Iterable[str | tuple[str, str | Relation | None]],
         table: pd.DataFrame | None = None,
         scores: pd.DataFrame | None = None,
     ) -> None:
-        given: Any = edges if is_collection(edges) else [edges]
-        self.edges = tuple(dict.fromkeys(map(_as_edge, given)))
+        given: Any = links if is_collection(links) else [links]
+        self.links = tuple(dict.fromkeys(map(_as_link, given)))
         self.table = pd.DataFrame() if table is None else table
         self.scores = pd.DataFrame() if scores is None else scores
 
     def __repr__(self) -> str:
-        names = [f"{name} {relation.name}" if relation else name for name, relation in self.edges]
+        names = [f"{name} {relation.name}" if relation else name for name, relation in self.links]
         return f"Circuit({', '.join(names)})"
 
     @contextmanager
@@ -81,21 +81,19 @@ class Circuit:
         Raises:
             InputError: If the model lacks one of its parts.
         """
-        for name, _ in self.edges:
+        for name, _ in self.links:
             check_choice("head or MLP", name, components(model))
-        with _only(model, self.edges):
+        with _keep_only(model, self.links):
             yield
 
 
-def _as_edge(edge: Any) -> Edge:
-    words = edge.split() if isinstance(edge, str) else edge
-    name, relation, *rest = [*words, None] if is_collection(words) and words else (None, None)
-    is_head = re.fullmatch(r"L\d+H\d+", str(name))
-    if any(rest) or not (is_head or (re.fullmatch(r"L\d+MLP", str(name)) and not relation)):
-        raise InputError(
-            f"{edge!r} is no part of a circuit. Write 'L1H0', 'L0MLP' or 'L1H0 task_token'."
-        )
-    return str(name), find_relations(relation)[0] if relation else None
+def _as_link(link: Any) -> Link:
+    match link.split() if isinstance(link, str) else link:
+        case [str(name)] | [str(name), None | ""] if re.fullmatch(r"L\d+(H\d+|MLP)", name):
+            return name, None
+        case [str(name), relation] if re.fullmatch(r"L\d+H\d+", name):
+            return name, find_relations(relation)[0]
+    raise InputError(f"{link!r} is no part of a circuit. Write 'L1H0', 'L0MLP' or 'L1H0 eos'.")
 
 
 def find_circuit(
@@ -109,11 +107,12 @@ def find_circuit(
     controls: int = 10,
     seed: int = 0,
 ) -> Circuit:
-    """Drop the edge that matters least, for as long as `keep` of the behaviour remains.
+    """Circuit discovery: prune the link that matters least, while `keep` of the behaviour remains.
 
-    That is item accuracy, label accuracy and the probability of the right values. Accuracy alone
-    would let the search drop whatever aims a head, and leave the aiming to an answer's mask.
-    The search is greedy: no edge can be dropped from its result, but a smaller circuit may exist.
+    A link is a head's attention along one relation, or an MLP. The behaviour, under teacher
+    forcing, is item accuracy, label accuracy and the probability of the right values. Accuracy
+    alone would let the search drop whatever aims a head, and leave the aiming to an answer's mask.
+    The search is greedy: no link can be dropped from its result, but a smaller circuit may exist.
 
     Args:
         model: A model without hooks.
@@ -157,38 +156,35 @@ def find_circuit(
     allowed = _answer_free(model.suite, relations) if answer_free else find_relations(relations)
     masks = {relation: relation.mask(searched.layout) for relation in allowed}
     masks = {relation: mask for relation, mask in masks.items() if mask.any()}
-    candidates: list[Edge] = [
+    candidates: list[Link] = [
         (name, relation)
         for name in components(model)
         for relation in (masks if name in heads(model) else [None])
     ]
-    floor = keep * _measure(model, searched)
+    floor = keep * _behaviour(model, searched)
 
-    def loss(edges: Sequence[Edge]) -> float:
-        with _only(model, edges):
-            measured = _measure(model, searched)
+    def loss(links: Sequence[Link]) -> float:
+        with _keep_only(model, links):
+            measured = _behaviour(model, searched)
         return -np.log(measured[-1]) if (measured >= floor).all() else np.inf
 
     if loss(candidates) == np.inf:
         raise InputError("Even all of these relations lose too much. Add some, or lower keep.")
-    edges = _prune(candidates, masks, loss)
+    links = _prune(candidates, masks, loss)
 
-    by_chance = _controls(model, held_out, edges, candidates, controls, seed)
-    scores = _summary(_own_scores(model, held_out, edges, "teacher") | by_chance, seed)
+    by_chance = _controls(model, held_out, links, candidates, controls, seed)
+    scores = _summary(_circuit_scores(model, held_out, links, "teacher") | by_chance, seed)
     _check_beats_random(scores)
     if answer_free:
-        rollouts = _summary(_own_scores(model, held_out, edges, "rollout"), seed)
+        rollouts = _summary(_circuit_scores(model, held_out, links, "rollout"), seed)
         scores = pd.concat([scores, rollouts], ignore_index=True)
-    return Circuit(tuple(edges), _edge_table(model.suite, candidates, edges), scores)
+    return Circuit(tuple(links), _link_table(model.suite, candidates, links), scores)
 
 
 def _answer_free(suite: Suite, relations: Relations | None) -> list[Relation]:
     if relations is None:
-        registered = [
-            relation for relation in find_relations(None) if not relation.uses_answer(suite)
-        ]
-        defaults = [*registered, *Relation.from_sort_keys(suite)]
-        by_name = {relation.name: relation for relation in defaults}
+        known = [*find_relations(None), *Relation.from_sort_keys(suite)]
+        by_name = {relation.name: relation for relation in known if not relation.uses_answer(suite)}
         return list(by_name.values())
     named = find_relations(relations)
     if reading := [relation.name for relation in named if relation.uses_answer(suite)]:
@@ -199,7 +195,7 @@ def _answer_free(suite: Suite, relations: Relations | None) -> list[Relation]:
     return named
 
 
-def _measure(model: Transformer, batch: Batch) -> Float[np.ndarray, " measure"]:
+def _behaviour(model: Transformer, batch: Batch) -> Float[np.ndarray, " measure"]:
     """The accuracies, and the geometric mean of the probability of each right value."""
     scores = evaluate(model, batch)
     means = scores[[*_accuracies(scores), "log_prob"]].to_numpy().mean(axis=0)
@@ -211,74 +207,74 @@ def _accuracies(scores: pd.DataFrame) -> list[str]:
     return [name for name in ("item_accuracy", "label_accuracy") if scores[name].notna().any()]
 
 
-def _prune(candidates: list[Edge], masks: Masks, loss: Loss) -> list[Edge]:
-    """An edge inside a broader one waits: it costs nothing only while the broader one stays."""
-    edges = list(candidates)
+def _prune(candidates: list[Link], masks: Masks, loss: Loss) -> list[Link]:
+    """A link inside a broader one waits: it costs nothing only while the broader one stays."""
+    links = list(candidates)
     while True:
-        size = len(edges)
-        edges = _drop_cheapest_first(edges, masks, loss)
-        if len(edges) == size:
-            edges = _drop_covered(edges, masks)
-        if len(edges) == size:
-            return edges
+        size = len(links)
+        links = _drop_cheapest_first(links, masks, loss)
+        if len(links) == size:
+            links = _drop_covered(links, masks)
+        if len(links) == size:
+            return links
 
 
-def _drop_cheapest_first(start: list[Edge], masks: Masks, loss: Loss) -> list[Edge]:
-    """One round, in which every edge that is not covered gets its turn to go."""
-    edges, current_loss = start, loss(start)
+def _drop_cheapest_first(start: list[Link], masks: Masks, loss: Loss) -> list[Link]:
+    """One round, in which every link that is not covered may be dropped."""
+    links, current_loss = start, loss(start)
     costs = {
-        edge: loss(_without(edges, edge)) - current_loss
-        for edge in edges
-        if not _is_covered(edge, edges, masks)
+        link: loss(_without(links, link)) - current_loss
+        for link in links
+        if not _is_covered(link, links, masks)
     }
-    queue = [(cost, start.index(edge)) for edge, cost in costs.items() if cost < np.inf]
+    queue = [(cost, start.index(link)) for link, cost in costs.items() if cost < np.inf]
     heapq.heapify(queue)
     while queue:
-        # Costs go stale as edges leave, so the cheapest is measured again before it goes.
+        # Costs go stale as links leave, so the cheapest is measured again before it goes.
         _, index = heapq.heappop(queue)
-        remaining = _without(edges, start[index])
+        remaining = _without(links, start[index])
         cost = loss(remaining) - current_loss
         if cost == np.inf:
             continue
         if queue and cost > queue[0][0]:
             heapq.heappush(queue, (cost, index))
             continue
-        edges = remaining
+        links = remaining
         current_loss += cost
-        # An edge that has just lost its cover has no cost yet, so it is measured next.
-        for edge in edges:
-            if edge not in costs and not _is_covered(edge, edges, masks):
-                costs[edge] = -np.inf
-                heapq.heappush(queue, (-np.inf, start.index(edge)))
-    return edges
+        # A link that has just lost its cover has no cost yet, so it is measured next.
+        for link in links:
+            if link not in costs and not _is_covered(link, links, masks):
+                costs[link] = -np.inf
+                heapq.heappush(queue, (-np.inf, start.index(link)))
+    return links
 
 
-def _drop_covered(edges: list[Edge], masks: Masks) -> list[Edge]:
+def _drop_covered(links: list[Link], masks: Masks) -> list[Link]:
     """The narrowest go first."""
-    for edge in sorted(edges, key=lambda edge: masks[edge[1]].sum() if edge[1] else 0):
-        if _is_covered(edge, edges, masks):
-            edges = _without(edges, edge)
-    return edges
+    for link in sorted(links, key=lambda link: masks[link[1]].sum() if link[1] else 0):
+        if _is_covered(link, links, masks):
+            links = _without(links, link)
+    return links
 
 
-def _is_covered(edge: Edge, edges: list[Edge], masks: Masks) -> bool:
-    """Whether the head's other edges allow every key that this one does."""
-    head, relation = edge
-    others = [masks[other] for other in _relations_of(head, _without(edges, edge))]
+def _is_covered(link: Link, links: list[Link], masks: Masks) -> bool:
+    """Whether the head's other links allow every key that this one does."""
+    head, relation = link
+    others = [masks[other] for other in _relations_of(head, _without(links, link))]
     if relation is None or not others:
         return False
     return not (masks[relation] & ~np.any(others, axis=0)).any()
 
 
-def _without(edges: list[Edge], dropped: Edge) -> list[Edge]:
-    return [edge for edge in edges if edge != dropped]
+def _without(links: list[Link], dropped: Link) -> list[Link]:
+    return [link for link in links if link != dropped]
 
 
-def _relations_of(head: str, edges: Sequence[Edge]) -> list[Relation]:
-    return [relation or EVERYTHING for name, relation in edges if name == head]
+def _relations_of(head: str, links: Sequence[Link]) -> list[Relation]:
+    return [relation or EVERYTHING for name, relation in links if name == head]
 
 
-def _edge_table(suite: Suite, candidates: list[Edge], kept: list[Edge]) -> pd.DataFrame:
+def _link_table(suite: Suite, candidates: list[Link], kept: list[Link]) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "component": name,
@@ -291,11 +287,11 @@ def _edge_table(suite: Suite, candidates: list[Edge], kept: list[Edge]) -> pd.Da
 
 
 @contextmanager
-def _only(model: Transformer, edges: Sequence[Edge], even: bool = False) -> Iterator[None]:
-    kept = {head: _relations_of(head, edges) for head in heads(model)}
-    mlps = [name for name in components(model) if name not in kept and (name, None) not in edges]
+def _keep_only(model: Transformer, links: Sequence[Link], even: bool = False) -> Iterator[None]:
+    kept = {head: _relations_of(head, links) for head in heads(model)}
+    mlps = [name for name in components(model) if name not in kept and (name, None) not in links]
     with ExitStack() as stack:
-        stack.enter_context(keep_edges(model, kept, even))
+        stack.enter_context(keep_links(model, kept, even))
         if mlps:
             stack.enter_context(ablate(model, mlps))
         yield
@@ -304,32 +300,32 @@ def _only(model: Transformer, edges: Sequence[Edge], even: bool = False) -> Iter
 def _controls(
     model: Transformer,
     batch: Batch,
-    edges: list[Edge],
-    candidates: list[Edge],
+    links: list[Link],
+    candidates: list[Link],
     controls: int,
     seed: int,
 ) -> Tables:
     rng = stream(seed, "random circuits")
     shuffler = torch_stream(seed, "scrambling")
-    draws = [rng.permutation(len(candidates))[: len(edges)] for _ in range(controls)]
+    draws = [rng.permutation(len(candidates))[: len(links)] for _ in range(controls)]
     return {
         "random": pd.concat(_score(model, batch, [candidates[i] for i in draw]) for draw in draws),
-        "scrambled": pd.concat(_score(_scrambled(model, shuffler), batch, edges) for _ in draws),
+        "scrambled": pd.concat(_score(_scrambled(model, shuffler), batch, links) for _ in draws),
     }
 
 
-def _own_scores(model: Transformer, batch: Batch, edges: list[Edge], mode: str) -> Tables:
+def _circuit_scores(model: Transformer, batch: Batch, links: list[Link], mode: str) -> Tables:
     return {
         "model": evaluate(model, batch, mode),
-        "circuit": _score(model, batch, edges, mode),
-        "even": _score(model, batch, edges, mode, even=True),
+        "circuit": _score(model, batch, links, mode),
+        "even": _score(model, batch, links, mode, even=True),
     }
 
 
 def _score(
-    model: Transformer, batch: Batch, edges: list[Edge], mode: str = "teacher", even: bool = False
+    model: Transformer, batch: Batch, links: list[Link], mode: str = "teacher", even: bool = False
 ) -> pd.DataFrame:
-    with _only(model, edges, even):
+    with _keep_only(model, links, even):
         return evaluate(model, batch, mode)
 
 

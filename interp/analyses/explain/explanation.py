@@ -43,12 +43,12 @@ class Explanation:
             `right`, and the wanted item's `probability`.
         stops: Whether the model predicts EOS after the row's last item.
         fields: The same for this step, with a line per `field`: each feature, and the label.
-            `rival` is the best other value, and `margin` the wanted value's logit less the rival's.
+            `rival` is the best other value, and `margin` the logit difference: wanted less rival.
         attention: A line per `head` and key: its `pos`, `role` and `token`, whether it `is_wanted`
             (the wanted item, in the input), and the head's `attention` to it.
-        added: A line per `component` and `field`, with its direct part of the `margin`. "other" is
-            the rest: embeddings, biases, and edits of the stream. Empty if the model's code was
-            changed so that its parts may not add up.
+        added: A line per `component` and `field`, with its direct logit attribution: `margin`.
+            "other" is the rest: embeddings, biases, and edits of the residual stream. Empty if the
+            model's code was changed so that its parts may not add up.
         repairs: A line per `head` and `repair`, best first: whether it `uses_answer`, what was then
             `predicted`, whether that is `right`, the wanted item's `probability`, and whether it
             `mends`. Empty if the step is right.
@@ -114,8 +114,8 @@ class Explanation:
             )
         else:
             verdict += " That does not use the true answer."
-        as_telling = self._mending[self._mending["uses_answer"] == self.uses_answer]
-        if others := [head for head in as_telling["head"].unique() if head != self.head]:
+        of_the_same_kind = self._mending[self._mending["uses_answer"] == self.uses_answer]
+        if others := [head for head in of_the_same_kind["head"].unique() if head != self.head]:
             verdict += f" A repair of {' or '.join(others)} mends it too."
         return verdict
 
@@ -223,7 +223,7 @@ class Explanation:
                 continue
             for place, key in enumerate(top.itertuples()):
                 name = "" if place else head
-                token = key.token + " *" * key.is_wanted
+                token = f"{key.token} *" if key.is_wanted else key.token
                 lines.append((name, f"{key.attention:.2f}", str(key.pos), key.role, token))
         return pd.DataFrame(lines, columns=["head", "attention", "pos", "role", "token"])
 

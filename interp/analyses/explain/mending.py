@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.analyses.explain.one_row import RowRunner, has_stock_code, judge
-from interp.analyses.explain.repairs import Repair, Step, attention_repairs, restoring
+from interp.analyses.explain.one_row import RowRunner, has_stock_code, score_prediction
+from interp.analyses.explain.repairs import Repair, Step, attention_repairs, restore_repair
 from interp.errors import InputError, check_type
 from interp.model.hook_points import editing, is_hooked
 from interp.model.running.capture import capture
@@ -36,36 +35,36 @@ def list_repairs(
     model = runner.model
     if healthy is None and is_hooked(model) and has_stock_code(model):
         healthy = model
-    restorings = [] if healthy is None else _restorings(runner, step, sites, healthy.copy())
-    return [*restorings, *(repair for site in sites for repair in attention_repairs(site, step))]
+    restores = [] if healthy is None else _restore_repairs(runner, step, sites, healthy.copy())
+    return [*restores, *(repair for site in sites for repair in attention_repairs(site, step))]
 
 
 def try_repairs(runner: RowRunner, repairs: Sequence[Repair], confidence: float) -> pd.DataFrame:
-    """Those that mend come first: restorings, then those without the answer, then the rest."""
+    """Those that mend come first: "restore", then those without the answer, then the rest."""
     lines = []
     for repair in repairs:
         with repair.on(runner.model):
             logits = runner.logits()[repair.step.pos]
         line = {"head": repair.head, "repair": repair.name, "uses_answer": repair.uses_answer}
-        lines.append(line | judge(runner.model, logits, repair.step.wanted_token))
+        lines.append(line | score_prediction(runner.model, logits, repair.step.wanted_token))
     table = pd.DataFrame(lines, columns=_REPAIR_COLUMNS)
     table = table.astype({"uses_answer": bool, "right": bool, "probability": float})
     table["mends"] = table["right"] & (table["probability"] >= confidence)
-    # The first of these that holds gives a repair its rank. A restoring that mends gets 0.
-    conditions = [~table["mends"], table["uses_answer"], table["repair"] != "restore"]
-    rank = np.select(conditions, [3, 2, 1], default=0)
-    return table.iloc[np.lexsort([-table["probability"], rank])].reset_index(drop=True)
+    unaided = table["mends"] & ~table["uses_answer"]
+    ranked = table.assign(unaided=unaided, restored=unaided & (table["repair"] == "restore"))
+    keys = ["restored", "unaided", "mends", "probability"]
+    return ranked.sort_values(keys, ascending=False, ignore_index=True)[_REPAIR_COLUMNS]
 
 
-def _restorings(
+def _restore_repairs(
     runner: RowRunner, step: Step, sites: Sequence[Site], healthy: Transformer
 ) -> list[Repair]:
     layers = dict.fromkeys(site.layer for site in sites)
-    lost = {layer: _lost_results(runner, step, layer, healthy) for layer in layers}
-    return [restoring(site, step, lost[site.layer][:, site.head]) for site in sites]
+    lost = {layer: _missing_head_outputs(runner, step, layer, healthy) for layer in layers}
+    return [restore_repair(site, step, lost[site.layer][:, site.head]) for site in sites]
 
 
-def _lost_results(
+def _missing_head_outputs(
     runner: RowRunner, step: Step, layer: int, healthy: Transformer
 ) -> Float[Tensor, "key head d_model"]:
     """What the healthy heads would write, less what the model's heads do write.

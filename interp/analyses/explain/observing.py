@@ -9,7 +9,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyses.causal.attribution import direct_hooks, direct_logits
-from interp.analyses.explain.one_row import Logits, RowRunner, has_stock_code, judge, token_name
+from interp.analyses.explain.one_row import (
+    Logits,
+    RowRunner,
+    has_stock_code,
+    score_prediction,
+    token_name,
+)
 from interp.analyses.explain.repairs import Step
 from interp.evaluation.scores import item_fields
 from interp.model.sites import Site, components
@@ -17,11 +23,11 @@ from interp.model.transformer import Transformer
 from interp.tasks import Batch
 
 
-def judge_steps(model: Transformer, row: Batch, logits: Float[Tensor, "pos d_out"]) -> pd.DataFrame:
+def score_steps(model: Transformer, row: Batch, logits: Float[Tensor, "pos d_out"]) -> pd.DataFrame:
     tokens = row.tokens[0].tolist()
     lines = [
         {"step": step, "wanted": token_name(model, tokens[pos + 1])}
-        | judge(model, logits[pos], tokens[pos + 1])
+        | score_prediction(model, logits[pos], tokens[pos + 1])
         for step, pos in enumerate(np.flatnonzero(row.layout.mask("predicting")[0]))
     ]
     return pd.DataFrame(lines)
@@ -35,7 +41,7 @@ def compare_fields(model: Transformer, step: Step, logits: Logits) -> pd.DataFra
         names = [value for _, value in vocab.unit_names[vocab.fields[field]]]
         predicted = int(scores.argmax())
         others = [value for value in range(len(scores)) if value != wanted]
-        rival = max(others, key=scores.tolist().__getitem__, default=wanted)
+        rival = others[int(scores[others].argmax())] if others else wanted
         lines.append(
             {
                 "field": field,
@@ -64,8 +70,8 @@ def read_attention(runner: RowRunner, step: Step, sites: Sequence[Site]) -> pd.D
     return pd.concat(by_head, ignore_index=True)[["head", *keys.columns, "attention"]]
 
 
-def attribute(runner: RowRunner, step: Step, fields: pd.DataFrame) -> pd.DataFrame:
-    """Each component's direct part of each field's margin. Changed code may not add up."""
+def attribute_margins(runner: RowRunner, step: Step, fields: pd.DataFrame) -> pd.DataFrame:
+    """Direct logit attribution of each field's margin. Changed code may not add up."""
     model = runner.model
     columns = ["component", "field", "margin"]
     if not has_stock_code(model):

@@ -58,7 +58,7 @@ class RowRunner:
         }
 
 
-def judge(model: Transformer, logits: Logits, wanted_token: int) -> dict[str, object]:
+def score_prediction(model: Transformer, logits: Logits, wanted_token: int) -> dict[str, object]:
     """The item that `logits` predict, whether it is the wanted one, and that one's probability."""
     vocab, wanted = model.suite.vocab, torch.tensor(wanted_token)
     count = len(item_fields(model))

@@ -59,7 +59,7 @@ class Step:
         """The position that makes the prediction."""
         return len(self.tokens) - 1
 
-    def leads_here(self, forward_pass: Pass) -> Bool[Tensor, "batch query"]:
+    def matches_prefix(self, forward_pass: Pass) -> Bool[Tensor, "batch query"]:
         """Where a pass has this step's prompt, and has read no other tokens than this step has."""
         tokens = forward_pass.known_tokens.cpu()[:, : len(self.tokens)]
         vocab = forward_pass.suite.vocab
@@ -124,10 +124,12 @@ def attention_repairs(head: Site, step: Step) -> list[Repair]:
     """Each changes the head's attention scores at the step's position, and nowhere else."""
 
     def edit(rescoring: Rescoring, scores: Tensor, forward_pass: Pass) -> Tensor:
-        is_here = step.leads_here(forward_pass) & torch.tensor(forward_pass.positions == step.pos)
-        if not is_here.any():
+        applies = step.matches_prefix(forward_pass) & torch.tensor(
+            forward_pass.positions == step.pos
+        )
+        if not applies.any():
             return scores
-        rows, queries = is_here.nonzero(as_tuple=True)
+        rows, queries = applies.nonzero(as_tuple=True)
         index, edited = (rows, head.head, queries, slice(len(step.tokens))), scores.clone()
         edited[index] = rescoring(scores[index], step)
         return edited
@@ -140,11 +142,12 @@ def attention_repairs(head: Site, step: Step) -> list[Repair]:
     ]
 
 
-def restoring(head: Site, step: Step, lost: Float[Tensor, "key d_model"]) -> Repair:
-    """Add what the head fails to write, at every position up to the step's."""
+def restore_repair(head: Site, step: Step, lost: Float[Tensor, "key d_model"]) -> Repair:
+    """Activation patching from the healthy head, at every position up to the step's."""
 
     def edit(written: Tensor, forward_pass: Pass) -> Tensor:
         added = take(lost[None], np.zeros(len(written), dtype=int), forward_pass.positions)
-        return written + (added * step.leads_here(forward_pass)[..., None]).to(written)
+        applies = step.matches_prefix(forward_pass)[..., None]
+        return written + torch.where(applies, added, 0).to(written)
 
     return Repair(head.name, "restore", step, f"blocks.{head.layer}.hook_attn_out", edit)

@@ -9,7 +9,12 @@ from torch import Tensor
 
 from interp.analyses.explain.explanation import Explanation
 from interp.analyses.explain.mending import check_healthy, list_repairs, try_repairs
-from interp.analyses.explain.observing import attribute, compare_fields, judge_steps, read_attention
+from interp.analyses.explain.observing import (
+    attribute_margins,
+    compare_fields,
+    read_attention,
+    score_steps,
+)
 from interp.analyses.explain.one_row import RowRunner
 from interp.analyses.explain.repairs import Step
 from interp.errors import InputError
@@ -38,13 +43,13 @@ def explain(
 
     Args:
         model: The model. Hooks and interventions that are on stay on.
-        batch: The batch that holds the row, or text such as "copy: red circle solid, ...". It is
-            teacher-forced, which up to a row's first wrong step is the same as rollout.
+        batch: The batch that holds the row, or text such as "copy: red circle solid, ...". It runs
+            under teacher forcing, which up to a row's first wrong step is the same as rollout.
         row: The row's number.
         step: The place in the answer, from 0. By default the first wrong one, or if none is wrong,
             the one whose item is least probable.
-        healthy: A model of the same suite and architecture, from which to restore each head, as
-            one more repair. If `model` has hooks or interventions, it defaults to `model` without.
+        healthy: A model of the same suite and architecture, from which to patch each head, as one
+            more repair. If `model` has hooks or interventions, it defaults to `model` without.
         confidence: The probability that a repair must give the wanted item. Many mistakes are near
             ties, which any nudge may flip. With 0, flipping is enough.
 
@@ -74,7 +79,7 @@ def explain(
 
     runner = RowRunner(model, batch, row)
     logits = runner.repeatable_logits()
-    by_step = judge_steps(model, batch[row], logits)
+    by_step = score_steps(model, batch[row], logits)
     chosen = Step.of(model, batch, row, _step_to_explain(by_step) if step is None else step)
     fields = compare_fields(model, chosen, logits[chosen.pos])
     is_right = bool(fields["right"].all())
@@ -91,7 +96,7 @@ def explain(
         stops=_stops(model, batch[row], logits),
         fields=fields,
         attention=read_attention(runner, chosen, sites),
-        added=attribute(runner, chosen, fields),
+        added=attribute_margins(runner, chosen, fields),
         repairs=try_repairs(runner, repairs, float(confidence)),
         _tried={(repair.head, repair.name): repair for repair in repairs},
     )

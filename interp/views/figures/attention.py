@@ -11,7 +11,7 @@ from matplotlib.image import AxesImage
 from interp.analyses.attention.heads import AttentionMaps
 from interp.errors import InputError
 from interp.views import words
-from interp.views.comparisons import condition_names, lined_up
+from interp.views.comparisons import aligned_maps, condition_names
 from interp.views.figures import marks, style
 from interp.views.figures.panels import PanelNeeds, Size, Target, panels
 
@@ -96,7 +96,7 @@ def _named(maps: tuple[AttentionMaps, ...]) -> list[tuple[str, AttentionMaps]]:
 
 
 def _compared(maps: AttentionMaps, against: AttentionMaps) -> list[tuple[str, AttentionMaps]]:
-    against = lined_up(against, maps)
+    against = aligned_maps(against, maps)
     first, second, both = condition_names(maps, against)
     task = maps.meta["task"].iloc[0]
     difference = maps.patterns - against.patterns

@@ -32,27 +32,27 @@ def plot_circuit(
     Raises:
         InputError: For anything but circuits.
     """
-    edges = _tables(circuits)
-    relations = pd.concat(edges.values()).query("relation != ''").drop_duplicates("relation")
+    links = _tables(circuits)
+    relations = pd.concat(links.values()).query("relation != ''").drop_duplicates("relation")
     names = [
         f"{name} *" if uses_answer else name
         for name, uses_answer in relations[["relation", "uses_answer"]].to_numpy()
     ]
-    n_lines = max(len(names), *(table["component"].nunique() for table in edges.values()))
+    n_lines = max(len(names), *(table["component"].nunique() for table in links.values()))
     width = marks.room_for(names or [""]) + 1.35
     needs = PanelNeeds(width, 0.185 * n_lines + 0.3, beside=0.0, below=0.25, widest=width + 1.2)
-    with panels(list(edges), needs, size, ax) as page:
-        for axis, table in zip(page.axes, edges.values(), strict=True):
+    with panels(list(links), needs, size, ax) as page:
+        for axis, table in zip(page.axes, links.values(), strict=True):
             _draw_circuit(axis, table, dict(zip(relations["relation"], names, strict=True)))
         starred = "    * computed from the true answer" if relations["uses_answer"].any() else ""
         page.note(f"grey: ablated{starred}")
     return page.figure
 
 
-def plot_shared_edges(
+def plot_shared_links(
     circuits: Mapping[str, Circuit], *, size: Size = None, ax: Target = None
 ) -> Figure:
-    """Which of several circuits keep each edge, with the most shared first.
+    """Which of several circuits keep each link, with the most shared first.
 
     Args:
         circuits: What `find_circuit` returned for each, by name.
@@ -66,24 +66,24 @@ def plot_shared_edges(
         InputError: For anything but circuits.
     """
     table = pd.concat(_tables(circuits), names=["circuit"]).reset_index()
-    table["edge"] = (table["component"] + " " + table["relation"]).str.strip()
-    cells = facets.grid(table, "circuit", "edge", "kept").eq(True)
+    table["link"] = (table["component"] + " " + table["relation"]).str.strip()
+    cells = facets.grid(table, "circuit", "link", "kept").eq(True)
     times_kept = cells.sum()[cells.any()]
     cells = cells[times_kept.sort_values(ascending=False, kind="stable").index]
     names = list(cells.index)
-    edges = list(cells.columns) or ["none"]
+    links = list(cells.columns) or ["none"]
     needs = PanelNeeds(
-        width=max(0.11 * len(edges), 1.0),
+        width=max(0.11 * len(links), 1.0),
         height=0.19 * len(names) + 0.35,
         beside=marks.room_for(names),
-        below=marks.room_for(edges),
-        widest=0.3 * len(edges) + 1,
+        below=marks.room_for(links),
+        widest=0.3 * len(links) + 1,
     )
-    with panels(["edges kept"], needs, size, ax) as page:
+    with panels(["links kept"], needs, size, ax) as page:
         (axis,) = page.axes
         rows, columns = np.nonzero(cells.to_numpy())
         axis.plot(columns, rows, "o", color=style.color(0), ms=5.5)
-        marks.name_x(page, axis, edges)
+        marks.name_x(page, axis, links)
         marks.name_y(axis, names)
         axis.set_axisbelow(True)
         axis.grid(color="#EEEEEE")

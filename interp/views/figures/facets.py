@@ -9,13 +9,13 @@ from interp.errors import InputError, check_choice, check_choices
 from interp.views import words
 
 Metrics = str | Iterable[str] | None
-_CONDITIONS = (
+_PROVENANCE = (
     *("model", "mode", "method", "site", "role", "estimator"),
     *("paired_by", "intervention", "sample", "train_task", "train_target"),
 )
 
 
-class Part(NamedTuple):
+class Facet(NamedTuple):
     """One panel's lines of a table, and what they have in common, in words, by column."""
 
     names: dict[str, str]
@@ -40,23 +40,24 @@ def with_metrics(table: pd.DataFrame, metric: Metrics) -> pd.DataFrame:
     return table[table["metric"].isin(check_choices("metric", metric, table["metric"].unique()))]
 
 
-def split(table: pd.DataFrame, by: Iterable[str], cell: Iterable[str] = ()) -> list[Part]:
+def split(table: pd.DataFrame, by: Iterable[str], cell: Iterable[str] = ()) -> list[Facet]:
     """`table` by those of these columns that it has, in its own order.
 
-    `cell` places a line within a panel. Lines of joined tables that would meet there get panels of
-    their own, by what they measured.
+    The columns in `cell` place a line within a panel. If two lines would share a place and differ
+    in model, intervention or the like, that column divides the panels too.
     """
     keys = [name for name in dict.fromkeys(by) if name in table]
     places = [name for name in cell if name in table]
-    for name in _CONDITIONS if places else ():
+    for name in table.filter(_PROVENANCE):
         taken = list(dict.fromkeys([*keys, *places]))
-        is_free = name in table and name not in taken
-        if is_free and table.drop_duplicates([*taken, name]).duplicated(taken).any():
+        if not places or name in taken:
+            continue
+        if table.groupby(taken, observed=True, dropna=False)[name].nunique(dropna=False).max() > 1:
             keys.append(name)
     if not keys:
-        return [Part({}, table)]
+        return [Facet({}, table)]
     return [
-        Part({key: words.value(key, value) for key, value in zip(keys, values, strict=True)}, lines)
+        Facet(dict(zip(keys, map(words.value, keys, values), strict=True)), lines)
         for values, lines in table.groupby(keys, sort=False, observed=True, dropna=False)
     ]
 

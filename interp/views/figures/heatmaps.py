@@ -14,7 +14,7 @@ from interp.views.figures.panels import PanelNeeds, Panels, Size, Target, panels
 def plot_effects(
     effects: pd.DataFrame, metric: Metrics = None, *, size: Size = None, ax: Target = None
 ) -> Figure:
-    """Components by tasks, with a panel for each mode and metric, and a scale for each metric.
+    """A heat map of ablation or activation patching: components by tasks, a panel for each metric.
 
     Args:
         effects: What `ablation_effects` or `patching_effects` returned.
@@ -45,7 +45,7 @@ def plot_effects(
     grids = _grids(effects, parts, "component", "task")
 
     metrics = [part.names["metric"] for part in parts]
-    needs = needs_of_grids(grids, n_scales=len(set(metrics)))
+    needs = grid_needs(grids, n_scales=len(set(metrics)))
     with panels([part.title() for part in parts], needs, size, ax) as page:
         for name in dict.fromkeys(metrics):
             chosen = [index for index, other in enumerate(metrics) if other == name]
@@ -58,7 +58,7 @@ def plot_effects(
 
 
 def plot_attribution(attribution: pd.DataFrame, *, size: Size = None, ax: Target = None) -> Figure:
-    """Components by tasks, with a panel for each field, all on one scale.
+    """Direct logit attribution as components by tasks, with a panel for each field, on one scale.
 
     Args:
         attribution: What `logit_attribution` returned.
@@ -75,7 +75,7 @@ def plot_attribution(attribution: pd.DataFrame, *, size: Size = None, ax: Target
     parts = facets.split(attribution, ["field"], ["component", "task"])
     grids = _grids(attribution, parts, "component", "task")
     end = marks.largest(attribution["mean"])
-    with panels([part.title() for part in parts], needs_of_grids(grids), size, ax) as page:
+    with panels([part.title() for part in parts], grid_needs(grids), size, ax) as page:
         _draw_on_one_scale(page, grids, -end, end, "added to the right logit", decimals=1)
     return page.figure
 
@@ -105,7 +105,7 @@ def plot_head_scores(scores: pd.DataFrame, *, size: Size = None, ax: Target = No
         cells.rename(columns={name: f"{name} *" for name in marked})
         for cells in _grids(both, parts, "head", "relation")
     ]
-    with panels([part.title() for part in parts], needs_of_grids(grids), size, ax) as page:
+    with panels([part.title() for part in parts], grid_needs(grids), size, ax) as page:
         _draw_on_one_scale(page, grids, 0, 1, "attention")
         if marked:
             page.note("* computed from the true answer")
@@ -133,17 +133,17 @@ def plot_task_similarity(
     parts = facets.split(similarity, [], ["task", "other"])
     grids = _grids(similarity, parts, "task", "other")
     titles = [part.title() or "task embeddings" for part in parts]
-    with panels(titles, needs_of_grids(grids, row_height=0.3), size, ax) as page:
+    with panels(titles, grid_needs(grids, row_height=0.3), size, ax) as page:
         _draw_on_one_scale(page, grids, -1, 1, "cosine similarity")
     return page.figure
 
 
-def needs_of_grids(
+def grid_needs(
     grids: Sequence[pd.DataFrame], n_scales: int = 1, row_height: float = 0.17
 ) -> PanelNeeds:
     n_rows, n_columns = (max(cells.shape[side] for cells in grids) for side in (0, 1))
     return PanelNeeds(
-        width=max(0.19 * n_columns, 1.2) + 0.45 * (n_scales > 1),
+        width=max(0.19 * n_columns, 1.2) + (0.45 if n_scales > 1 else 0),
         height=max(row_height * n_rows, 0.7) + 0.35,
         beside=max(marks.room_for(list(cells.index)) for cells in grids) + 0.55,
         below=0.7 * max(marks.room_for(list(cells.columns)) for cells in grids) + 0.2,
@@ -151,7 +151,7 @@ def needs_of_grids(
     )
 
 
-def _grids(table: pd.DataFrame, parts: list[facets.Part], y: str, x: str) -> list[pd.DataFrame]:
+def _grids(table: pd.DataFrame, parts: list[facets.Facet], y: str, x: str) -> list[pd.DataFrame]:
     """Each part's means, all with the same rows and columns, which are named in words."""
     rows, columns = table[y].unique(), table[x].unique()
     return [

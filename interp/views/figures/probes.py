@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from interp.errors import InputError
 from interp.views import words
 from interp.views.figures import facets, marks, style
-from interp.views.figures.heatmaps import needs_of_grids
+from interp.views.figures.heatmaps import grid_needs
 from interp.views.figures.panels import PanelNeeds, Size, Target, entry, panels
 
 _BASELINES = {
@@ -53,8 +53,8 @@ def plot_probes(probes: pd.DataFrame, *, size: Size = None, ax: Target = None) -
     below = 0.7 * max(map(marks.room_for, names))
     needs = PanelNeeds(
         width=max(1.4, 0.28 * max(map(len, names))),
-        height=(1.8 if len(parts) < 3 else 1.4) + below * (not are_alike),
-        below=0.45 + below * are_alike,
+        height=(1.8 if len(parts) < 3 else 1.4) + (0 if are_alike else below),
+        below=0.45 + (below if are_alike else 0),
         columns=_columns([name for name, _ in parts]),
     )
     with panels([part.title() for _, part in parts], needs, size, ax) as page:
@@ -90,7 +90,7 @@ def plot_cross_decoding(matrix: pd.DataFrame, *, size: Size = None, ax: Target =
         for part in facets.split(named, [], ["trained", "tested"]):
             name = words.value("metric", metric)
             grids[part.title(), name] = facets.grid(part.table, "trained", "tested", metric)
-    needs = needs_of_grids(list(grids.values()))
+    needs = grid_needs(list(grids.values()))
     needs = replace(needs, height=needs.height + needs.below, below=0.1, columns=1)
     with panels([title for title, _ in grids], needs, size, ax) as page:
         for axis, ((_, metric), cells) in zip(page.axes, grids.items(), strict=True):

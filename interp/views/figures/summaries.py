@@ -13,7 +13,7 @@ from interp.errors import InputError
 from interp.limits import check_whole
 from interp.views import words
 from interp.views.figures import facets, marks, style
-from interp.views.figures.facets import Metrics, Part
+from interp.views.figures.facets import Facet, Metrics
 from interp.views.figures.panels import PanelNeeds, Panels, Size, Target, entry, panels
 
 
@@ -94,7 +94,7 @@ def plot_summary(
     if xlabel is None:
         xlabel = words.column(x) if is_numeric else ""
 
-    needs = _room(parts, names, len(series) if hue else 0, sharey, columns)
+    needs = _panel_needs(parts, names, len(series) if hue else 0, sharey, columns)
     with panels(titles, needs, size, ax) as page:
         page.share("y" if sharey else "")
         handles: dict[int, Any] = {}
@@ -118,7 +118,7 @@ def plot_summary(
 def plot_logit_lens(
     lens: pd.DataFrame, metric: str = "accuracy", *, size: Size = None, ax: Target = None
 ) -> Figure:
-    """Each field's score after each site, with a panel for each task.
+    """The logit lens: each field's score after each site, with a panel for each task.
 
     Args:
         lens: What `logit_lens` returned.
@@ -159,10 +159,10 @@ def plot_group_similarity(
     return plot_summary(similarity, "site", "shared", size=size, ax=ax, **options)
 
 
-def _room(
-    parts: list[Part], names: list[str], n_series: int, sharey: bool, columns: int | None
+def _panel_needs(
+    parts: list[Facet], names: list[str], n_series: int, sharey: bool, columns: int | None
 ) -> PanelNeeds:
-    width = max(1.1, len(names) * max(0.17, 0.055 * n_series)) + 0.3 * (not sharey)
+    width = max(1.1, len(names) * max(0.17, 0.055 * n_series)) + (0 if sharey else 0.3)
     n_metrics = len({part.names.get("metric") for part in parts})
     if columns is not None:
         check_whole("columns", columns)

@@ -12,7 +12,7 @@ from matplotlib.image import AxesImage
 
 from interp.errors import InputError
 from interp.views.figures import marks, style
-from interp.views.figures.facets import Part, require, split
+from interp.views.figures.facets import Facet, require, split
 from interp.views.figures.panels import PanelNeeds, Size, Target, panels
 
 # For each kind of table, by the column of its numbers: what runs down it, and what runs across.
@@ -52,7 +52,7 @@ def plot_attention_tables(tables: pd.DataFrame, *, size: Size = None, ax: Target
     rows, columns = (_Side.of(tables, side) for side in _SIDES[quantity])
     # A large table names its columns in every panel, as the last is too far down to read from.
     is_large = rows.inches > 2
-    needs = _room(rows, columns, is_large)
+    needs = _panel_needs(rows, columns, is_large)
     if columns.inches < 1.7 and len({part.names.get("key_segment") for part in parts}) == 2:
         needs = replace(needs, columns=2)
     with panels(list(map(_title, parts)), needs, size, ax) as page:
@@ -136,12 +136,12 @@ def _tick(field: str, value: object, is_ambiguous: bool) -> str:
     return f"{field} {value}" if is_ambiguous or _are_numbers([value]) else str(value)
 
 
-def _title(part: Part) -> str:
+def _title(part: Facet) -> str:
     shares = part.table["explained"].dropna().unique() if "explained" in part.table else []
     return f"{part.title()}, head's R² {shares[0]:.2f}" if len(shares) == 1 else part.title()
 
 
-def _room(rows: _Side, columns: _Side, is_large: bool) -> PanelNeeds:
+def _panel_needs(rows: _Side, columns: _Side, is_large: bool) -> PanelNeeds:
     needs = PanelNeeds(
         width=max(columns.inches, 0.9) + 0.5,
         height=max(rows.inches, 0.9) + 0.45,

@@ -57,7 +57,7 @@ def plot_partition(
     explaining = [name for name in factors.unique() if name not in _GREYS]
     colors = _GREYS | {name: style.color(index) for index, name in enumerate(explaining)}
     strengths = np.linspace(0.45, 1, len(views)) if len(views) > 1 else np.ones(1)
-    needs = PanelNeeds(2.1, 1.55 if len(tasks) > 1 else 2.2, below=0.35 + 0.25 * (len(views) > 1))
+    needs = PanelNeeds(2.1, 1.55 if len(tasks) > 1 else 2.2, below=0.6 if len(views) > 1 else 0.35)
     with panels(tasks, needs, size, ax) as page:
         page.share("y")
         for axis, task in zip(page.axes, tasks, strict=True):

@@ -10,7 +10,7 @@ from interp.errors import check_type
 from interp.model.inputs import Lists
 from interp.model.sites import SiteNames
 from interp.model.transformer import Transformer
-from interp.views.comparisons import condition_names, lined_up
+from interp.views.comparisons import aligned_maps, condition_names
 from interp.views.pages.view import View
 
 
@@ -31,7 +31,7 @@ class AttentionView(View):
 
     def __post_init__(self) -> None:
         if self.against is not None:
-            object.__setattr__(self, "against", lined_up(self.against, self.maps))
+            object.__setattr__(self, "against", aligned_maps(self.against, self.maps))
 
     @property
     def table(self) -> pd.DataFrame:
@@ -92,8 +92,8 @@ def view_attention(
         row: Which row of the batch.
         order: "output" puts the input items in the order of the answer.
         heads: By default all, or all that `against` has.
-        mode: "teacher" shows the model on the true answer. "rollout" and "free" show it on its
-            own, where a wrong token says what was wanted.
+        mode: "teacher" is teacher forcing. "rollout" and "free" show the model on its own answer,
+            where a wrong token says what was wanted.
         against: `attention_maps` or a view of the same tokens, in either order, from another
             condition or model. The two are shown side by side, with this one less `against`.
 

@@ -83,7 +83,7 @@ def answer_lines(row: Batch, said: Int[Tensor, " pos"]) -> list[Line]:
     """
     vocab, start = row.suite.vocab, row.suite.vocab.prompt_size(int(row.lengths[0]))
     wanted, given = row.tokens[0, start:].tolist(), said[said != PAD][start:].tolist()
-    is_wrong = [wanted[place : place + 1] != [token] for place, token in enumerate(given)]
+    is_wrong = [at >= len(wanted) or wanted[at] != token for at, token in enumerate(given)]
     shown = [at for at, token in enumerate(given) if is_wrong[at] or token >= vocab.first_item]
     wrong = [place for place, at in enumerate(shown) if is_wrong[at]]
     return [

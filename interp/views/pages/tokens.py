@@ -105,7 +105,7 @@ class TokenView(View):
 def view_tokens(
     acts: Activations, values: Any, *, top: int | None = 10, token: str | None = None
 ) -> TokenView:
-    """Sequences whose tokens are painted by a neuron, a latent, a probe or any other number.
+    """Max-activating examples: tokens coloured by a neuron, a latent, a probe or any other number.
 
     Args:
         acts: From `collect`, `collect_text` or `Activations.from_arrays`, mapped or selected. With

@@ -57,7 +57,8 @@ class View(ABC):
 
     def page(self) -> str:
         """The HTML that `save` writes."""
-        return render("view.html", view=self, bundle=self.uses_circuitsvis and circuitsvis_bundle())
+        bundle = circuitsvis_bundle() if self.uses_circuitsvis else None
+        return render("view.html", view=self, bundle=bundle)
 
     def _repr_html_(self) -> str:
         # A frame of its own keeps the script away from the notebook's page. It sets its own height.

@@ -87,7 +87,7 @@ def test_the_logits_written_agree_with_direct_attribution(make_model, architectu
     batch = model.suite.sample(40, 20, task="copy")
     tables = fit_tables(model, batch, layer=0)
     pattern = model.run_with_cache(batch.tokens)[1]["pattern", 0]
-    written = tables.written(batch.layout, pattern)[batch.mask("predicting")]
+    written = tables.direct_logits(batch.layout, pattern)[batch.mask("predicting")]
     wanted = batch.meta["next_shape"].dropna().to_numpy(int)
     real = interp.logit_attribution(model, batch).query("field == 'shape'").set_index("component")
     fitted = written[np.arange(len(wanted)), :, wanted].mean(0)
@@ -146,3 +146,10 @@ def test_what_context_adds_is_not_explained(make_model):
 def test_mistakes_are_named(model, batch, options, message):
     with pytest.raises(InputError, match=message):
         interp.attention_tables(model, **{"batch": batch} | options)
+
+
+def test_tables_follow_an_intervention_or_are_refused(model):
+    with interp.edit(model, "blocks.0.attn.hook_q", lambda q: 0 * q):
+        with pytest.raises(interp.InputError, match="would ignore"):
+            interp.attention_tables(model)
+        assert not interp.attention_tables(model, model.suite.sample(8, 4))["score"].any()

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -105,27 +107,27 @@ def test_circuits_of_one_size_are_not_pooled_and_one_circuit_is(model, batch):
     eos, itself = find_relations(["eos", "self"])
     first, second = (("L0H0", eos), ("L1H0", itself)), (("L0H0", itself), ("L1H0", eos))
     tables = []
-    for edges in (first, second, first[::-1]):
-        with interp.Circuit(edges, None, None).alone(model):
+    for links in (first, second, first[::-1]):
+        with interp.Circuit(links, None, None).alone(model):
             tables.append(interp.evaluate(model, batch))
     means = interp.summarize(pd.concat(tables), metrics="log_prob")["mean"]
     assert means.tolist() == pytest.approx([table["log_prob"].mean() for table in tables[:2]])
 
 
 @pytest.mark.parametrize(
-    "edges",
+    "links",
     [
         ["L0H0", "L0MLP", "L1H1"],
         ["L0H0 task_token", "L0MLP", ("L1H1", None)],
         (("L0H0", "task_token"), ("L0MLP", None), ("L1H1", "next_item")),
     ],
 )
-def test_a_circuit_by_hand_keeps_what_it_names(edges):
+def test_a_circuit_by_hand_keeps_what_it_names(links):
     model = interp.constructed_model()
     batch = model.suite.sample(4, 6)
-    with interp.Circuit(edges).alone(model):
+    with interp.Circuit(links).alone(model):
         assert interp.evaluate(model, batch)["exact"].all()
-    with interp.Circuit(edges[1:]).alone(model):
+    with interp.Circuit(links[1:]).alone(model):
         assert not interp.evaluate(model, batch)["exact"].any()
 
 
@@ -136,9 +138,9 @@ def test_a_whole_head_is_kept_exactly(model, batch):
         assert_close(model(batch)[batch.mask()], expected[batch.mask()])
 
 
-@pytest.mark.parametrize("edge", ["l1h0", "L0MLP eos", "L1H0 eos self", "L1H0 eso", "L7H0", 3, ""])
-def test_a_circuit_checks_its_names(model, edge):
-    with pytest.raises(InputError, match=r"no part|Unknown"), interp.Circuit([edge]).alone(model):
+@pytest.mark.parametrize("link", ["l1h0", "L0MLP eos", "L1H0 eos self", "L1H0 eso", "L7H0", 3, ""])
+def test_a_circuit_checks_its_names(model, link):
+    with pytest.raises(InputError, match=r"no part|Unknown"), interp.Circuit([link]).alone(model):
         pass
 
 
@@ -152,3 +154,8 @@ def test_even_attention_shows_what_the_masks_do_by_themselves(known):
     ]
     assert whole_answers[0]["mean"].item() == 1
     assert whole_answers[1]["mean"].item() < 0.2
+
+
+def test_a_circuit_survives_pickle():
+    circuit = interp.Circuit(["L0H0 task_token", "L0MLP", "L1H1 later_position", "L1H1 first_step"])
+    assert pickle.loads(pickle.dumps(circuit)).links == circuit.links

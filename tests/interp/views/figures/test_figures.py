@@ -50,7 +50,7 @@ RESULTS = {
     "plot_partition": lambda m, b: interp.partition_by_task(acts(m, b), permutations=0),
     "plot_probes": lambda m, b: interp.probe(acts(m, b), "size"),
     "plot_projection": lambda m, b: interp.project(acts(m, b)),
-    "plot_shared_edges": circuits,
+    "plot_shared_links": circuits,
     "plot_summary": lambda m, b: interp.summarize(interp.evaluate(m, b), "task", ["exact"]),
     "plot_task_similarity": lambda m, b: interp.task_similarity(m),
 }

@@ -258,12 +258,12 @@ def circuit(*kept):
 def test_a_circuit_joins_heads_to_the_relations_that_they_keep():
     (axis,) = interp.plot_circuit(circuit(1, 3, 2)).axes
     names = {text.xy: text.get_text().strip() for text in axis.texts}
-    edges = {tuple(names[tuple(end)] for end in line.get_xydata()) for line in axis.lines}
-    assert edges == {("next item *", "L0H0"), ("next item *", "L1H0"), ("EOS", "L1H0")}
+    links = {tuple(names[tuple(end)] for end in line.get_xydata()) for line in axis.lines}
+    assert links == {("next item *", "L0H0"), ("next item *", "L1H0"), ("EOS", "L1H0")}
 
 
-def test_shared_edges_come_first():
-    (axis,) = interp.plot_shared_edges({"a": circuit(0, 3), "b": circuit(3)}).axes
+def test_shared_links_come_first():
+    (axis,) = interp.plot_shared_links({"a": circuit(0, 3), "b": circuit(3)}).axes
     assert ticks(axis.xaxis) == {"L1H0 next item": 0, "L0H0 EOS": 1}
     assert ticks(axis.yaxis) == {"a": 0, "b": 1}
     assert axis.lines[0].get_xydata().tolist() == [[0, 0], [1, 0], [0, 1]]

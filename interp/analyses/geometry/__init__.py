@@ -1,0 +1,1 @@
+"""The geometry of embeddings and activations."""
