@@ -3,6 +3,7 @@
 Nothing else knows of the earlier formats. docs/formats.md says what each lacks.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -115,6 +116,8 @@ def _with_defaults(stored: Table, kind: type[Settings]) -> Table:
 def _conditions(record: Table, stored: Table, folder: Path) -> Table:
     conditions = _filled(stored["conditions"], _UNRECORDED)
     conditions.pop("initial_weights_sketch", None)
+    if note := conditions["intervention"]:
+        conditions["intervention"] = re.sub(r"(a circuit of \d+) edges", r"\1 links", note)
     if "run_id" not in conditions:
         conditions["run_id"] = _run_id(stored)
     if "own_weights" not in conditions:
