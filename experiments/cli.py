@@ -340,20 +340,26 @@ def measure(
     name: Annotated[
         str,
         Argument(
-            help="claims, division, circuits, erasure, steering, testbed or stress, which take "
-            "minutes. Or one that trains: forming, carry, rates or ten-times."
+            help="claims, division, mistakes, circuits, erasure, steering, testbed, stress, "
+            "ten-times or ten-times-gaps, which take minutes. Or one that trains: forming, carry "
+            "or rates."
         ),
     ],
     out: Annotated[
         Path | None, Option(help="For its runs. Finished ones are kept. [default: runs/NAME]")
     ] = None,
+    only: Annotated[
+        list[str] | None,
+        Option(help="Measure only this subject, such as a model, and keep the others' lines."),
+    ] = None,
 ) -> None:
-    """Make one of the records that the report reads, in artifacts/measurements, again."""
-    from experiments.report import RECORDS
+    """Make one of the report's slow measurements again, in artifacts/measurements."""
+    import experiments.report  # noqa: F401  # its sections define the measurements
+    from experiments.measurements import MEASUREMENTS
     from interp.errors import check_choice
 
-    check_choice("record", name, RECORDS)
-    RECORDS[name](out or Path("runs", name))
+    check_choice("measurement", name, MEASUREMENTS)
+    MEASUREMENTS[name].update(out or Path("runs", name), only or [])
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """The built-in report, and the progress bar of any report."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import joblib
@@ -9,15 +9,9 @@ from rich.console import Console
 
 import interp
 from experiments import beyond, mechanism, one_model, paper, variants
-from experiments.beyond import erasure, explanations, steering, stress, ten_times, testbed
+from experiments.beyond import testbed
 from experiments.beyond.models import leading_model
-from experiments.mechanism import forming
 from experiments.mechanism.picture import draw_carry, measure_carry
-from experiments.mechanism.sections import AUCS, DIVISIONS, leading_seeds, six_task_models
-from experiments.paper import recorded
-from experiments.paper.sections import MEASURED_CLAIMS
-from experiments.paper.study import studies
-from experiments.variants import carry, tuning
 from interp.errors import InputError, check_choices
 from interp.runs.run_settings import training_changes
 from training import PRESETS, Config, preset
@@ -26,21 +20,6 @@ from training.config import stored_config, with_new_defaults
 # Each holds a gigabyte or two, and with more the longest experiment sets the time anyway.
 _MOST_PROCESSES = 4
 Pages = Mapping[str, Sequence[interp.Experiment]]
-# What writes each record that the report reads, given a folder for the runs that it trains.
-RECORDS: dict[str, Callable[[Path], None]] = {
-    "claims": lambda _: recorded.write_record(MEASURED_CLAIMS, studies(interp.Runs())),
-    "division": lambda _: DIVISIONS.write(six_task_models(interp.Runs(), every=True).values()),
-    "mistakes": lambda _: AUCS.write(leading_seeds(interp.Runs()).values()),
-    "circuits": lambda _: explanations.CIRCUITS.write([interp.load("six-task")]),
-    "erasure": lambda _: erasure.ERASURES.write([interp.load("six-task")]),
-    "steering": lambda _: steering.STEERING.write([interp.load("six-task-paper")]),
-    "testbed": testbed.write_record,
-    "forming": forming.write_record,
-    "carry": carry.write_record,
-    "rates": tuning.write_record,
-    "stress": stress.write_record,
-    "ten-times": ten_times.write_record,
-}
 
 
 @interp.experiment

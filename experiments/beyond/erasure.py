@@ -4,12 +4,10 @@ import pandas as pd
 
 import interp
 from experiments.beyond.models import leading_model
+from experiments.measurements import measurement, shipped
 from experiments.paper.sections import NOT_RUN
 from experiments.presenting import percent, points
-from experiments.records import Remembered
 
-_SITE = "blocks.0.hook_resid_post"
-_SEQUENCES, _LENGTH = 1_200, 12
 # Used: the whole interval of the drop lies this far above that of random erasures.
 _MARGIN = 0.02
 _SHOWN = {
@@ -36,7 +34,7 @@ def readable_and_used(runs: interp.Runs, seed: int, full: bool) -> dict:
     if not (chosen := leading_model(runs)):
         return {"finding": NOT_RUN}
     recipe, model = chosen
-    table, source = ERASURES.of(model, seed, afresh=full)
+    table, source = erasures.read_or_measure(model, seed, afresh=full)
     order = table.query("metric == 'label_accuracy'").reset_index(drop=True)
     order["used"] = order["low"] > order["random_drop"] + _MARGIN
     caption = "A probe's accuracy, where chance is a fifth, and the drop in label accuracy."
@@ -48,27 +46,28 @@ def readable_and_used(runs: interp.Runs, seed: int, full: bool) -> dict:
     }
 
 
-def _erasures(model: interp.Transformer, seed: int) -> pd.DataFrame:
-    suite = model.suite
-    return pd.concat(
-        _effects(model, task, feature, seed)
-        for task in suite.task_names
-        for feature in suite.feature_names
-    )
+@measurement("erasure", shipped("six-task"))
+def erasures(
+    model: interp.Transformer,
+    seed: int = 0,
+    tasks: list[str] | None = None,
+    features: list[str] | None = None,
+    sequences: int = 1_200,
+    length: int = 12,
+    site: str = "blocks.0.hook_resid_post",
+) -> pd.DataFrame:
+    def effects(task: str, feature: str, n: int) -> pd.DataFrame:
+        batch = model.suite.sample(n, length, seed=seed, task=task)
+        return interp.erasure_effects(model, batch, site, feature, seed=seed)
 
-
-ERASURES = Remembered("erasure", _erasures)
-
-
-def _effects(model: interp.Transformer, task: str, feature: str, seed: int) -> pd.DataFrame:
-    def on(sequences: int) -> pd.DataFrame:
-        batch = model.suite.sample(sequences, _LENGTH, seed=seed, task=task)
-        return interp.erasure_effects(model, batch, _SITE, feature, seed=seed)
-
-    try:
-        return on(_SEQUENCES)
-    except interp.InputError:  # the eraser left a trace
-        return on(4 * _SEQUENCES)
+    tables = []
+    for task in tasks or model.suite.task_names:
+        for feature in features or model.suite.feature_names:
+            try:
+                tables.append(effects(task, feature, sequences))
+            except interp.InputError:  # the eraser left a trace
+                tables.append(effects(task, feature, 4 * sequences))
+    return pd.concat(tables)
 
 
 def _findings(suite: interp.Suite, order: pd.DataFrame) -> dict[str, str]:

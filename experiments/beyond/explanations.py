@@ -2,9 +2,9 @@ import pandas as pd
 
 import interp
 from experiments.beyond.models import leading_model
+from experiments.measurements import RECOMPUTED, measurement, shipped
 from experiments.paper.sections import NOT_RUN
 from experiments.presenting import percent, pick, span
-from experiments.records import RECOMPUTED, Remembered
 
 _COLUMNS = {
     ("circuit", "teacher"): "circuit",
@@ -31,7 +31,7 @@ def circuits(runs: interp.Runs, seed: int, full: bool) -> dict:
     if not (chosen := leading_model(runs)):
         return {"finding": NOT_RUN}
     recipe, model = chosen
-    table, source = CIRCUITS.of(model, seed, afresh=full)
+    table, source = circuit_search.read_or_measure(model, seed, afresh=full)
     links, scores = (
         table.dropna(subset=name).dropna(axis=1, how="all") for name in ("kept", "mean")
     )
@@ -65,17 +65,22 @@ def circuits(runs: interp.Runs, seed: int, full: bool) -> dict:
     }
 
 
-def _search(model: interp.Transformer, seed: int) -> pd.DataFrame:
+@measurement("circuits", shipped("six-task"))
+def circuit_search(
+    model: interp.Transformer,
+    seed: int = 0,
+    tasks: list[str] | None = None,
+    sequences: int = 80,
+    lengths: tuple[int, int] = (5, 50),
+    controls: int = 5,
+) -> pd.DataFrame:
     """Each task's candidates, which have `kept`, and its scores, which have a `mean`."""
     tables = []
-    for task in model.suite.task_names:
-        batch = model.suite.sample(80, (5, 50), seed=seed, task=task)
-        circuit = interp.find_circuit(model, batch, controls=5, seed=seed)
+    for task in tasks or model.suite.task_names:
+        batch = model.suite.sample(sequences, lengths, seed=seed, task=task)
+        circuit = interp.find_circuit(model, batch, controls=controls, seed=seed)
         tables += [circuit.table.assign(task=task), circuit.scores.assign(task=task)]
     return pd.concat(tables, ignore_index=True)
-
-
-CIRCUITS = Remembered("circuits", _search)
 
 
 @interp.experiment

@@ -7,7 +7,6 @@ from experiments.beyond import stress
 from experiments.beyond.models import first_seeds
 from experiments.paper.sections import NOT_RUN
 from experiments.presenting import percent, pick, tenths, wrong_steps
-from experiments.records import recorded_for
 from interp.views.pages.lists import ListsView, answer_lines
 
 _PICTURES = 6
@@ -35,10 +34,10 @@ def smallest_failures(runs: interp.Runs, seed: int) -> dict:
     pictures = [(task, answer_lines(smallest[row], said[row])) for row, task in tasks.items()]
     traits = shared_traits(model, found, model.suite.sample(200, stress.LENGTH, seed=seed))
     ours, usual = traits.loc[_MISTAKES], traits.loc[_ORDINARY]
-    record = recorded_for(stress.RECORD, runs)
+    counts = stress.stored_for(runs)
     return {
         "finding": f"A search breaks six-task-exact in {found.broken} of {found.climbs} tries, on "
-        f"lists as short as {found.lengths[0]} items{_after_mending(record)}.",
+        f"lists as short as {found.lengths[0]} items{_after_mending(counts)}.",
         "The smallest failures": ListsView(model.suite, pictures),
         "in common": f"Those are the smallest of {len(found)} failures. Of the {ours['count']:.0f} "
         "that have a wrong item, the labels decide the first such step in "
@@ -47,10 +46,10 @@ def smallest_failures(runs: interp.Runs, seed: int) -> dict:
         f"is a median of {ours['median gap']:.0f} labels away, against {usual['median gap']:.0f}, "
         f"and in {percent(ours['has a neighbour'])} another item has the label next to its own, "
         f"against {percent(usual['has a neighbour'])}.",
-        "Wrong answers, by the kind of list": _counts(record),
-        "The data": {"What failures have in common": traits, "By task": record},
+        "Wrong answers, by the kind of list": _counts(counts),
+        "The data": {"What failures have in common": traits, "By task": counts},
         "source": "The search was run for this report. The table of wrong answers is read from a "
-        "record, which sortlens measure stress writes.",
+        "file, which sortlens measure stress writes.",
     }
 
 
@@ -82,8 +81,8 @@ def _steps(batch: interp.Batch) -> pd.DataFrame:
     return batch.deciding_keys().assign(has_neighbour=has_neighbour)
 
 
-def _after_mending(record: pd.DataFrame) -> str:
-    searched = pick(record, kind=stress.SEARCHED).groupby("model")[["wrong", "lists"]].sum()
+def _after_mending(counts: pd.DataFrame) -> str:
+    searched = pick(counts, kind=stress.SEARCHED).groupby("model")[["wrong", "lists"]].sum()
     shares = (searched["wrong"] / searched["lists"]).reindex(stress.CLOSE_TO_EXACT)
     if shares.isna().any():
         return ""
@@ -91,8 +90,8 @@ def _after_mending(record: pd.DataFrame) -> str:
     return f", and training on them cuts a second search's successes from {before} to {after}"
 
 
-def _counts(record: pd.DataFrame) -> pd.DataFrame:
-    both = pick(record, model=list(stress.CLOSE_TO_EXACT))
+def _counts(counts: pd.DataFrame) -> pd.DataFrame:
+    both = pick(counts, model=list(stress.CLOSE_TO_EXACT))
     totals = both.groupby(["kind", "model"], sort=False)[["wrong", "lists"]].sum()
     cells = [f"{wrong:,} of {lists:,}" for wrong, lists in totals.to_numpy()]
     return pd.Series(cells, totals.index, dtype=str).unstack(sort=False)

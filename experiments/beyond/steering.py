@@ -4,13 +4,12 @@ import torch
 
 import interp
 from experiments.beyond.models import first_seeds_of_the_papers_model
+from experiments.measurements import measurement, shipped
 from experiments.paper.sections import NOT_RUN
 from experiments.presenting import pick, span
-from experiments.records import Remembered
 
 # Layer 1's values are left alone, so an edit can change where it looks but not what it reads out.
-_STEERING = ["blocks.1.hook_q_input", "blocks.1.hook_k_input"]
-_DRAWS = 3
+_SITES = ["blocks.1.hook_q_input", "blocks.1.hook_k_input"]
 
 Subspaces = list[tuple[str, np.ndarray]]
 
@@ -38,7 +37,7 @@ def steering(runs: interp.Runs, seed: int, full: bool) -> dict:
 
 
 def _steer(model: interp.Transformer, recipe: str, seed: int, full: bool) -> dict:
-    table, source = STEERING.of(model, seed, afresh=full)
+    table, source = swap_and_remove.read_or_measure(model, seed, afresh=full)
     swapped, removed = (
         pick(table, metric=metric) for metric in ("follows the swap", "label_accuracy")
     )
@@ -56,23 +55,30 @@ def _steer(model: interp.Transformer, recipe: str, seed: int, full: bool) -> dic
     }
 
 
-def _swap_and_remove(model: interp.Transformer, seed: int) -> pd.DataFrame:
+@measurement("steering", shipped("six-task-paper"))
+def swap_and_remove(
+    model: interp.Transformer,
+    seed: int = 0,
+    tasks: list[str] | None = None,
+    sequences: int = 100,
+    length: int = 20,
+    draws: int = 3,
+) -> pd.DataFrame:
     model.set_use_split_qkv_input(True)
-    fitting = model.suite.sample(100, 20, seed=seed, purpose="subspaces")
+    fitting = model.suite.sample(sequences, length, seed=seed, purpose="subspaces")
     acts = interp.collect(model, fitting, "blocks.0.hook_resid_post", role=["input", "output"])
     removals, swaps = [], []
     for task in model.suite.tasks:
+        if tasks and task.name not in tasks:
+            continue
         in_task = acts.where(task=task.name)
-        batch = model.suite.sample(100, 20, seed=seed, task=task.name)
-        subspaces = _subspaces(in_task, model.suite.feature_names, seed)
-        removals += _remove(model, batch[:50], subspaces, in_task.values.mean(axis=0))
+        batch = model.suite.sample(sequences, length, seed=seed, task=task.name)
+        subspaces = _subspaces(in_task, model.suite.feature_names, draws, seed)
+        removals += _remove(model, batch[: sequences // 2], subspaces, in_task.values.mean(axis=0))
         if task.group_by:
             swaps += _swap(model, model.suite.pairs(batch, task.group_by, seed=seed), subspaces)
     swapped = _summarize(swaps, "follows_the_swap", seed).assign(metric="follows the swap")
     return pd.concat([swapped, _summarize(removals, "label_accuracy", seed)], ignore_index=True)
-
-
-STEERING = Remembered("steering", _swap_and_remove)
 
 
 def _summarize(tables: list[pd.DataFrame], metric: str, seed: int) -> pd.DataFrame:
@@ -95,11 +101,11 @@ def _finding(suite: interp.Suite, recipe: str, swapped: pd.DataFrame) -> str:
     )
 
 
-def _subspaces(acts: interp.Activations, features: list[str], seed: int) -> Subspaces:
+def _subspaces(acts: interp.Activations, features: list[str], draws: int, seed: int) -> Subspaces:
     subspaces = [(name, interp.feature_subspace(acts, name)) for name in features]
     rank, width = subspaces[0][1].shape[1], acts.values.shape[1]
     for name in ("random", "matched"):
-        for draw in range(_DRAWS * seed, _DRAWS * (seed + 1)):
+        for draw in range(draws * seed, draws * (seed + 1)):
             control = interp.random_subspace(acts, rank, matched=name == "matched", seed=draw)
             subspaces.append((name, control))
     return [("none", np.empty((width, 0))), *subspaces, ("everything", np.eye(width))]
@@ -110,7 +116,7 @@ def _remove(
 ) -> list[pd.DataFrame]:
     tables = []
     for name, subspace in subspaces:
-        with interp.project_out(model, _STEERING, subspace, mean, role=["input", "output"]):
+        with interp.project_out(model, _SITES, subspace, mean, role=["input", "output"]):
             tables.append(interp.evaluate(model, batch).assign(subspace=name))
     return tables
 
@@ -123,7 +129,7 @@ def _swap(
     first = source[source["next_label"] != base["next_label"]].drop_duplicates("row")
     tables = []
     for name, subspace in subspaces:
-        with interp.patch(model, pairs, _STEERING, subspace=subspace), torch.no_grad():
+        with interp.patch(model, pairs, _SITES, subspace=subspace), torch.no_grad():
             labels = model.suite.split_logits(model(pairs.base))["label"].argmax(-1).numpy()
         follows = labels[first["row"], first["pos"]] == first["next_label"].to_numpy(dtype=int)
         tables.append(first.assign(subspace=name, follows_the_swap=follows))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from pathlib import Path
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
@@ -10,51 +10,74 @@ from jaxtyping import Int
 
 import interp
 from experiments.beyond.lengths import a_sequence_per_row
-from experiments.records import record_file, weights_of
-from interp.files import write_csv
+from experiments.measurements import Arguments, measurement
+from experiments.presenting import pick
 from interp.runs.folders import find_run
 from interp.runs.records import read_record
 from interp.seeds import stream
 
-RECORD = record_file("stress")
-LENGTH, ROUNDS = 8, 150
+LENGTH = 8
 SEARCHED, RANDOM, WIDE_GAP = "8 items, searched", "8 items, random", "one wide gap"
+LONGER, ONE_ITEM, TWO_ITEMS = "26 to 50 items, random", "every list of 1 item", "2 items, random"
+# How many lists of each kind, over all tasks. Those of one item are all tried, so need no number.
+_SMALL_SAMPLES = {RANDOM: 6_000, SEARCHED: 240}
+_LARGE_SAMPLES = {RANDOM: 6_000, SEARCHED: 1_200, WIDE_GAP: 12_000, LONGER: 6_000}
+_LARGE_SAMPLES |= {ONE_ITEM: 0, TWO_ITEMS: 1_000_000}
 # Only these are right often enough to need large samples.
 CLOSE_TO_EXACT = ("six-task-exact", "six-task-robust")
 OTHERS = ("six-task", "six-task-paper", "sort", "six-task-long", "six-task-250", "six-task-prenorm")
 Lists = Int[np.ndarray, "list item column"]  # the features, then the label
 
 
-def write_record(_: Path, seed: int = 0) -> None:
-    tables = []
-    for name in (*CLOSE_TO_EXACT, *OTHERS):
-        weights = weights_of(read_record(find_run(name)))
-        table = stress(interp.load(name), seed, is_thorough=name in CLOSE_TO_EXACT)
-        tables.append(table.assign(model=name, weights=weights))
-    write_csv(RECORD, pd.concat(tables, ignore_index=True))
+def _subjects() -> dict[str, Arguments]:
+    sizes = dict.fromkeys(CLOSE_TO_EXACT, _LARGE_SAMPLES) | dict.fromkeys(OTHERS, _SMALL_SAMPLES)
+    return {name: {"model": interp.load(name), "sizes": sizes[name]} for name in sizes}
 
 
-def stress(model: interp.Transformer, seed: int, is_thorough: bool) -> pd.DataFrame:
-    """For each kind of list and each task: how many `lists`, and how many answers are `wrong`."""
-    suite, n_tasks = model.suite, len(model.suite.tasks)
-    climbs = (1_200 if is_thorough else 240) // n_tasks
-    searched = [second_search(model, task, climbs, seed) for task in suite.task_names]
-    batches = {
-        RANDOM: a_sequence_per_row(suite, 6_000 // n_tasks, (LENGTH, LENGTH), seed),
-        SEARCHED: sum(searched[1:], searched[0]),
-    }
-    if is_thorough:
-        every = np.array([*itertools.product(range(suite.vocab.n_items), range(suite.n_labels))])
-        batches |= {
-            WIDE_GAP: with_one_wide_gap(suite, 2_000, seed),
-            "26 to 50 items, random": a_sequence_per_row(suite, 1_000, (26, 50), seed),
-            "every list of 1 item": suite.batch(every[:, :1], every[:, 1:]),
-            "2 items, random": a_sequence_per_row(suite, math.ceil(10**6 / n_tasks), (2, 2), seed),
-        }
+@measurement("stress", _subjects)
+def wrong_answers(
+    model: interp.Transformer,
+    sizes: Mapping[str, int],
+    seed: int = 0,
+    tasks: list[str] | None = None,
+    length: int = LENGTH,
+    rounds: int = 150,
+) -> pd.DataFrame:
+    """For each kind of list and each task: how many `lists`, and how many answers are `wrong`.
+
+    `sizes` has the number of lists of each kind, over all tasks. `tasks` are those to search in.
+    """
+    suite, batches = model.suite, {}
+    for kind, size in sizes.items():
+        n = math.ceil(size / len(suite.tasks))
+        if kind == SEARCHED:
+            first, *others = (
+                second_search(model, task, n, seed, length, rounds)
+                for task in tasks or suite.task_names
+            )
+            batches[kind] = sum(others, first)
+        elif kind == WIDE_GAP:
+            batches[kind] = with_one_wide_gap(suite, n, seed)
+        elif kind == ONE_ITEM:
+            pairs = itertools.product(range(suite.vocab.n_items), range(suite.n_labels))
+            every = np.array(list(pairs))
+            batches[kind] = suite.batch(every[:, :1], every[:, 1:])
+        else:
+            lengths = {RANDOM: (length, length), LONGER: (26, 50), TWO_ITEMS: (2, 2)}[kind]
+            batches[kind] = a_sequence_per_row(suite, n, lengths, seed)
     scores = {kind: interp.evaluate(model, batch, "free") for kind, batch in batches.items()}
     lines = pd.concat(scores, names=["kind"]).assign(wrong=lambda table: ~table["exact"])
     groups = lines.groupby(["kind", "task"], sort=False)["wrong"]
     return groups.agg(lists="size", wrong="sum").reset_index()
+
+
+def stored_for(runs: interp.Runs) -> pd.DataFrame:
+    """The stored lines on those shipped models that are among `runs`, with a column `model`."""
+    weights = {record["weights_sha256"] for record in runs.records.values()}
+    table = wrong_answers.table().rename_axis("model").reset_index()
+    names = table["model"].unique()
+    present = [name for name in names if read_record(find_run(name))["weights_sha256"] in weights]
+    return pick(table, model=present)
 
 
 def with_one_wide_gap(suite: interp.Suite, n: int, seed: int) -> interp.Batch:
@@ -69,12 +92,14 @@ def with_one_wide_gap(suite: interp.Suite, n: int, seed: int) -> interp.Batch:
     return suite.batch(items, labels)
 
 
-def second_search(model: interp.Transformer, task: str, n: int, seed: int) -> interp.Batch:
+def second_search(
+    model: interp.Transformer, task: str, n: int, seed: int, length: int, rounds: int
+) -> interp.Batch:
     """Climb toward the least `log_prob`. A list stays as it is once it is wrong."""
     suite, rng = model.suite, stream(seed, f"second search {task}")
-    inputs = suite.sample(n, LENGTH, seed=seed, task=task, purpose=f"second search {task}").meta
+    inputs = suite.sample(n, length, seed=seed, task=task, purpose=f"second search {task}").meta
     columns = inputs.query("role == 'input'")[[*suite.feature_names, "label"]]
-    lists = columns.to_numpy(int).reshape(n, LENGTH, -1)
+    lists = columns.to_numpy(int).reshape(n, length, -1)
 
     def as_batch(lists: Lists) -> interp.Batch:
         return suite.batch(lists[..., :-1], lists[..., -1], task)
@@ -84,7 +109,7 @@ def second_search(model: interp.Transformer, task: str, n: int, seed: int) -> in
         return np.where(scores["exact"], scores["log_prob"], -np.inf)
 
     scores = score(lists)
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         if not (climbing := np.flatnonzero(scores > -np.inf)).size:
             break
         tried = np.stack([_moved(suite, one, rng) for one in lists[climbing]])

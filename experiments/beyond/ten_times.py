@@ -1,7 +1,6 @@
 """How well a model does at ten times its training length."""
 
 import itertools
-from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -9,19 +8,15 @@ from matplotlib.figure import Figure
 import interp
 import training
 from experiments.beyond.lengths import a_sequence_per_row
+from experiments.measurements import Measurement, measurement, shipped
 from experiments.paper.sections import NOT_RUN
 from experiments.presenting import accuracy, pick, plain_means, tenths, wrong_steps
-from experiments.records import record_file, recorded_for, weights_of
-from interp.files import write_csv
-from interp.runs.records import read_record
 
 NAME = "six-task-250"
-RECORD = record_file("ten_times")
-GAPS_RECORD = RECORD.with_name("ten_times_gaps.csv")
-SEEDS = (0, 1)
 LENGTHS = (1, 2, 5, 10, 25, 50, 100, 150, 200, 250)
 ROWS_A_TASK = 100
-_GROUP_TASKS = ["group_shape", "group_color"]
+_MODELS = shipped(f"{NAME}-quick-0", f"{NAME}-quick-1")
+_GROUP_TASKS = ("group_shape", "group_color")
 _GAP_EDGES = (0, 4, 8, 16, 24, 32, 255)
 _COLUMNS = {
     "item_accuracy": "Items, teacher-forced",
@@ -30,12 +25,21 @@ _COLUMNS = {
 }
 
 
-def at_length(model: interp.Transformer, length: int) -> pd.DataFrame:
-    """A line per task: teacher-forced accuracies, and `exact` under free decoding."""
-    batch = a_sequence_per_row(model.suite, ROWS_A_TASK, (length, length), seed=0)
-    scores = interp.evaluate(model, batch)
-    scores["exact"] = interp.evaluate(model, batch, "free")["exact"]
-    return scores.groupby(["length", "task"], sort=False)[list(_COLUMNS)].mean().reset_index()
+@measurement("ten-times", _MODELS)
+def by_length(
+    model: interp.Transformer,
+    seed: int = 0,
+    lengths: tuple[int, ...] = LENGTHS,
+    rows: int = ROWS_A_TASK,
+) -> pd.DataFrame:
+    """A line per length and task: teacher-forced accuracies, and `exact` under free decoding."""
+    tables = []
+    for length in lengths:
+        batch = a_sequence_per_row(model.suite, rows, (length, length), seed)
+        exact = interp.evaluate(model, batch, "free")["exact"]
+        tables.append(interp.evaluate(model, batch).assign(exact=exact))
+    groups = pd.concat(tables).groupby(["length", "task"], sort=False)
+    return groups[list(_COLUMNS)].mean().reset_index()
 
 
 def mistakes_by_gap(model: interp.Transformer, batch: interp.Batch) -> pd.DataFrame:
@@ -50,17 +54,25 @@ def mistakes_by_gap(model: interp.Transformer, batch: interp.Batch) -> pd.DataFr
     return is_wrong.groupby(gaps, observed=True).agg(steps="size", wrong="sum").reset_index()
 
 
-def write_record(folder: Path) -> None:
-    scores, mistakes = [], []
-    for seed in SEEDS:
-        run = folder / f"{NAME}-quick-{seed}"
-        model = training.train(NAME, seed=seed, out=run, resume=True, threads=1)
-        source = {"seed": seed, "weights": weights_of(read_record(run))}
-        scores += [at_length(model, length).assign(**source) for length in LENGTHS]
-        grouping = model.suite.sample(ROWS_A_TASK, LENGTHS[-1], task=_GROUP_TASKS, seed=0)
-        mistakes.append(mistakes_by_gap(model, grouping).assign(**source))
-    for tables, file in ((scores, RECORD), (mistakes, GAPS_RECORD)):
-        write_csv(file, pd.concat(tables, ignore_index=True))
+@measurement("ten-times-gaps", _MODELS)
+def by_gap(
+    model: interp.Transformer,
+    seed: int = 0,
+    length: int = LENGTHS[-1],
+    rows: int = ROWS_A_TASK,
+    tasks: tuple[str, ...] = _GROUP_TASKS,
+) -> pd.DataFrame:
+    return mistakes_by_gap(model, model.suite.sample(rows, length, task=list(tasks), seed=seed))
+
+
+def _stored_for(measurement: Measurement, runs: interp.Runs) -> pd.DataFrame:
+    """The stored lines on the models of this name among `runs`, with their training `seed`."""
+    tables = []
+    for run in pick(runs.table, name=NAME, has_weights=True).itertuples():
+        lines = measurement.read(interp.load(runs.folders[NAME, run.recipe, run.seed]))
+        if lines is not None:
+            tables.append(lines.assign(seed=run.seed))
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
 
 @interp.experiment
@@ -73,10 +85,10 @@ def ten_times(runs: interp.Runs) -> dict:
     large groups, and labels that are far apart with a rival just behind. Each length is tested on
     100 lists a task. Writing freely, an answer counts only if every token is right.
     """
-    record = recorded_for(RECORD, runs)
-    if record.empty:
+    scores = _stored_for(by_length, runs)
+    if scores.empty:
         return {"finding": NOT_RUN}
-    overall = record.groupby(["seed", "length"], as_index=False)[list(_COLUMNS)].mean()
+    overall = scores.groupby(["seed", "length"], as_index=False)[list(_COLUMNS)].mean()
     longest = pick(overall, length=LENGTHS[-1])
     findings = [
         f"seed {line.seed} gets {accuracy(line.item_accuracy)} of items and "
@@ -84,19 +96,17 @@ def ten_times(runs: interp.Runs) -> dict:
         f"{tenths(line.exact)} of whole answers"
         for line in longest.itertuples()
     ]
-    by_task = pick(record, length=LENGTHS[-1])
+    by_task = pick(scores, length=LENGTHS[-1])
     return {
         "finding": f"In six-task-250 at length {LENGTHS[-1]}, {'; '.join(findings)}.",
         "By length\nThe training lengths are shaded.": _draw(overall),
         f"At length {LENGTHS[-1]}, by task": _in_words(by_task[["seed", "task", *_COLUMNS]]),
         "Mistakes inside a group, and the data": {
-            f"At length {LENGTHS[-1]}, by the gap to the next label": recorded_for(
-                GAPS_RECORD, runs
-            ),
+            f"At length {LENGTHS[-1]}, by the gap to the next label": _stored_for(by_gap, runs),
             "By length": _in_words(overall),
-            "By length and task: data": record,
+            "By length and task: data": scores,
         },
-        "source": "This is read from a record, which sortlens measure ten-times writes.",
+        "source": by_length.source,
     }
 
 

@@ -1,16 +1,13 @@
 """Our own methods, scored on the testbed."""
 
-from pathlib import Path
-
 import pandas as pd
 
 import interp
+from experiments.measurements import Arguments, measurement
 from experiments.presenting import pick, plain, plain_means
-from experiments.records import record_file
-from interp.files import write_csv
+from interp.testbed import cases, scoring
 from interp.testbed.methods import METHODS
 
-RECORD = record_file("testbed")
 _WORDS = {
     "zero": "zero ablation",
     "mean": "mean ablation",
@@ -25,9 +22,26 @@ _WORDS = {
 }
 
 
-def write_record(_: Path) -> None:
-    tables = [interp.score_method(name, track) for track in METHODS for name in METHODS[track]]
-    write_csv(RECORD, pd.concat(tables, ignore_index=True))
+def _subjects() -> dict[str, Arguments]:
+    return {
+        f"{track} of {case}": {"case": case, "track": track, "methods": list(methods)}
+        for track, methods in METHODS.items()
+        for case in cases.NAMES
+    }
+
+
+def _model_and_sizes(arguments: Arguments) -> Arguments:
+    sizes = {"rows": scoring.ROWS[arguments["track"]], "length": cases.LENGTH}
+    if arguments["case"] not in cases.TRAINED:
+        return sizes
+    run, tasks = cases.TRAINED[arguments["case"]]
+    return sizes | {"model": interp.load(run), "tasks": tasks}
+
+
+@measurement("testbed", _subjects, depends_on=_model_and_sizes)
+def method_scores(case: str, track: str, methods: list[str], seed: int = 0) -> pd.DataFrame:
+    tables = [interp.score_method(name, track, cases=case, seed=seed) for name in methods]
+    return pd.concat(tables, ignore_index=True)
 
 
 @interp.experiment
@@ -43,12 +57,12 @@ def testbed() -> dict:
     In the trained models, the truth about their own parts is what three ablations agree on, which
     favours ablation there. The traps' roles are known by construction.
     """
-    record = pd.read_csv(RECORD, keep_default_na=False)
-    record["method"] = record["method"].replace(_WORDS)
-    record["models"] = record["case"].str.extract(r"(\w+)")[0]
-    parts, features = (by_method(pick(record, track=track)) for track in METHODS)
+    scores = method_scores.table().reset_index(drop=True).fillna({"fooled_by": ""})
+    scores["method"] = scores["method"].replace(_WORDS)
+    scores["models"] = scores["case"].str.extract(r"(\w+)")[0]
+    parts, features = (by_method(pick(scores, track=track)) for track in METHODS)
     best, means = parts["AUROC"].idxmax(), features["AUROC"].map(plain)
-    summary = plain_means(pick(record, track="parts"), ["method", "models"], ["auroc"])
+    summary = plain_means(pick(scores, track="parts"), ["method", "models"], ["auroc"])
     caption = "The mean AUROC, and the lines of a case and a task on which each trap fooled it."
     return {
         "finding": f"The best of our methods at telling used parts from unused is {best}, with an "
@@ -59,8 +73,8 @@ def testbed() -> dict:
         ),
         f"Parts\n{caption}": parts.map(_in_words),
         f"Features\n{caption}": features.map(_in_words),
-        "The data": {"By case and task": record},
-        "source": "This is read from a record, which sortlens measure testbed writes.",
+        "The data": {"By case and task": scores},
+        "source": method_scores.source,
     }
 
 

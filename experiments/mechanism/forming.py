@@ -7,13 +7,11 @@ import pandas as pd
 
 import interp
 import training
+from experiments.measurements import Arguments, measurement
 from experiments.mechanism.division import LENGTHS, Serving, choosing_steps, serving_heads
 from experiments.mechanism.steps import Steps, last_heads, tasks_with_keys
 from experiments.mechanism.successors import read_tables, successor_lines
-from experiments.records import record_file
-from interp.files import write_csv
 
-RECORD = record_file("forming")
 SEEDS = (0, 1, 2)
 _PARTS = ["right", "finds", "successor", "rests", "loudness"]
 
@@ -43,13 +41,15 @@ def parts(model: interp.Transformer, steps: Steps, serving: Serving) -> pd.DataF
     return table[["task", "key", *_PARTS]]
 
 
-def follow(run: Path, seed: int = 0) -> pd.DataFrame:
+def follow(
+    run: Path, seed: int = 0, n: int = 40, lengths: tuple[int, int] = LENGTHS
+) -> pd.DataFrame:
     """`parts` at each snapshot of a run, for the heads that serve each key at its end."""
     final = interp.load(run)
     samples = [
         (
-            Steps.sample(final.suite, task, 40, LENGTHS, seed, "forming"),
-            serving_heads(final, choosing_steps(final, task, seed)),
+            Steps.sample(final.suite, task, n, lengths, seed, "forming"),
+            serving_heads(final, choosing_steps(final, task, seed, lengths)),
         )
         for task in tasks_with_keys(final.suite)
     ]
@@ -62,13 +62,13 @@ def follow(run: Path, seed: int = 0) -> pd.DataFrame:
     return interp.over_training(run, measure)
 
 
-def half_way_steps(record: pd.DataFrame) -> pd.DataFrame:
+def half_way_steps(snapshots: pd.DataFrame) -> pd.DataFrame:
     """For each seed, task and key: the step from which each part stays above half of its rise.
 
     That is NaN for a part that does not rise.
     """
     lines = []
-    for (seed, task, key), run in record.groupby(["seed", "task", "key"], sort=False):
+    for (seed, task, key), run in snapshots.groupby(["seed", "task", "key"], sort=False):
         line = {"seed": seed, "task": task, "key": key}
         for part in _PARTS:
             values = run[part].to_numpy()
@@ -78,11 +78,19 @@ def half_way_steps(record: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(lines)
 
 
-def write_record(folder: Path) -> None:
-    tables = {}
-    for seed in SEEDS:
-        run = folder / f"six-task-fast-{seed}"
-        training.train("six-task", seed=seed, out=run, resume=True, threads=1, snapshot_every="log")
-        tables[seed] = follow(run)
-    table = pd.concat(tables, names=["seed"]).reset_index("seed")
-    write_csv(RECORD, table.reset_index(drop=True))
+def _subjects() -> dict[str, Arguments]:
+    configs = [training.preset("six-task").replace(seed=seed) for seed in SEEDS]
+    return {config.run_name: {"config": config} for config in configs}
+
+
+@measurement("forming", _subjects)
+def train_and_follow(
+    config: training.Config,
+    folder: Path,
+    seed: int = 0,
+    n: int = 40,
+    lengths: tuple[int, int] = LENGTHS,
+) -> pd.DataFrame:
+    run = folder / config.run_name
+    training.train(config, out=run, resume=True, threads=1, snapshot_every="log")
+    return follow(run, seed, n, lengths).assign(seed=config.seed)

@@ -26,7 +26,7 @@ CONFIDENCE, BOTH, TABLES, TREES = PREDICTORS = (
     "the tables",
     "the trees",
 )
-_FITTED_SEQUENCES, _ROWS_AT_ONCE, _RESAMPLES = 300, 50, 300
+_ROWS_AT_ONCE, _RESAMPLES = 50, 300
 
 
 def doubt(tables: HeadTables, steps: Steps) -> Float[np.ndarray, " step"]:
@@ -47,15 +47,22 @@ def doubt(tables: HeadTables, steps: Steps) -> Float[np.ndarray, " step"]:
     return -torch.cat(leads).numpy()
 
 
-def ranked_steps(model: interp.Transformer, n: int, seed: int) -> pd.DataFrame:
+def ranked_steps(
+    model: interp.Transformer,
+    n: int,
+    seed: int,
+    n_fitted: int = 300,
+    lengths: tuple[int, int] = LENGTHS,
+    tasks: Sequence[str] | None = None,
+) -> pd.DataFrame:
     """Fresh steps, with each predictor's score and whether the model then got them `wrong`.
 
     The trees are trained on the model's mistakes in the sample that the tables are fitted on.
     """
     fitted, fresh = [], []
-    for task in tasks_with_keys(model.suite):
-        fitting = Steps.sample(model.suite, task, _FITTED_SEQUENCES, LENGTHS, seed, "tables")
-        steps = Steps.sample(model.suite, task, n, LENGTHS, seed, "ranking")
+    for task in tasks or tasks_with_keys(model.suite):
+        fitting = Steps.sample(model.suite, task, n_fitted, lengths, seed, "tables")
+        steps = Steps.sample(model.suite, task, n, lengths, seed, "ranking")
         tables = read_tables(model, fitting, jointly=True)
         fitted.append(_observed(model, tables, fitting))
         fresh.append(_observed(model, tables, steps))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import pandas as pd
 
 import interp
+from experiments.measurements import RECOMPUTED, Arguments, measurement
 from experiments.mechanism import figures, forming, mistakes, picking
 from experiments.mechanism.division import (
     LENGTHS,
@@ -19,11 +20,9 @@ from experiments.mechanism.successors import read_tables, successor_lines, value
 from experiments.paper.sections import NOT_RUN
 from experiments.paper.study import PAPERS_RECIPES
 from experiments.presenting import MISSING, percent, pick, plain, span
-from experiments.records import RECOMPUTED, Remembered
 from interp.tasks.rules import POSITION
 from training.presets import TABLE_S3
 
-DIVISIONS = Remembered("division", lambda model, seed: division_of_labor(model, seed=seed))
 _GAINS = (1.0, 2.0, 3.0, 4.0, 6.0, 10.0)
 _TEST_NAMES = {
     picking.REST: "finer heads rest",
@@ -51,6 +50,15 @@ def six_task_models(runs: interp.Runs, every: bool) -> dict[str, interp.Transfor
     return {title: interp.load(runs.folders[key]) for title, key in chosen}
 
 
+def _as_subjects(models: dict[str, interp.Transformer]) -> dict[str, Arguments]:
+    return {title: {"model": model} for title, model in models.items()}
+
+
+divisions_of_labor = measurement(
+    "division", lambda: _as_subjects(six_task_models(interp.Runs(), every=True))
+)(division_of_labor)
+
+
 @interp.experiment
 def carry(runs: interp.Runs, seed: int, full: bool) -> dict:
     """The model sorts with a carry
@@ -68,7 +76,10 @@ def carry(runs: interp.Runs, seed: int, full: bool) -> dict:
     if not models:
         return {"finding": NOT_RUN}
     title, model = next(iter(models.items()))
-    found = {name: DIVISIONS.of(tested, seed, afresh=full) for name, tested in models.items()}
+    found = {
+        name: divisions_of_labor.read_or_measure(tested, seed=seed, afresh=full)
+        for name, tested in models.items()
+    }
     divisions = {name: table for name, (table, _) in found.items()}
     judged = _stacked({name: verdicts(table) for name, table in divisions.items()})
     divided = judged.groupby("model", sort=False)["divided"].all()
@@ -233,7 +244,10 @@ def predicting_mistakes(runs: interp.Runs, seed: int, full: bool) -> dict:
     if not (models := leading_seeds(runs)):
         return {"finding": NOT_RUN}
     title = next(iter(models))
-    found = {name: AUCS.of(model, seed, afresh=full) for name, model in models.items()}
+    found = {
+        name: mistake_aucs.read_or_measure(model, seed, afresh=full)
+        for name, model in models.items()
+    }
     aucs = _stacked({name: table for name, (table, _) in found.items()})
     overall = pick(aucs, task=mistakes.ALL_TASKS)
     by_model = overall.pivot(index="model", columns="predictor", values="auc").loc[list(models)]
@@ -267,11 +281,17 @@ def leading_seeds(runs: interp.Runs) -> dict[str, interp.Transformer]:
     }
 
 
-def _aucs(model: interp.Transformer, seed: int) -> pd.DataFrame:
-    return mistakes.auc_table(mistakes.ranked_steps(model, 1_000, seed), mistakes.PREDICTORS, seed)
-
-
-AUCS = Remembered("mistakes", _aucs)
+@measurement("mistakes", lambda: _as_subjects(leading_seeds(interp.Runs())))
+def mistake_aucs(
+    model: interp.Transformer,
+    seed: int = 0,
+    tasks: list[str] | None = None,
+    n: int = 1_000,
+    n_fitted: int = 300,
+    lengths: tuple[int, int] = mistakes.LENGTHS,
+) -> pd.DataFrame:
+    ranked = mistakes.ranked_steps(model, n, seed, n_fitted, lengths, tasks)
+    return mistakes.auc_table(ranked, mistakes.PREDICTORS, seed)
 
 
 @interp.experiment
@@ -283,8 +303,8 @@ def carry_forming() -> dict:
     part has formed once it has made half of its rise, from the first snapshot to the last, and
     stays above that.
     """
-    record = pd.read_csv(forming.RECORD)
-    formed = forming.half_way_steps(record)
+    snapshots = forming.train_and_follow.table().reset_index(drop=True)
+    formed = forming.half_way_steps(snapshots)
     parts = list(figures.PARTS)
     medians, can_rest = formed[parts].median(), formed.dropna(subset="rests")
     finding = (
@@ -297,17 +317,17 @@ def carry_forming() -> dict:
     by_seed = formed.groupby("seed")[parts].median().map("{:,.0f}".format)
     names = {part: title.replace("\n", " ") for part, title in figures.PARTS.items()}
     shown = ["copy", "group_shape", "sort_shape"]
-    rest = [task for task in record["task"].unique() if task not in shown]
+    rest = [task for task in snapshots["task"].unique() if task not in shown]
     return {
         "finding": finding,
-        "The carry during training\nEach line is one seed.": figures.draw_forming(record, shown),
+        "The carry during training\nEach line is one seed.": figures.draw_forming(snapshots, shown),
         "The median step at which each part forms": by_seed.rename(columns=names).reset_index(),
         "The other tasks, and the data": {
-            "The other tasks": figures.draw_forming(record, rest),
+            "The other tasks": figures.draw_forming(snapshots, rest),
             "The step at which each part forms": formed,
-            "Forming: data": record,
+            "Forming: data": snapshots,
         },
-        "source": "This is read from a record, which sortlens measure forming writes.",
+        "source": forming.train_and_follow.source,
     }
 
 

@@ -84,7 +84,6 @@ class Evidence:
     claim: PaperClaim
     seeds: pd.DataFrame
     best: pd.Series
-    is_recorded: bool = False
 
     @property
     def headline(self) -> pd.Series:
@@ -129,11 +128,15 @@ class Evidence:
         return text
 
 
-def gather(claim: PaperClaim, study: Study) -> Evidence:
-    by_seed = {seed: claim.numbers(runs) for seed, runs in study.seeds.items()}
+def gather(
+    claim: PaperClaim,
+    study: Study,
+    numbers: Callable[[PaperClaim, SeedRuns], pd.Series] = PaperClaim.numbers,
+) -> Evidence:
+    by_seed = {seed: numbers(claim, runs) for seed, runs in study.seeds.items()}
     seeds = pd.DataFrame(by_seed).T.dropna(how="all").rename_axis("seed")
     needs_best = claim.subject == "the best model" and not seeds.empty
-    return Evidence(claim, seeds, claim.numbers(study.best) if needs_best else seeds.mean())
+    return Evidence(claim, seeds, numbers(claim, study.best) if needs_best else seeds.mean())
 
 
 def judge(claim: PaperClaim, evidence: Mapping[str, Evidence]) -> Replication:

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import pandas as pd
 
 import interp
+from experiments.measurements import RECOMPUTED
 from experiments.paper.claims import Effect, Numbers, Shown, claim
 from experiments.paper.sections import RECORDED, Panel, section
 from experiments.paper.study import SeedRuns, Study
 from experiments.presenting import accuracy, over_seeds, pick, plain, points, tenths
-from experiments.records import RECOMPUTED
 
 _RUNS = {"labels": "sort", "sinusoidal": "sort-sinusoidal", "learnable": "sort-learnable"}
 _LENGTHS = {"training": "lengths 5 to 25, as in training", "longer": "lengths 26 to 50"}

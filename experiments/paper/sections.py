@@ -8,21 +8,52 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 import interp
+from experiments.measurements import RECOMPUTED, Arguments, describe, measurement
 from experiments.paper.claims import Evidence, PaperClaim, gather, judge
-from experiments.paper.recorded import recorded
-from experiments.paper.study import PAPERS_RECIPES, MissingRun, Study, studies
-from experiments.records import RECOMPUTED
+from experiments.paper.study import PAPERS_RECIPES, MissingRun, SeedRuns, Study, studies
+from experiments.presenting import pick
 from interp.report.replication import DEPENDS
 
 NOT_RUN = "The runs that this section needs are missing."
 RECORDED = "The numbers are read from the records of the training runs."
-_FROM_THE_RECORD = (
+_PARTLY_STORED = (
     "The figures were computed from the stored weights for this report. The claims' numbers are "
-    "read from a record, which sortlens measure claims writes, and --full computes them again."
+    "read from a file, which sortlens measure claims writes, and --full computes them again."
 )
 
 # The claims of every section that reads weights.
 MEASURED_CLAIMS: list[PaperClaim] = []
+
+
+def _seeds_and_best() -> dict[str, Arguments]:
+    subjects = {}
+    for study in studies(interp.Runs()):
+        for seed, runs in (study.seeds | {"best": study.best}).items():
+            if describe(runs)["weights"]:
+                subjects[f"{study.recipe} {seed}"] = {"runs": runs}
+    return subjects
+
+
+def _claim_labels(_: Arguments) -> Arguments:
+    return {"claims": sorted(claim.label for claim in MEASURED_CLAIMS)}
+
+
+@measurement("claims", _seeds_and_best, depends_on=_claim_labels)
+def claim_numbers(runs: SeedRuns) -> pd.DataFrame:
+    lines = [
+        (f"claim {claim.label}", name, value)
+        for claim in MEASURED_CLAIMS
+        for name, value in claim.numbers(runs).items()
+    ]
+    return pd.DataFrame(lines, columns=["claim", "number", "value"])
+
+
+def _stored_or_measured(claim: PaperClaim, runs: SeedRuns) -> pd.Series:
+    stored = claim_numbers.read(runs) if claim in MEASURED_CLAIMS and not runs.study.full else None
+    if stored is None:
+        return claim.numbers(runs)
+    lines = pick(stored, claim=f"claim {claim.label}")
+    return lines.set_index("number")["value"].rename_axis(None)
 
 
 class Panel(NamedTuple):
@@ -58,7 +89,7 @@ def write_section(
     claims: Sequence[PaperClaim], draw: Panels, recipes: Sequence[Study], source: str
 ) -> dict[str, Any]:
     evidence = {
-        study.title: [recorded(claim, study) or gather(claim, study) for claim in claims]
+        study.title: [gather(claim, study, _stored_or_measured) for claim in claims]
         for study in recipes
     }
     verdicts = {}
@@ -89,8 +120,8 @@ def write_section(
     for study in known if lead.full else ():
         if study is not lead:
             results[f"Under the {study.title} recipe"] = _under_another_recipe(draw, study)
-    if any(evidence[study.title][0].is_recorded for study in known):
-        source = _FROM_THE_RECORD
+    if source == RECOMPUTED and not lead.full and claim_numbers.read(lead.best) is not None:
+        source = _PARTLY_STORED
     return results | {
         "source": f"The findings and figures are under the {lead.title} recipe. {source}"
     }

@@ -6,12 +6,12 @@ import pandas as pd
 from sklearn.linear_model import LogisticRegression
 
 import interp
+from experiments.measurements import RECOMPUTED
 from experiments.paper.claims import Effect, Numbers, Shown, claim
 from experiments.paper.sections import Panel, section
 from experiments.paper.study import SeedRuns, Study
 from experiments.paper.variance import AFTER, BEFORE, FIRST_KEY
 from experiments.presenting import percent, points, signed
-from experiments.records import RECOMPUTED
 
 _GROUPED_BY = {task: key for task, key in FIRST_KEY.items() if key != "label"}
 _SECOND_KEY = {"sort_shape": "color", "sort_color": "shape"}

@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 
 import interp
+from experiments.measurements import RECOMPUTED
 from experiments.paper.claims import Effect, Numbers, Shown, claim
 from experiments.paper.sections import Panel, section
 from experiments.paper.study import SeedRuns, Study
 from experiments.presenting import over_seeds, percent, pick, plain, points, times
-from experiments.records import RECOMPUTED
 from interp.tasks.relations import rest_of_group
 
 _PICTURES = {

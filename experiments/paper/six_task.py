@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import pandas as pd
 
 import interp
+from experiments.measurements import RECOMPUTED
 from experiments.paper.claims import Effect, Numbers, Shown, claim
 from experiments.paper.sections import Panel, section
 from experiments.paper.study import SeedRuns, Study
 from experiments.presenting import percent, pick, plain, points
-from experiments.records import RECOMPUTED
 
 _RELATED = [("copy", "reverse"), ("group_shape", "group_color"), ("sort_shape", "sort_color")]
 _SAME_KEY = [("copy", "reverse"), ("group_shape", "sort_shape"), ("group_color", "sort_color")]

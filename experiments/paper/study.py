@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import pandas as pd
 
 import interp
+from experiments.measurements import describe
 from experiments.presenting import pick
 from training import Recipe, preset
 from training.measures import selection_score
@@ -19,9 +20,9 @@ from training.recipes import RECIPES, named_recipe
 # The paper's own training, as its text and as its authors' code describe it.
 PAPERS_RECIPES = ("paper", "authors")
 
-Measurement = TypeVar("Measurement")
+Result = TypeVar("Result")
 # From a model and the seed of its sample.
-Measure = Callable[[interp.Transformer, int], Measurement]
+Measure = Callable[[interp.Transformer, int], Result]
 
 
 class MissingRun(Exception):
@@ -91,7 +92,7 @@ class Study:
             raise MissingRun(name)
         return interp.load(self.runs.folders[name, self.recipe, seed])
 
-    def measured(self, measure: Measure[Measurement], name: str, seed: int) -> Measurement:
+    def measured(self, measure: Measure[Result], name: str, seed: int) -> Result:
         """Claims and figures share each measurement, so it is taken once."""
         if (measure, name, seed) not in self._measured:
             self._measured[measure, name, seed] = measure(self.model(name, seed), self.seed)
@@ -152,7 +153,7 @@ class SeedRuns:
     def model(self, name: str) -> interp.Transformer:
         return self.study.model(name, self._seed(name))
 
-    def measured(self, measure: Measure[Measurement], name: str) -> Measurement:
+    def measured(self, measure: Measure[Result], name: str) -> Result:
         return self.study.measured(measure, name, self._seed(name))
 
     def number(self, measure: Measure[Mapping[str, float]], name: str, key: str) -> float:
@@ -169,6 +170,17 @@ class SeedRuns:
 
     def _mean(self, table: pd.DataFrame, name: str, metric: str, where: dict[str, Any]) -> float:
         return pick(table, name=name, seed=self.seeds.get(name), **where)[metric].mean()
+
+
+@describe.register
+def _sample_and_weights(runs: SeedRuns) -> dict[str, Any]:
+    """The samples' seed, and the kept weights of those runs that the paper's tables name."""
+    study, weights = runs.study, {}
+    kept = pick(study.runs.table, recipe=study.recipe, has_weights=True)
+    for name, seed in zip(kept["name"], kept["seed"], strict=True):
+        if name in TABLE_S2 | TABLE_S3 and runs.seeds.get(name) == seed:
+            weights[name] = study.runs.records[name, study.recipe, seed]["weights_sha256"][:16]
+    return {"seed": study.seed, "weights": weights}
 
 
 def studies(runs: interp.Runs, seed: int = 0, full: bool = False) -> list[Study]:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import pandas as pd
 
 import interp
+from experiments.measurements import RECOMPUTED
 from experiments.paper.claims import Effect, Numbers, Shown, claim
 from experiments.paper.sections import Panel, section
 from experiments.paper.study import SeedRuns, Study
 from experiments.presenting import count, percent, pick, points, tenths
-from experiments.records import RECOMPUTED
 
 BEFORE, AFTER = "blocks.0.hook_resid_pre", "blocks.0.hook_resid_post"
 FIRST_KEY = {

@@ -1,40 +1,45 @@
-"""The test for the carry in other architectures. It is recorded, as their weights are not kept."""
+"""The test for the carry in other architectures. It is stored, as their weights are not kept."""
 
 from pathlib import Path
 
 import pandas as pd
 
 import training
+from experiments.measurements import Arguments, measurement
 from experiments.mechanism import division_of_labor, verdicts
-from experiments.records import record_file
-from interp.files import write_csv
+from experiments.mechanism.division import LENGTHS
+from training.api import resolve_config
 
-RECORD = record_file("carry_in_variants")
 ARCHITECTURES = {
     "six-task": "post-norm, as in the paper",
     "six-task-prenorm": "pre-norm",
     "six-task-attention-only": "no MLPs",
 }
 SEEDS = (0, 1, 2)
-TASKS = ["group_shape", "group_color", "sort_shape", "sort_color"]
+TASKS = ("group_shape", "group_color", "sort_shape", "sort_color")
 
 
-def judged(record: pd.DataFrame) -> pd.DataFrame:
+def judged(ablations: pd.DataFrame) -> pd.DataFrame:
     """`verdicts`, with a line per name, seed and task."""
-    by_run = {run: verdicts(lines) for run, lines in record.groupby(["name", "seed"], sort=False)}
-    return _stacked(by_run)
-
-
-def write_record(folder: Path) -> None:
-    divisions = {}
-    for name in ARCHITECTURES:
-        for seed in SEEDS:
-            run = folder / f"{name}-quick-{seed}"
-            model = training.train(name, recipe="quick", seed=seed, out=run, resume=True, threads=1)
-            divisions[name, seed] = division_of_labor(model, TASKS)
-    write_csv(RECORD, _stacked(divisions))
-
-
-def _stacked(by_run: dict[tuple[str, int], pd.DataFrame]) -> pd.DataFrame:
     keys = ["name", "seed"]
+    by_run = {run: verdicts(lines) for run, lines in ablations.groupby(keys, sort=False)}
     return pd.concat(by_run, names=keys).reset_index(keys).reset_index(drop=True)
+
+
+def _subjects() -> dict[str, Arguments]:
+    configs = [resolve_config(name, "quick", seed) for name in ARCHITECTURES for seed in SEEDS]
+    return {config.run_name: {"config": config} for config in configs}
+
+
+@measurement("carry", _subjects)
+def train_and_ablate(
+    config: training.Config,
+    folder: Path,
+    seed: int = 0,
+    tasks: tuple[str, ...] = TASKS,
+    n: int = 60,
+    lengths: tuple[int, int] = LENGTHS,
+) -> pd.DataFrame:
+    model = training.train(config, out=folder / config.run_name, resume=True, threads=1)
+    ablations = division_of_labor(model, tasks, n=n, lengths=lengths, seed=seed)
+    return ablations.assign(name=config.name, seed=config.seed)

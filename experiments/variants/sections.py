@@ -1,4 +1,4 @@
-"""The variants, as three sections of the report. Each is read from records."""
+"""The variants, as three sections of the report."""
 
 from collections.abc import Mapping
 
@@ -103,8 +103,8 @@ def carry_in_variants(runs: interp.Runs) -> dict:
     """
     if not _has_all(runs, carry.ARCHITECTURES):
         return {"finding": NOT_RUN}
-    record = pd.read_csv(carry.RECORD)
-    judged = carry.judged(record)
+    ablations = carry.train_and_ablate.table().reset_index(drop=True)
+    judged = carry.judged(ablations)
     cases = judged.groupby("name", sort=False)
     out_of = " of " + cases.size().astype(str)
     divided, clean = (cases[rule].sum().astype(str) + out_of for rule in ("divided", "clean"))
@@ -135,9 +135,9 @@ def carry_in_variants(runs: interp.Runs) -> dict:
         "Each case, the learning rates, and the data": {
             "Each case": judged,
             "Validation accuracy by learning rate": _rates(carry.ARCHITECTURES),
-            "Ablations: data": record,
+            "Ablations: data": ablations,
         },
-        "source": "The ablations are read from a record, which sortlens measure carry "
+        "source": "The ablations are read from a file, which sortlens measure carry "
         "writes. The accuracies are read from the records of the training runs. For the paper's "
         "architecture the ablated models were trained afresh, so they are not those very runs.",
     }
@@ -187,7 +187,7 @@ def _draw_by_length(by_length: pd.DataFrame) -> Figure:
 
 
 def _rates(names: Mapping[str, str]) -> pd.DataFrame:
-    record = pick(pd.read_csv(tuning.RECORD), name=list(names))
-    cells = record.pivot_table("item_accuracy", "learning_rate", "name")[record["name"].unique()]
+    tried = pick(tuning.full_runs(), name=list(names))
+    cells = tried.pivot_table("item_accuracy", "learning_rate", "name")[tried["name"].unique()]
     cells = cells.map(tenths).rename(index="{:g}".format, columns=names)
     return cells.rename_axis(index="Learning rate", columns=None).reset_index()

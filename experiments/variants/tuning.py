@@ -1,28 +1,27 @@
 """One search for the learning rate, which every variant gets alike."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pandas as pd
 
 import interp
 import training
-from experiments.records import record_file
-from interp.files import write_csv
+from experiments.measurements import Arguments, measurement
 from training.presets import VARIANTS
 
-RECORD = record_file("learning_rates")
-# No recorded run has this seed.
+# No shipped run has this seed.
 _SEED = 100
 _FIRST_RATES = (2.5e-3, 5e-3, 1e-2)
 _MOST_RATES = 6
 
 
-def search(score: Callable[[float], float]) -> dict[float, float]:
+def search(
+    score: Callable[[float], float], first: Sequence[float] = _FIRST_RATES, most: int = _MOST_RATES
+) -> dict[float, float]:
     """Scores by rate. The range grows by factors of two until the best rate is inside it."""
-    scores = {rate: score(rate) for rate in _FIRST_RATES}
-    while len(scores) < _MOST_RATES:
+    scores = {rate: score(rate) for rate in first}
+    while len(scores) < most:
         best = max(scores, key=scores.__getitem__)
         if min(scores) < best < max(scores):
             break
@@ -31,22 +30,40 @@ def search(score: Callable[[float], float]) -> dict[float, float]:
     return dict(sorted(scores.items()))
 
 
-def validation_accuracy(name: str, folder: Path, rate: float) -> float:
+def validation_accuracy(config: training.Config, folder: Path, rate: float, steps: int) -> float:
     """Of items at the end of training, as the mean of the training and the longer lengths."""
-    config = training.preset(name)
-    recipe = config.recipe.replace(learning_rate=rate, evaluations=1, validation_rows=600)
-    # The test scores are never read, so they get the smallest sample.
-    config = config.replace(recipe=recipe, seed=_SEED, test_rows=1, decoded_rows=1)
-    run = folder / f"{name}-{rate}"
+    config = config.replace(recipe={"learning_rate": rate, "steps": steps})
+    run = folder / f"{config.name}-{rate}-{steps}"
     training.train(config, out=run, resume=True, threads=1)
     curves = interp.Runs(run).curves
-    return curves.loc[curves["step"] == recipe.steps, "item_accuracy"].mean()
+    return curves.loc[curves["step"] == steps, "item_accuracy"].mean()
 
 
-def write_record(folder: Path) -> None:
-    table = pd.DataFrame(
-        {"name": name, "learning_rate": rate, "item_accuracy": accuracy}
-        for name in VARIANTS
-        for rate, accuracy in search(functools.partial(validation_accuracy, name, folder)).items()
-    )
-    write_csv(RECORD, table)
+def _subjects() -> dict[str, Arguments]:
+    # The search sets the rate. The test scores are never read, so they get the smallest sample.
+    recipe = {"learning_rate": _FIRST_RATES[0], "evaluations": 1, "validation_rows": 600}
+    changes = {"recipe": recipe, "seed": _SEED, "test_rows": 1, "decoded_rows": 1}
+    return {name: {"config": training.preset(name).replace(**changes)} for name in VARIANTS}
+
+
+@measurement("rates", _subjects)
+def search_rates(
+    config: training.Config,
+    folder: Path,
+    first: Sequence[float] = _FIRST_RATES,
+    most: int = _MOST_RATES,
+    short_steps: int = 60,
+) -> pd.DataFrame:
+    """A line per rate, and one for a short run, which the tests can afford to repeat."""
+    steps = config.recipe.steps
+    scores = search(lambda rate: validation_accuracy(config, folder, rate, steps), first, most)
+    lines = [(rate, steps, accuracy) for rate, accuracy in scores.items()]
+    short = validation_accuracy(config, folder, first[-1], short_steps)
+    lines.append((first[-1], short_steps, short))
+    return pd.DataFrame(lines, columns=["learning_rate", "steps", "item_accuracy"])
+
+
+def full_runs() -> pd.DataFrame:
+    """The stored accuracies by `name` and `learning_rate`, without the short runs."""
+    table = search_rates.table().rename_axis("name").reset_index()
+    return table[table["steps"] == table.groupby("name")["steps"].transform("max")]

@@ -30,11 +30,11 @@ _WRITTEN = {
     "written": Suite(tasks=["reverse", "group_shape", "sort_color"], n_labels=12),
     "written with repeats": Suite(tasks=["copy", *_DESCENDING], n_labels=12, repeats=True),
 }
-_TRAINED = {
+TRAINED = {
     "trained 0": ("testbed-fast-0", ["copy", "group_shape", "sort_color"]),
     "trained 1": ("testbed-fast-1", ["reverse", "group_color", "sort_shape"]),
 }
-NAMES = (*_WRITTEN, *_TRAINED)
+NAMES = (*_WRITTEN, *TRAINED)
 # In a trained model, the share of right steps that the loss of a part or a feature must cost for it
 # to be used, and may cost for it to be unused.
 _USED, _UNUSED = 0.1, 0.01
@@ -119,7 +119,7 @@ def _written(name: str, seed: int) -> tuple[Transformer, ByTask, ByTask]:
 @torch.no_grad()
 def _trained(name: str) -> tuple[Transformer, ByTask, ByTask]:
     """Measured before any graft. A part's three ablations must agree."""
-    run, tasks = _TRAINED[name]
+    run, tasks = TRAINED[name]
     model, parts, features = load(run), ByTask(), ByTask()
     batch = model.suite.sample(_MEASURED_ROWS, LENGTH, task=tasks, purpose="truth")
     intact = _right_steps(model, batch)

@@ -16,7 +16,7 @@ from interp.testbed.cases import LENGTH, NAMES, Case, make_case
 from interp.testbed.methods import METHODS
 
 # Probes and erasers need far more lists than an ablation does.
-_ROWS = {"parts": 64, "features": 1_200}
+ROWS = {"parts": 64, "features": 1_200}
 # A trap's score is like an ordinary one within this share of the gap between used and unused.
 _ALIKE = 1e-3
 
@@ -82,7 +82,7 @@ def score_method(
 
 def _scores(method: Callable[..., Any], case: Case, track: str, task: str, seed: int) -> pd.Series:
     model, names = case.model.copy(), list(case.used[track][task])
-    batch = model.suite.sample(_ROWS[track], LENGTH, seed=seed, task=task, purpose="testbed")
+    batch = model.suite.sample(ROWS[track], LENGTH, seed=seed, task=task, purpose="testbed")
     place = f"On the case {case.name!r}, under {task}, the method"
     try:
         given = method(model, batch) if track == "parts" else method(model, batch, case.site)

@@ -7,7 +7,6 @@ import interp
 from experiments.beyond import lengths, ten_times
 from experiments.beyond.steering import _swap
 from experiments.one_model.accuracy import accuracy
-from experiments.records import recorded_for
 
 
 def test_no_two_rows_share_a_sequence_and_each_task_gets_every_length():
@@ -42,14 +41,6 @@ def test_mistakes_inside_a_group_are_counted_by_their_gap():
     counted = ten_times.mistakes_by_gap(model, batch).set_index("gap").loc["5 to 8"]
     assert counted.tolist() == [len(expected), sum(expected.values())]
     assert 0 < counted["wrong"] < counted["steps"]
-
-
-@pytest.mark.slow
-def test_the_record_of_ten_times_holds_what_the_shipped_model_gives():
-    recorded = recorded_for(ten_times.RECORD, interp.Runs()).query("seed == 0 and length == 50")
-    measured = ten_times.at_length(interp.load("six-task-250"), 50)
-    for column, tolerance in (("item_accuracy", 1e-3), ("label_accuracy", 1e-3), ("exact", 0.011)):
-        assert measured[column].tolist() == pytest.approx(recorded[column].tolist(), abs=tolerance)
 
 
 def test_swapping_everything_steers_the_order_and_swapping_nothing_does_not(trained):

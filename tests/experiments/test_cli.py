@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 import interp
-from experiments import cli, report
+from experiments import cli, measurements
 
 TINY = """\
 test_rows = 12
@@ -185,10 +185,15 @@ def test_a_held_out_split_is_printed_and_the_model_fine_tuned(sortlens, tmp_path
     assert "3 heads" in sortlens("sweep", "--preset", "sort", "--grid", "heads=[3]", status=2)
 
 
-def test_measure_writes_the_record_that_is_named(monkeypatch, tmp_path):
-    monkeypatch.setitem(report.RECORDS, "forming", lambda folder: folder.mkdir())
-    CliRunner().invoke(cli.app, ["measure", "forming", "--out", str(tmp_path / "runs")])
-    assert (tmp_path / "runs").is_dir()
+def test_measure_makes_the_measurement_that_is_named(monkeypatch, tmp_path):
+    def trains(size, folder):
+        return pd.DataFrame({"size": [size], "folder": folder.name})
+
+    made = measurements.Measurement("forming", trains, lambda: {"a": {"size": 1}, "b": {"size": 2}})
+    monkeypatch.setattr(measurements, "FOLDER", tmp_path)
+    monkeypatch.setitem(measurements.MEASUREMENTS, "forming", made)
+    CliRunner().invoke(cli.app, ["measure", "forming", "--out", "mine", "--only", "b"])
+    assert made.table().to_dict("index") == {"b": {"size": 2, "folder": "mine"}}
     mistyped = CliRunner().invoke(cli.app, ["measure", "formin"])
     assert "Did you mean 'forming'" in str(mistyped.exception)
 

@@ -190,8 +190,8 @@ def test_the_parts_of_a_planted_carry_are_whole():
     assert parts["loudness"].tolist() == pytest.approx([0.8, 2.4], abs=0.01)
 
 
-def test_the_record_has_three_seeds_at_every_snapshot():
-    steps = pd.read_csv(forming.RECORD).groupby("seed")["step"].unique()
+def test_forming_is_stored_for_three_seeds_at_every_snapshot():
+    steps = forming.train_and_follow.table().groupby("seed")["step"].unique()
     last = training.preset("six-task").recipe.steps
     assert list(steps.index) == list(forming.SEEDS)
     assert {(len(each), each[0], each[-1]) for each in steps} == {(37, 0, last)}

@@ -8,8 +8,7 @@ import torch
 import interp
 from experiments.paper import accuracy_tables, architectures, encodings, six_task, variance
 from experiments.paper.claims import gather, judge
-from experiments.paper.recorded import recorded
-from experiments.paper.sections import MEASURED_CLAIMS, write_section
+from experiments.paper.sections import claim_numbers, write_section
 from experiments.paper.study import Study, studies
 from experiments.presenting import over_seeds
 from tests.experiments.planted import line, planted_runs
@@ -163,23 +162,10 @@ def test_embedding_shares_are_those_that_were_planted():
     assert shares["top_features"] == pytest.approx(1, abs=1e-4)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "seed"), [("fast", 3), ("paper", 1)])
-def test_the_record_holds_what_the_shipped_weights_give(recipe, seed):
-    (study,) = [study for study in studies(interp.Runs()) if study.recipe == recipe]
-    assert MEASURED_CLAIMS
-    for claim in MEASURED_CLAIMS:
-        measured = claim.numbers(study.seeds[seed]).to_dict()
-        assert pd.Series(measured).notna().any(), claim.label
-        kept = recorded(claim, study).seeds.loc[seed].to_dict()
-        # Another processor's rounding can turn a few answers of a rollout.
-        assert kept == pytest.approx(measured, abs=0.01, nan_ok=True), claim.label
-
-
-def test_the_record_is_only_for_the_weights_and_samples_that_it_came_from():
-    runs, claim = interp.Runs(), encodings.labels_are_ordered
-    assert recorded(claim, Study(runs, "fast")).is_recorded
-    assert recorded(claim, Study(runs, "fast", seed=1)) is None
-    assert recorded(claim, Study(runs, "fast", full=True)) is None
+def test_stored_claims_are_only_for_the_weights_and_samples_that_they_came_from():
+    runs = interp.Runs()
+    assert claim_numbers.read(Study(runs, "fast").seeds[2]) is not None
+    assert claim_numbers.read(Study(runs, "fast", seed=1).seeds[2]) is None
     runs.records["sort", "fast", 2]["weights_sha256"] = "retrained"
-    assert recorded(claim, Study(runs, "fast")) is None
+    assert claim_numbers.read(Study(runs, "fast").seeds[2]) is None
+    assert claim_numbers.read(Study(runs, "fast").seeds[1]) is not None

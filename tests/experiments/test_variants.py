@@ -1,15 +1,15 @@
-"""The search for learning rates, the sections on planted runs, and the records that they read."""
+"""The search for learning rates, the sections on planted runs, and the measurements they read."""
 
 import math
+import shutil
 
 import pandas as pd
 import pytest
 
-import interp
 import training
-from experiments.mechanism import division_of_labor
+from experiments import measurements
 from experiments.paper.sections import NOT_RUN
-from experiments.variants import EXPERIMENTS, carry, sections, tuning
+from experiments.variants import EXPERIMENTS, sections, tuning
 from tests.experiments.planted import line, planted_runs
 from training.presets import VARIANTS
 
@@ -28,9 +28,9 @@ def test_the_search_goes_one_rate_past_the_best(peak, tried):
 
 
 def test_every_variant_has_the_rate_that_the_search_found_and_it_is_at_no_edge():
-    record = pd.read_csv(tuning.RECORD)
-    assert list(record["name"].unique()) == list(VARIANTS)
-    for name, lines in record.groupby("name"):
+    stored = tuning.full_runs()
+    assert list(stored["name"].unique()) == list(VARIANTS)
+    for name, lines in stored.groupby("name"):
         scores = dict(zip(lines["learning_rate"], lines["item_accuracy"], strict=True))
         rate = training.preset(name).recipe.learning_rate
         assert scores[rate] == max(scores.values())
@@ -80,7 +80,7 @@ def test_shuffled_labels_are_set_against_ascending_ones():
 
 def test_the_carry_is_counted_by_architecture(monkeypatch, tmp_path):
     kept = {"six-task": (0, 1), "six-task-prenorm": (0.3, 0.7), "six-task-attention-only": (0, 0)}
-    record = pd.DataFrame(
+    stored = pd.DataFrame(
         {"name": name, "seed": seed, "task": "group_shape", "ablated": ablated}
         | {"heads": "L1H0", "decided_by": key, "right": kept[name][ablated != key]}
         for name in kept
@@ -88,8 +88,9 @@ def test_the_carry_is_counted_by_architecture(monkeypatch, tmp_path):
         for ablated in ("shape", "position")
         for key in ("shape", "position")
     )
-    monkeypatch.setattr(carry, "RECORD", tmp_path / "carry.csv")
-    record.to_csv(carry.RECORD, index=False)
+    shutil.copy(measurements.FOLDER / "rates.csv", tmp_path)
+    monkeypatch.setattr(measurements, "FOLDER", tmp_path)
+    stored.to_csv(tmp_path / "carry.csv", index_label="subject")
     table = table_of(sections.carry_in_variants(quick_runs(dict.fromkeys(kept, 0.9))))
     assert table["Divided"].tolist() == ["2 of 2", "2 of 2", "0 of 2"]
     assert table["Clean"].tolist() == ["2 of 2", "0 of 2", "0 of 2"]
@@ -98,10 +99,3 @@ def test_the_carry_is_counted_by_architecture(monkeypatch, tmp_path):
 @pytest.mark.parametrize("section", EXPERIMENTS, ids=lambda section: section.name)
 def test_a_sweep_without_the_variants_gets_no_finding(section):
     assert section(quick_runs({"six-task": 0.9})) == {"finding": NOT_RUN}
-
-
-def test_the_record_holds_what_the_shipped_pre_norm_model_gives():
-    recorded = pd.read_csv(carry.RECORD).query("name == 'six-task-prenorm' and seed == 0")
-    measured = division_of_labor(interp.load("six-task-prenorm"), ["sort_shape"])
-    expected = recorded.query("task == 'sort_shape'")["right"]
-    assert measured["right"].tolist() == pytest.approx(expected.tolist(), abs=0.01)
