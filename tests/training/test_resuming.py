@@ -234,3 +234,11 @@ def test_an_edited_checkpoint_is_refused(tmp_path, old, new):
     path.write_bytes(path.read_bytes().replace(old, new))
     with pytest.raises(InputError, match="checksum differs"):
         train(out=tmp_path, resume=True)
+
+
+def test_a_released_pause_resumes_under_its_circuit(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-3-circuit-paused", tmp_path / "run")
+    circuit, model, other = interp.Circuit(["L0H0", "L0MLP", "L1H1"]), new_model(), new_model()
+    with circuit.alone(model), circuit.alone(other):
+        resumed, whole = train(out=folder, resume=True, model=model), train(CONFIG, model=other)
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=1e-4, rtol=0)
