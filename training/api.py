@@ -1,4 +1,4 @@
-"""`train`: settle what was asked for, then run it."""
+"""`train`: resolve the configuration, check the model and the folder, and run the loop."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +31,7 @@ from training.config_file import ConfigFile, is_file_name
 from training.loop import Run
 from training.recipes import RECIPES, Recipe
 from training.resuming import (
+    Conditions,
     awaits_scoring,
     check_same_hooks,
     check_same_start,
@@ -129,15 +130,7 @@ def train(
         if folder and record and is_finished(record):
             if not model_was_given:
                 return interp.load(folder, device or "cpu")
-            check_same_hooks(record, conditions)
-            trained = interp.load(folder, device or "cpu", bare_weights=True)
-            if not conditions["hooked"]:
-                return trained
-            if conditions["initial_weights_sha256"] != record["weights_sha256"]:
-                check_same_start(folder, record, conditions)
-            model.load_state_dict(trained.state_dict())  # only this one has the hooks
-            model.made_under = trained.made_under
-            return model.eval()
+            return _finished_model(folder, record, conditions, model)
         stored = config.model_dump(mode="json", exclude={"suite", "architecture"})
         if folder and record:
             conditions = resumed_conditions(folder, record, conditions, device is not None)
@@ -167,6 +160,21 @@ def train(
         run.score()
     model.made_under = hooks_so_far(model)
     return model.eval()
+
+
+def _finished_model(
+    folder: Path, record: Record, conditions: Conditions, given: interp.Transformer
+) -> interp.Transformer:
+    """A finished run's model. Under hooks it is the `given` one, as only that has them."""
+    check_same_hooks(record, conditions)
+    trained = interp.load(folder, conditions["device"], bare_weights=True)
+    if not conditions["hooked"]:
+        return trained
+    if conditions["initial_weights_sha256"] != record["weights_sha256"]:
+        check_same_start(folder, record, conditions)
+    given.load_state_dict(trained.state_dict())
+    given.made_under = trained.made_under
+    return given.eval()
 
 
 def resolve_config(

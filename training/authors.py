@@ -79,7 +79,7 @@ class AuthorsObjective(nn.Module):
         labels = vocab.fields["label"]
         in_item_head = _special_loss(special[:, _ITEM], unit, logits[:, : labels.start])
         in_label_head = _special_loss(special[:, _LABEL], unit, logits[:, labels])
-        at_special = in_item_head + in_label_head * (kinds == vocab.eos_kind)
+        at_special = in_item_head + torch.where(kinds == vocab.eos_kind, in_label_head, 0.0)
 
         losses = torch.where(kinds == vocab.item_kind, at_item, at_special)
         kind_logits = model.unembed(stream.detach())[:, vocab.fields["kind"]].float()

@@ -89,7 +89,7 @@ def _crowding(
 
     items = np.zeros((n, suite.vocab.n_items))
     for values in suite.feature_values(np.arange(suite.vocab.n_items)).values():
-        skew = skewed * rng.uniform(0, _MOST_SKEW, (n, 1))
+        skew = np.where(skewed, rng.uniform(0, _MOST_SKEW, (n, 1)), 0.0)
         items += (skew * rng.standard_normal((n, values.max() + 1)))[:, values]
 
     # A window may hang over either end of the pool, so that the end labels get their share.

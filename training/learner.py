@@ -16,8 +16,9 @@ from interp.model.running.routes import (
     choose_route,
     forward_logits,
 )
+from interp.runs.checkpoints import with_prefix
 from training.authors import AuthorsObjective
-from training.optimizers import make_optimizers, under
+from training.optimizers import make_optimizers
 from training.recipes import Recipe
 
 _STOCK_LOSS = Transformer.loss_fn
@@ -36,7 +37,7 @@ class Learner:
             )
         reuse_freed_memory()
         self.weights = dict(model.named_parameters())
-        self.optimizers = make_optimizers(self.weights, recipe)
+        self.optimizers = make_optimizers(self.weights.values(), recipe)
 
     def backward(self, batch: Batch, replayed: Batch | None = None) -> float:
         """Compute clipped gradients. The loss that is returned is NaN if they are not finite."""
@@ -63,19 +64,30 @@ class Learner:
 
     def update(self, step: int) -> None:
         for optimizer in self.optimizers:
-            optimizer.step(self.recipe.learning_rate * self.recipe.rate_factor(step))
+            optimizer.param_groups[0]["lr"] = self.recipe.learning_rate * self.recipe.rate_factor(
+                step
+            )
+            optimizer.step()
 
     def state(self) -> dict[str, Tensor]:
         """Weights as "model/NAME", and optimizer state as "optimizer/NAME/KEY"."""
         state = {f"model/{name}": weight for name, weight in self.model.state_dict().items()}
-        for optimizer in self.optimizers:
-            state |= {f"optimizer/{key}": value for key, value in optimizer.state().items()}
+        for name, weight in self.weights.items():
+            for key, value in self._optimizer_state(weight).items():
+                state[f"optimizer/{name}/{key}"] = value
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        self.model.load_state_dict(under("model/", state))
-        for optimizer in self.optimizers:
-            optimizer.restore(under("optimizer/", state))
+        self.model.load_state_dict(with_prefix("model/", state))
+        for name, weight in self.weights.items():
+            moments = self._optimizer_state(weight)
+            moments.clear()
+            for key, value in with_prefix(f"optimizer/{name}/", state).items():
+                moments[key] = value.to(weight.device, copy=True)
+
+    def _optimizer_state(self, weight: Tensor) -> dict[str, Tensor]:
+        for_matrices, for_vectors = self.optimizers
+        return (for_matrices if weight.ndim > 1 else for_vectors).state[weight]
 
     def _loss(self, batch: Batch) -> Float[Tensor, ""]:
         return training_loss(self.model, batch, self.recipe.special_token_weight, self.route)
@@ -91,7 +103,7 @@ class AuthorsLearner(Learner):
         super().__init__(model, recipe, precision)
         self.objective = AuthorsObjective(model, seed)
         self.weights |= dict(self.objective.named_parameters("authors"))
-        self.optimizers = make_optimizers(self.weights, recipe)
+        self.optimizers = make_optimizers(self.weights.values(), recipe)
 
     def update(self, step: int) -> None:
         super().update(step)
@@ -102,7 +114,7 @@ class AuthorsLearner(Learner):
 
     def restore(self, state: dict[str, Tensor]) -> None:
         super().restore(state)
-        self.objective.load_state_dict(under("authors/", state))
+        self.objective.load_state_dict(with_prefix("authors/", state))
 
     def _loss(self, batch: Batch) -> Float[Tensor, ""]:
         tokens = batch.tokens[batch.lengths.argsort(kind="stable")].to(self.model.cfg.device)
@@ -124,7 +136,7 @@ def make_learner(model: Transformer, recipe: Recipe, precision: str, seed: int) 
 def training_loss(
     model: Transformer, batch: Batch, special: float = 1.0, route: Route | None = None
 ) -> Float[Tensor, ""]:
-    """The loss of `model(batch.tokens)`. `route` saves choosing one at every step."""
+    """The next-token loss of `model(batch.tokens)`. `route` saves choosing one at every step."""
     route = route or choose_route(model, "score")
     vocab, tokens = model.suite.vocab, batch.tokens.to(model.cfg.device)
     if _has_own_loss(model):

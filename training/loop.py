@@ -24,7 +24,6 @@ from training import measures
 from training.config import Config
 from training.data import training_batches
 from training.learner import make_learner
-from training.optimizers import under
 from training.replay import ReplayBuffer
 from training.resuming import random_state, set_random_state
 
@@ -221,8 +220,8 @@ class Run:
         if checkpoint:
             state, self.progress = checkpoint
             self.learner.restore(state)
-            self.replay.restore(under("own/", state))
-            self.best = under("best/", state)
+            self.replay.restore(checkpoints.with_prefix("own/", state))
+            self.best = checkpoints.with_prefix("best/", state)
         return bool(checkpoint)
 
     def _diverged(self) -> DivergedError:

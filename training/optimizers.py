@@ -1,6 +1,7 @@
-"""The optimizers, with their state as named tensors that a checkpoint can hold."""
+"""The optimizers: AdamW, and SOAP for the matrices."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
+from functools import partial
 
 import einops
 import torch
@@ -9,7 +10,6 @@ from torch import Tensor, nn
 
 from training.recipes import Recipe
 
-Weights = Mapping[str, nn.Parameter]
 Matrix = Float[Tensor, "rows columns"]
 State = dict[str, Tensor]
 
@@ -18,36 +18,21 @@ _EPSILON = 1e-8
 _SIDES = ("left", "right")
 
 
-class AdamW:
-    """Only matrices decay."""
-
-    def __init__(self, weights: Weights, recipe: Recipe) -> None:
-        self._weights = weights
-        matrices = [weight for weight in weights.values() if weight.ndim > 1]
-        vectors = [weight for weight in weights.values() if weight.ndim <= 1]
-        groups: list[dict] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
-        self._adam = torch.optim.AdamW(
-            groups, recipe.learning_rate, recipe.betas, weight_decay=recipe.weight_decay, fused=True
-        )
-
-    def step(self, learning_rate: float) -> None:
-        for group in self._adam.param_groups:
-            group["lr"] = learning_rate
-        self._adam.step()
-
-    def state(self) -> State:
-        return {
-            f"{name}/{key}": value
-            for name, weight in self._weights.items()
-            for key, value in self._adam.state.get(weight, {}).items()
-        }
-
-    def restore(self, state: State) -> None:
-        for name, weight in self._weights.items():
-            self._adam.state[weight] = _copied_to(weight.device, under(f"{name}/", state))
+def make_optimizers(
+    weights: Collection[nn.Parameter], recipe: Recipe
+) -> list[torch.optim.Optimizer]:
+    """Only matrices have weight decay."""
+    matrices = [weight for weight in weights if weight.ndim > 1]
+    vectors = [weight for weight in weights if weight.ndim <= 1]
+    adam = partial(torch.optim.AdamW, lr=recipe.learning_rate, betas=recipe.betas, fused=True)
+    # As a group, which may be empty.
+    for_vectors = adam([{"params": vectors}], weight_decay=0.0)
+    if recipe.optimizer == "soap":
+        return [Soap(matrices, recipe), for_vectors]
+    return [adam(matrices, weight_decay=recipe.weight_decay), for_vectors]
 
 
-class Soap:
+class Soap(torch.optim.Optimizer):
     """SOAP (Vyas et al., 2024): Adam, run in the eigenbasis of each matrix's gradients.
 
     It takes the same steps as pytorch-optimizer's, in less time, because the momentum is kept in
@@ -55,47 +40,19 @@ class Soap:
     two moments, and each side's "covariance" and "basis".
     """
 
-    def __init__(self, weights: Weights, recipe: Recipe) -> None:
-        self._weights, self._recipe = weights, recipe
-        self._states: dict[str, State] = {name: {} for name in weights}
+    def __init__(self, matrices: list[nn.Parameter], recipe: Recipe) -> None:
+        super().__init__(matrices, {"lr": recipe.learning_rate})
+        self._recipe = recipe
 
-    def step(self, learning_rate: float) -> None:
-        for name, weight in self._weights.items():
+    def step(self) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for weight in group["params"]:
             if weight.grad is not None:
-                soap_step(weight, self._states[name], self._recipe, learning_rate)
-
-    def state(self) -> State:
-        return {
-            f"{name}/{key}": value
-            for name, state in self._states.items()
-            for key, value in state.items()
-        }
-
-    def restore(self, state: State) -> None:
-        for name, weight in self._weights.items():
-            self._states[name] = _copied_to(weight.device, under(f"{name}/", state))
-
-
-def make_optimizers(weights: Weights, recipe: Recipe) -> list[AdamW | Soap]:
-    matrices = {name: weight for name, weight in weights.items() if weight.ndim > 1}
-    if recipe.optimizer == "adamw":
-        return [AdamW(weights, recipe)]
-    vectors = {name: weight for name, weight in weights.items() if name not in matrices}
-    return [Soap(matrices, recipe), AdamW(vectors, recipe)]
-
-
-def under(prefix: str, state: State) -> State:
-    return {
-        key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)
-    }
-
-
-def _copied_to(device: torch.device, state: State) -> State:
-    return {key: value.to(device, copy=True) for key, value in state.items()}
+                _soap_step(weight, self.state[weight], self._recipe, group["lr"])
 
 
 @torch.no_grad()
-def soap_step(weight: Tensor, state: State, recipe: Recipe, learning_rate: float) -> None:
+def _soap_step(weight: Tensor, state: State, recipe: Recipe, learning_rate: float) -> None:
     """Update `weight` and `state` in place. The first step only finds the bases."""
     assert weight.grad is not None
     # A layer's heads count as one matrix, side by side. W_O has the stream's axis last.

@@ -1,18 +1,18 @@
-"""The lists that a run trains on beside fresh ones: those it was given, and those it finds."""
+"""Adversarial training: the lists that a run was given or has found, to mix with fresh ones."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from interp import Batch, Transformer
-from interp.analyses.failures import climb, least_margins
+from interp.analyses.failures import hill_climb, least_margins
 from interp.seeds import stream
 from interp.tasks.sampling import mutate
 from interp.tasks.sequences import Sequences, joined
 from training.config import Config
 from training.data import fresh_lists
 
-_ROUNDS_A_STAGE = 25
+_SELECT_EVERY = 25
 
 
 class ReplayBuffer:
@@ -34,11 +34,13 @@ class ReplayBuffer:
         lengths = np.full(max(1, recipe.search_items // length), length)
         # From uniform lists, one change at a time seldom reaches a tight cluster of labels.
         starts = fresh_lists(recipe, suite, lengths, rng)
-        ends = _deep_climb(self.model, starts, recipe.search_rounds, rng)
+        rounds = range(recipe.search_rounds)
+        ends = hill_climb(self.model, starts, rounds, rng, self._select_weakest, _SELECT_EVERY)
         self.lists = ends if self.lists is None else self.lists + ends
         self.searches += 1
 
     def batch(self, step: int) -> Batch | None:
+        """The rows that this step replays, some with one mutation."""
         if self.lists is None:
             return None
         rng, count = stream(self.seed, "own lists", step), self.recipe.own_rows
@@ -47,7 +49,7 @@ class ReplayBuffer:
         drawn, rows = self.lists[rng.choice(len(self.lists), count, p=shares)], np.arange(count)
         both = joined([drawn.sequences[drawn.sequence], mutate(drawn, rng).sequences])
         is_changed = rng.random(count) < self.recipe.changed_fraction
-        return Batch(drawn.suite, both, rows + count * is_changed, drawn.task)
+        return Batch(drawn.suite, both, np.where(is_changed, rows + count, rows), drawn.task)
 
     def state(self) -> dict[str, Tensor]:
         if self.lists is None or not self.searches:
@@ -64,15 +66,10 @@ class ReplayBuffer:
         task, self.searches = arrays.pop("task"), arrays.pop("searches").item()
         self.lists = Batch(self.model.suite, Sequences(**arrays), np.arange(len(task)), task)
 
+    def _select_weakest(self, lists: Batch) -> Batch:
+        """The safest third of the lists gives way to copies of the weakest third.
 
-def _deep_climb(model: Transformer, lists: Batch, rounds: int, rng: np.random.Generator) -> Batch:
-    """Between stages, the safest third of the lists gives way to copies of the weakest third.
-
-    Once a model is nearly mended, its failures lie hundreds of changes from any random list.
-    """
-    for done in range(0, rounds, _ROUNDS_A_STAGE):
-        if done:
-            weakest_first = least_margins(model, lists).argsort(kind="stable")
-            lists = lists[np.resize(weakest_first[: len(lists) - len(lists) // 3], len(lists))]
-        lists = climb(model, lists, min(_ROUNDS_A_STAGE, rounds - done), rng)
-    return lists
+        Once a model is nearly mended, its failures lie hundreds of changes from any random list.
+        """
+        weakest_first = least_margins(self.model, lists).argsort(kind="stable")
+        return lists[np.resize(weakest_first[: len(lists) - len(lists) // 3], len(lists))]

@@ -200,17 +200,16 @@ def _checked_model(source: object) -> Transformer:
         raise InputError(
             f"start_from is a shipped model's name, a run folder or a model, not {source!r}."
         )
-    extras = {
-        "padded heads": source.padding_heads,
-        source.intervention: source.intervention != "none",
-        "gradient hooks": gradient_hooks(source),
-    }
-    for extra, is_present in extras.items():
-        if is_present:
-            raise InputError(
-                f"start_from takes a model's weights alone, and this one has {extra}. "
-                "Pass the plain model, or train this one as it is with model=."
-            )
+    extra = source.intervention
+    if source.padding_heads:
+        extra = "padded heads"
+    elif gradient_hooks(source):
+        extra = "gradient hooks"
+    if extra != "none":
+        raise InputError(
+            f"start_from takes a model's weights alone, and this one has {extra}. "
+            "Pass the plain model, or train this one as it is with model=."
+        )
     try:
         check_storable(source)
     except InputError:

@@ -82,7 +82,7 @@ def sweep(
     options = {"device": device, "threads": 1, "progress": False, "command": command}
     lines, console = {}, Console(stderr=True, quiet=not progress, markup=False, soft_wrap=True)
 
-    def settle(name: str, trainer: Trainer) -> dict[str, Any]:
+    def train_or_skip(name: str, trainer: Trainer) -> dict[str, Any]:
         config, folder = runs[name].config, as_path(out) / name
         line = {"name": config.name, "recipe": config.recipe.name, "seed": config.seed}
         line |= {"folder": str(folder), "status": "skipped", "error": ""}
@@ -104,7 +104,7 @@ def sweep(
         console.print(f"{len(runs)} runs, {at_once} at once", highlight=False)
         threads = ThreadPoolExecutor(at_once)
         try:
-            pending = {threads.submit(settle, name, trainer): name for name in runs}
+            pending = {threads.submit(train_or_skip, name, trainer): name for name in runs}
             for done in as_completed(pending):
                 name = pending[done]
                 line = lines[name] = done.result()
@@ -153,4 +153,4 @@ def _train_in_a_process(options: dict[str, Any], config: Config, folder: Path) -
 
 
 def _train(options: dict[str, Any], config: Config, folder: Path) -> None:
-    train(config, out=folder, resume=True, **options)
+    train(config, out=folder, resume=True, **options)  # the model stays in its process

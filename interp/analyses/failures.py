@@ -1,6 +1,8 @@
 """Search for the lists that a model gets wrong, and shrink them."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -23,7 +25,7 @@ from interp.tasks.sequences import Length, Sequences, joined, length_range
 from interp.tasks.suite import task_indices
 
 _LENGTH = 8
-_ROUNDS_A_STAGE = 15
+_SHRINK_EVERY = 15
 Places = Int[np.ndarray, " item"]
 
 
@@ -101,8 +103,10 @@ def find_failures(
     console = Console(stderr=True)
     is_shown = progress and (console.is_terminal or console.is_jupyter)
     with Progress(console=console, transient=True, disable=not is_shown) as bar:
-        for stage in bar.track(_stages(rounds), description="Searching"):
-            lists = _shrunk(model, climb(model, lists, stage, rng), shortest)
+        tracked = bar.track(range(rounds), description="Searching")
+        # A shrunk list that climbs on gets more wrong, and can then often lose another item.
+        shrink = partial(_shrunk, model, shortest=shortest)
+        lists = shrink(hill_climb(model, lists, tracked, rng, shrink, every=_SHRINK_EVERY))
 
     (broken,) = np.nonzero(_is_wrong(model, lists))
     keys = [lists.lengths[broken], lists.sequences.first_equal(broken), lists.task[broken]]
@@ -113,10 +117,23 @@ def find_failures(
     )
 
 
-def climb(model: Transformer, lists: Batch, rounds: int, rng: np.random.Generator) -> Batch:
-    """Where each row ends. A change that leaves the margin as it was is kept, to cross plateaus."""
+def hill_climb(
+    model: Transformer,
+    lists: Batch,
+    rounds: Iterable[int],
+    rng: np.random.Generator,
+    revise: Callable[[Batch], Batch],
+    every: int,
+) -> Batch:
+    """Mutate each row toward a lower margin, and `revise` them all every so many rounds.
+
+    A change that leaves the margin as it was is kept, to cross plateaus.
+    """
     rows, margins = np.arange(len(lists)), least_margins(model, lists)
-    for _ in range(rounds):
+    for done in rounds:
+        if done and done % every == 0:
+            lists = revise(lists)
+            margins = least_margins(model, lists)
         tried = mutate(lists, rng)
         new_margins = least_margins(model, tried)
         both = joined([lists.sequences[lists.sequence], tried.sequences])
@@ -127,7 +144,7 @@ def climb(model: Transformer, lists: Batch, rounds: int, rng: np.random.Generato
 
 
 def least_margins(model: Transformer, batch: Batch) -> Float[np.ndarray, " row"]:
-    """The right logit less its best rival, at each row's worst step and field, teacher-forced."""
+    """Each row's least logit difference, right less best rival, under teacher forcing."""
     vocab, least = model.suite.vocab, np.full(len(batch), np.inf)
     for answers in decode_answers(model, batch, "teacher"):
         wanted, rows = vocab.decode(answers.targets), answers.rows[answers.owner.numpy()]
@@ -137,11 +154,6 @@ def least_margins(model: Transformer, batch: Batch) -> Float[np.ndarray, " row"]
             margins = (logits.gather(1, right)[:, 0] - rivals).masked_fill(values == NA, torch.inf)
             np.minimum.at(least, rows, margins.numpy())
     return least
-
-
-def _stages(rounds: int) -> list[int]:
-    """A shrunk list that climbs on gets more wrong, and can then often lose another item."""
-    return [min(_ROUNDS_A_STAGE, rounds - done) for done in range(0, rounds or 1, _ROUNDS_A_STAGE)]
 
 
 def _is_wrong(model: Transformer, batch: Batch) -> Bool[np.ndarray, " row"]:

@@ -63,6 +63,12 @@ def read_checkpoint(
     return state, Progress(**old_formats.upgraded_progress(json.loads(notes["progress"])))
 
 
+def with_prefix(prefix: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors whose names have a prefix, by the rest of their names."""
+    names = [name for name in state if name.startswith(prefix)]
+    return {name.removeprefix(prefix): state[name] for name in names}
+
+
 def _contents_checksum(tensors: dict[str, Tensor], notes: dict[str, str]) -> str:
     parts: list[str | Tensor] = [notes.get("progress", "")]
     for name, tensor in sorted(tensors.items()):

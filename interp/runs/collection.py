@@ -198,22 +198,19 @@ class Runs:
         starts = {run_settings.as_cell(side["start_from"]) for side in (known, settings)}
         if differing == ["start_from"] and starts == {run_settings.OWN_WEIGHTS}:
             return  # untrained weights of the user's own are drawn anew for each seed
-        remedy = "Move one to another folder, or train it under another name."
+        if not differing:
+            return
+        problem = f"{first} and {path} share a name and a recipe"
         if {"start_from", "trained_under"} & set(differing):
             changes = [
                 run_settings.training_changes(side) or "no changes"
                 for side in (self.records[other], record)
             ]
-            raise InputError(
-                f"{first} was trained with {changes[0]}, and {path} with {changes[1]}. They share "
-                f"a name and a recipe, but differ in {', '.join(differing)}, so they cannot be "
-                f"pooled. {remedy}"
-            )
-        if differing:
-            raise InputError(
-                f"{first} and {path} share a name and a recipe, but are not two seeds of one "
-                f"configuration: they differ in {', '.join(differing)}. {remedy}"
-            )
+            problem += f", and were trained with {changes[0]} and with {changes[1]}"
+        raise InputError(
+            f"{problem}. They are not two seeds of one configuration, and cannot be pooled: they "
+            f"differ in {', '.join(differing)}. Move one, or train it under another name."
+        )
 
     def _with_settings(self, table: pd.DataFrame) -> pd.DataFrame:
         return table.join(self.settings.set_index(RUN_KEYS), on=RUN_KEYS)

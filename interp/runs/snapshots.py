@@ -29,7 +29,7 @@ def over_training(
     device: str | torch.device = "cpu",
     bare_weights: bool = False,
 ) -> pd.DataFrame:
-    """Measure every snapshot of a run, to see when something forms.
+    """Measure every snapshot (saved checkpoint) of a run, to study its training dynamics.
 
     Draw the batch outside `measure`, so that every snapshot gets the same one:
 

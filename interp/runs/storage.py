@@ -30,7 +30,7 @@ from interp.tasks import Suite
 def load(
     model: PathLike, device: str | torch.device = "cpu", *, bare_weights: bool = False
 ) -> Transformer:
-    """Open a trained model.
+    """Open a trained model, as `HookedTransformer.from_pretrained` does.
 
     Args:
         model: A name from `list_models`, or a run folder.

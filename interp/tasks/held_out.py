@@ -33,6 +33,20 @@ def held_out_groups(suite: "Suite", tasks: Sequence[int]) -> list[int]:
     return [numbers.setdefault(mask[task].tobytes(), len(numbers)) for task in tasks]
 
 
+def tasks_holding_out(suite: "Suite", tasks: list[int], must_all: bool) -> list[int]:
+    """Those of these tasks that hold out any item."""
+    if not suite.held_out:
+        raise InputError("This suite holds nothing out. Train on one with held_out=[...].")
+    holding = [task for task in tasks if held_out_mask(suite)[task].any()]
+    if must_all and holding != tasks:
+        name = suite.task_names[min(set(tasks) - set(holding))]
+        raise InputError(
+            f"Task {name!r} holds nothing out, only: {'; '.join(suite.held_out)}. "
+            "Choose another task."
+        )
+    return holding
+
+
 def read_held_out(
     descriptions: Sequence[str], features: Sequence[Feature], task_names: Sequence[str]
 ) -> Bool[np.ndarray, "task pool"]:

@@ -9,7 +9,6 @@ from jaxtyping import Int, Integer
 
 from interp.digests import digest
 from interp.errors import InputError
-from interp.seeds import stream
 from interp.settings import Settings
 from interp.tasks.columns import Columns, ValueNames
 
@@ -23,7 +22,6 @@ Items = Mapping[str, Int[np.ndarray, "sequence item"]]
 KeyFunction = Callable[[Items], np.ndarray | Sequence[np.ndarray]]
 
 _KEY_FUNCTIONS: dict[str, KeyFunction] = {}
-_TRIAL_SEQUENCES, _TRIAL_LENGTH = 32, 50
 
 
 class Task(Settings):
@@ -176,13 +174,7 @@ def check_ignore_input_order(suite: "Suite") -> None:
     ]
     if leaving_ties:
         raise _needs_input_order(leaving_ties)
-    # A function is tried now to refuse it early. `answer_order` checks every real answer too.
-    rng, length = stream(0, "input order"), min(_TRIAL_LENGTH, suite.max_length)
-    rows = [rng.choice(suite.vocab.n_items, length, replace=False) for _ in range(_TRIAL_SEQUENCES)]
-    items, lengths = np.stack(rows), np.full(len(rows), length)
-    for index, task in enumerate(suite.tasks):
-        if task.function:
-            answer_order(suite, items, lengths, tasks=np.full(len(rows), index))
+    rule_checksums(suite)  # which runs each function, and `answer_order` checks all its answers
 
 
 def _sorts_by_all(keys: Sequence[str], features: Sequence[str]) -> bool:

@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Float, Int, Integer
+from jaxtyping import Bool, Float, Int, Integer
 
+from interp.errors import InputError
 from interp.tasks.batch import Batch
 from interp.tasks.held_out import held_out_groups, held_out_mask
 from interp.tasks.sequences import Sequences, joined
@@ -54,6 +55,40 @@ def draw_batch(
             parts.append(suite.draw(rng, lengths, left_out=held_out))
     sequence = np.arange(len(lengths))[:, None] + len(lengths) * groups
     return Batch(suite, joined(parts), sequence.ravel(), np.tile(tasks, len(lengths)), origin)
+
+
+def draw(
+    suite: "Suite",
+    rng: np.random.Generator,
+    lengths: Int[np.ndarray, " sequence"],
+    item_log_weights: Float[np.ndarray, "sequence item_pool"] | None,
+    label_log_weights: Float[np.ndarray, "sequence label_pool"] | None,
+    left_out: Bool[np.ndarray, "*sequences item_pool"] | None,
+) -> Sequences:
+    """The sequences of `Suite.draw`."""
+    if left_out is None:
+        left_out = np.asarray(held_out_mask(suite).any(axis=0))
+    if left_out.any():
+        n_left = (~left_out).sum(axis=-1)
+        if (n_left < (1 if suite.repeats else lengths)).any():
+            raise InputError(
+                f"Between them these tasks hold out all but {n_left.min()} items, too few for a "
+                f"length of {lengths.max()}. Choose fewer tasks, or shorter sequences."
+            )
+        given = 0 if item_log_weights is None else item_log_weights
+        weights = np.where(left_out, -np.inf, given)
+        item_log_weights = np.broadcast_to(weights, (len(lengths), suite.vocab.n_items))
+    draw_items = draw_with_repeats if suite.repeats else draw_distinct
+    items = draw_items(rng, lengths, suite.vocab.n_items, item_log_weights)
+    if suite.labels == "none":
+        return Sequences(items, np.zeros_like(items), lengths)
+    if suite.labels == "index":
+        indices = np.broadcast_to(np.arange(items.shape[1]), items.shape)
+        return Sequences(items, indices, lengths)
+    labels = draw_distinct(rng, lengths, suite.n_labels, label_log_weights)
+    if suite.labels != "shuffled":
+        labels = ascending(labels, lengths)
+    return Sequences(items, labels, lengths)
 
 
 def _with_one_of(

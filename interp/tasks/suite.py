@@ -23,7 +23,7 @@ from interp.seeds import stream
 from interp.settings import Count, Settings
 from interp.tasks import paper, sampling
 from interp.tasks.batch import Batch, check_compatible
-from interp.tasks.held_out import HELD_OUT_COLUMNS, held_out_mask
+from interp.tasks.held_out import HELD_OUT_COLUMNS, held_out_mask, tasks_holding_out
 from interp.tasks.pairs import Pairs, make_pairs
 from interp.tasks.rules import POSITION, Task, TaskNames, check_ignore_input_order
 from interp.tasks.sequences import Length, Sequences, length_range, padded, sequences_from_arrays
@@ -137,7 +137,9 @@ class Suite(Settings):
         n = limits.check_whole("The number of sequences", n)
         low, high = length_range(self, length)
         check_choice("split", split, SPLITS)
-        tasks = self._tasks_holding_out(task) if split == "held_out" else task_indices(self, task)
+        tasks = task_indices(self, task)
+        if split == "held_out":
+            tasks = tasks_holding_out(self, tasks, must_all=task is not None)
         self.vocab.check_batch_size(n * len(tasks), high)
 
         rng = stream(seed, purpose)
@@ -261,24 +263,7 @@ class Suite(Settings):
         Raises:
             InputError: If too few items are left for a length.
         """
-        if left_out is None:
-            left_out = np.asarray(held_out_mask(self).any(axis=0))
-        if left_out.any():
-            self._check_enough_left(left_out, lengths)
-            given = 0 if item_log_weights is None else item_log_weights
-            weights = np.where(left_out, -np.inf, given)
-            item_log_weights = np.broadcast_to(weights, (len(lengths), self.vocab.n_items))
-        draw_items = sampling.draw_with_repeats if self.repeats else sampling.draw_distinct
-        items = draw_items(rng, lengths, self.vocab.n_items, item_log_weights)
-        if self.labels == "none":
-            return Sequences(items, np.zeros_like(items), lengths)
-        if self.labels == "index":
-            indices = np.broadcast_to(np.arange(items.shape[1]), items.shape)
-            return Sequences(items, indices, lengths)
-        labels = sampling.draw_distinct(rng, lengths, self.n_labels, label_log_weights)
-        if self.labels != "shuffled":
-            labels = sampling.ascending(labels, lengths)
-        return Sequences(items, labels, lengths)
+        return sampling.draw(self, rng, lengths, item_log_weights, label_log_weights, left_out)
 
     def split_logits(
         self, logits: Float[Tensor, "*shape d_out"]
@@ -324,29 +309,6 @@ class Suite(Settings):
         sequence = np.repeat(np.arange(len(sequences)), [len(own) for own in tasks])
         origin = f"{len(sequences)} {how} sequences"
         return Batch(self, sequences, sequence, np.concatenate(tasks), origin)
-
-    def _tasks_holding_out(self, task: TaskNames) -> list[int]:
-        asked = task_indices(self, task)
-        holding = [index for index in asked if held_out_mask(self)[index].any()]
-        if not self.held_out:
-            raise InputError("This suite holds nothing out. Train on one with held_out=[...].")
-        if task is not None and holding != asked:
-            name = self.task_names[min(set(asked) - set(holding))]
-            raise InputError(
-                f"Task {name!r} holds nothing out, only: {'; '.join(self.held_out)}. "
-                "Choose another task."
-            )
-        return holding
-
-    def _check_enough_left(
-        self, left_out: Bool[np.ndarray, "*sequences pool"], lengths: Int[np.ndarray, " sequence"]
-    ) -> None:
-        n_left = (~left_out).sum(axis=-1)
-        if (n_left < (1 if self.repeats else lengths)).any():
-            raise InputError(
-                f"Between them these tasks hold out all but {n_left.min()} items, too few for a "
-                f"length of {lengths.max()}. Choose fewer tasks, or shorter sequences."
-            )
 
     @field_validator("held_out", mode="before")
     @classmethod

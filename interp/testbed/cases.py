@@ -19,7 +19,7 @@ from interp.tasks import Batch, Suite, Task
 from interp.tasks.sort_keys import column_of, sort_keys
 from interp.testbed import grafts
 from interp.testbed.constructed import written_model
-from interp.testbed.wiring import disguise
+from interp.testbed.wiring import rotate_and_shuffle
 
 LENGTH = 8
 _DESCENDING = [
@@ -68,7 +68,7 @@ def make_case(name: str, seed: int = 0) -> Case:
     base, parts, features = _written(name, seed) if name in _WRITTEN else _trained(name)
     doubled, imitated = (_most_used(parts, layer) for layer in (0, 1))
     model, traps = grafts.graft(base, doubled, imitated, seed)
-    names = disguise(model, seed + NAMES.index(name) * 2**32)
+    names = rotate_and_shuffle(model, seed + NAMES.index(name) * 2**32)
 
     def with_grafts(of_base: Truth) -> Truth:
         used = dict.fromkeys(traps, False) | {grafts.BACKUP: None}

@@ -20,7 +20,7 @@ from interp.model.transformer import Transformer
 from interp.seeds import torch_stream
 from interp.tasks import Suite, Task
 from interp.tasks.sort_keys import check_can_compare, column_of, sort_keys
-from interp.testbed.wiring import add_decoy, blank_model, disguise, named_dimensions
+from interp.testbed.wiring import add_decoy, blank_model, named_dimensions, rotate_and_shuffle
 
 # The gap in attention score between the best key and the next, and in logit between values.
 _MARGIN = 20.0
@@ -59,7 +59,7 @@ def constructed_model(seed: int = 0, *, suite: Suite | None = None) -> Transform
     model = written_model(
         Suite(tasks=["copy", "reverse"], n_labels=16) if suite is None else suite, seed
     )
-    names = disguise(model, seed, shuffle=suite is not None)
+    names = rotate_and_shuffle(model, seed, shuffle=suite is not None)
     roles = {names[part]: role for part, role in written_roles(model).items()}
     model.roles = {part: roles[part] for part in components(model)}
     return model

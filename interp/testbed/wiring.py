@@ -20,7 +20,7 @@ _OFF_THE_STREAM = ("b_in", "b_U")
 
 
 def blank_model(suite: Suite, architecture: Architecture, name: str) -> Transformer:
-    """All zeros, in float64 until `disguise` is done with it."""
+    """All zeros, in float64 until `rotate_and_shuffle` is done with it."""
     model = Transformer(suite, architecture).double().eval()
     model.cfg.model_name = name
     for weight in model.parameters():
@@ -44,7 +44,7 @@ def add_decoy(
 
 
 @torch.no_grad()
-def disguise(model: Transformer, seed: int, shuffle: bool = True) -> dict[str, str]:
+def rotate_and_shuffle(model: Transformer, seed: int, shuffle: bool = True) -> dict[str, str]:
     """Rotate the stream and shuffle each layer's heads, in place. Gives each part's new name."""
     rng, width = torch_stream(seed, "disguise"), model.cfg.d_model
     rotation = torch.linalg.qr(torch.randn(width, width, generator=rng, dtype=torch.float64)).Q

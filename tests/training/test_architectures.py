@@ -54,10 +54,10 @@ def test_soap_takes_a_learned_projection_for_one_square_matrix():
     W_O = torch.nn.Parameter(torch.randn(3, 2, 6, generator=rng))
     matrix = torch.nn.Parameter(W_O.detach().flatten(0, 1).clone())
     recipe = training.Recipe(steps=1, learning_rate=0.01, betas=(0.9, 0.95), weight_decay=0.1)
-    ours, theirs = Soap({"W_O": W_O}, recipe), SOAP([matrix], 0.01, (0.9, 0.95), weight_decay=0.1)
+    ours, theirs = Soap([W_O], recipe), SOAP([matrix], 0.01, (0.9, 0.95), weight_decay=0.1)
     for _ in range(25):
         W_O.grad = torch.randn(W_O.shape, generator=rng)
         matrix.grad = W_O.grad.flatten(0, 1).clone()
-        ours.step(0.01)
+        ours.step()
         theirs.step()
     assert_close(W_O.flatten(0, 1), matrix, atol=1e-4, rtol=1e-3)

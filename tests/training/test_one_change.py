@@ -43,6 +43,16 @@ def test_length_scaling_in_an_older_files_recipe_goes_to_the_architecture(tmp_pa
         assert training.read_config(file) == expected
 
 
+@pytest.mark.parametrize("key", ["recipe.length_scaling", '"recipe.length_scaling"'])
+def test_length_scaling_in_an_older_files_grid_goes_to_the_architecture(tmp_path, key):
+    file = tmp_path / "old.toml"
+    file.write_text(f"[grid]\n{key} = [false, true]\n")
+    runs = training.grids.plan(file, [0], None, {})
+    assert [run.config.architecture.length_scaling for run in runs.values()] == [False, True]
+    with pytest.raises(InputError, match="belongs under 'architecture'"):
+        Config(recipe={"length_scaling": True})
+
+
 def test_a_set_has_no_order_to_number_tasks_by():
     with pytest.raises(InputError, match="order"):
         interp.Suite(tasks={"copy", "reverse"})

@@ -20,12 +20,12 @@ def test_soap_takes_the_steps_of_another_library_with_heads_side_by_side():
     heads = torch.nn.Parameter(torch.randn(3, 6, 2, generator=rng))
     matrix = torch.nn.Parameter(torch.cat(list(heads.detach()), dim=1))
     recipe = training.Recipe(steps=1, learning_rate=0.01, betas=(0.9, 0.95), weight_decay=0.1)
-    ours, theirs = Soap({"W": heads}, recipe), SOAP([matrix], 0.01, (0.9, 0.95), weight_decay=0.1)
+    ours, theirs = Soap([heads], recipe), SOAP([matrix], 0.01, (0.9, 0.95), weight_decay=0.1)
     start = heads.detach().clone()
     for _ in range(25):
         heads.grad = torch.randn(heads.shape, generator=rng)
         matrix.grad = torch.cat(list(heads.grad), dim=1)
-        ours.step(0.01)
+        ours.step()
         theirs.step()
     assert_close(einops.rearrange(heads, "head m d -> m (head d)"), matrix, atol=1e-4, rtol=1e-3)
     assert (heads - start).abs().mean() > 0.01

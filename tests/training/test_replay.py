@@ -64,10 +64,10 @@ def test_longer_begins_above_the_data_in_this_run_and_the_next(tmp_path):
 def test_mending_searches_no_longer_lists_than_its_start_saw():
     start = train(tiny(steps=1))
     config = training.Config(start_from=start, recipe={"name": "mend"} | MENDING)
-    own = ReplayBuffer(config, start)
+    replay = ReplayBuffer(config, start)
     for step in range(20):
-        own.search_if_due(step)
-    assert own.searches == 5 and set(own.lists.lengths) == {3, 4}
+        replay.search_if_due(step)
+    assert replay.searches == 5 and set(replay.lists.lengths) == {3, 4}
     assert config.splits["longer"][0] == 5
 
 
