@@ -46,7 +46,7 @@ def test_every_argument_is_explained(public):
         doc = value.__doc__ or ""
         if not doc:
             unexplained.append(name)
-        elif inspect.isfunction(value) and not doc.startswith(("For the library", "As in ")):
+        elif inspect.isfunction(value) and not doc.startswith("As in "):
             # A method's first argument is its object, whatever it is called.
             arguments = list(inspect.signature(value).parameters)[name != public :]
             unexplained += [

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -19,8 +19,17 @@ from interp.errors import InputError
 from interp.model.sites import find_sites
 from interp.model.transformer import Transformer
 
+if TYPE_CHECKING:
+    from interp.analyses.activations.core import Activations
+
 EMBEDDING_SITE = "blocks.0.hook_resid_pre"
 FROM_A_MODEL = ("embedding", "untrained")
+# A baseline's name becomes a column of a probe's scores, beside these.
+SCORE_COLUMNS = frozenset(
+    {"task", "target", "accuracy", "r2", "low", "high", "chance", "control", "probe", "left_out"}
+    | {"train_task", "train_target", "train_tokens", "test_tokens", "site", "role", "intervention"}
+    | {"model", "sample", "mode", "scoring", "estimator"}
+)
 
 # An array, a function of the seed that makes one, or the reason why there is none.
 Source = np.ndarray | Callable[[int], Any] | str
@@ -42,9 +51,6 @@ class Baselines:
     def of(cls, values: np.ndarray, sources: Mapping[str, Source]) -> Baselines:
         return cls(sources, _fingerprint(values))
 
-    def belong_to(self, values: np.ndarray) -> bool:
-        return self.fingerprint == _fingerprint(values)
-
     def get(self, name: str, seed: int = 0) -> Any:
         """The array, or the reason why there is none."""
         source = self.sources.get(name, "none came with these activations")
@@ -56,6 +62,10 @@ class Baselines:
             except InputError as error:
                 self._made[name, seed] = str(error)
         return self._made[name, seed]
+
+    def with_seed(self, seed: int) -> Baselines:
+        """The arrays of this seed, whichever is asked for later."""
+        return Baselines({name: self.get(name, seed) for name in self.sources}, self.fingerprint)
 
     def changed_by(self, function: Callable[[np.ndarray], np.ndarray]) -> dict[str, Source]:
         """Each through a function that only picks or arranges rows."""
@@ -84,33 +94,26 @@ def model_sources(
     return sources
 
 
-def checked_sources(
-    values: np.ndarray, meta: pd.DataFrame, site: str, model: Transformer, run: Rows
-) -> dict[str, Source]:
-    """For values that were put together by hand: the model's, if they are the model's too."""
-    try:
-        expected = _read(model, run, site, meta[["row", "pos"]].to_numpy(dtype=int))
-    except (KeyError, IndexError, TypeError, ValueError):
-        return changed_sources()
-    tolerance = 1e-4 * np.abs(expected).max()
-    if expected.shape != values.shape or not np.allclose(values, expected, 0, tolerance):
-        return changed_sources()
-    return model_sources(model, run, site, meta)
-
-
-def changed_sources(names: tuple[str, ...] = FROM_A_MODEL) -> dict[str, Source]:
+def baselines_of(acts: Activations) -> Baselines:
+    """The baselines, unless a change to `values` has made them wrong."""
+    if acts._baselines is None:
+        return Baselines.of(acts.values, {})
+    if acts._baselines.fingerprint == _fingerprint(acts.values):
+        return acts._baselines
     reason = "the values are not as collected; change them with acts.map to keep the baselines"
-    return dict.fromkeys(names, reason)
+    return Baselines.of(acts.values, dict.fromkeys(acts._baselines.sources, reason))
 
 
 def transformed(
-    baseline: Any,
+    baselines: Baselines,
+    name: str,
     transform: Transform,
     before: tuple[np.ndarray, pd.DataFrame],
     after: tuple[np.ndarray, pd.DataFrame],
+    seed: int,
 ) -> Source:
     """A baseline through the function that took `before` to `after`, if that can be trusted."""
-    if isinstance(baseline, str):
+    if isinstance(baseline := baselines.get(name, seed), str):
         return baseline
     values_before, meta_before = before
     values_after, meta_after = after

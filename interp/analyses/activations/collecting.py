@@ -10,9 +10,9 @@ import torch
 from interp import limits
 from interp.analyses.activations.baselines import FROM_A_MODEL, Baselines, Source, model_sources
 from interp.analyses.activations.core import Activations
+from interp.analyses.activations.groups import prefixes
 from interp.analyses.activations.matrices import as_matrix
 from interp.analyses.activations.reading import Rows, check_size, flat, read_sites, untrained_like
-from interp.analyses.activations.splits import Ties, prefixes
 from interp.errors import InputError
 from interp.evaluation.answers import generated_meta, generated_tokens
 from interp.evaluation.provenance import measured_on
@@ -27,7 +27,7 @@ from interp.tasks import Batch, Layout, Roles
 def collect(
     model: Transformer, batch: Lists, site: str, role: Roles = None, *, mode: str = "teacher"
 ) -> Activations:
-    """Read one site's activations at each token of a batch.
+    """Cache one site's activations at each token of a batch (`run_with_cache`), with a table.
 
     Args:
         model: It runs with whatever hooks and interventions are on it.
@@ -35,15 +35,15 @@ def collect(
         site: A hook's name, or a component such as "L1H2", which gives that head's `hook_z`. A hook
             with a head axis gives its heads side by side.
         role: Keep only tokens with this role, or with any of a list. By default, all but padding.
-        mode: "teacher" reads the model on the true answers, and "rollout" or "free" on its own, as
-            in `evaluate`.
+        mode: "teacher" reads the model on the true answers (teacher forcing), and "rollout" or
+            "free" on its own, as in `evaluate`.
 
     Returns:
         `values` of shape [tokens, width], and the line of `batch.meta` for each token. On the
         model's own answers, `meta` and the baselines are of what it said. At each step, the `next_`
         columns then hold what it said next, `wanted_` the true item, and `said_right` whether those
-        agree. That is also False before a wrong task token or a missing EOS. An item's `rank` is
-        the place at which it was said.
+        agree. That is also False before a wrong task token or a missing EOS. An output's `rank` is
+        the place at which it was said, and an input's stays its place in the true answer.
 
     Raises:
         InputError: For an attention map, an unknown site or role, or too many values to hold.
@@ -102,7 +102,7 @@ def collect_many(
     origin: dict[str, Any] = {"model": clean, "batch": batch, "tokens": run.tokens}
     origin |= {"suite": model.suite, "intervention": model.intervention}
     origin["measured_on"] = measured_on(model, batch) | {"mode": mode}
-    origin["_ties"] = Ties.of_seen(prefixes(run.tokens.numpy())[mask])
+    origin["_contexts"] = prefixes(run.tokens.numpy())[mask]
 
     collected = {}
     for site, values in matrices.items():

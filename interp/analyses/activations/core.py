@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,39 +12,21 @@ import pandas as pd
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.analyses.activations import rows, saving
-from interp.analyses.activations.alignment import (
-    aligned,
-    differing_columns,
-    is_only_numbered,
-    kept_lines,
-)
-from interp.analyses.activations.baselines import (
-    Baselines,
-    Source,
-    changed_sources,
-    checked_sources,
-    transformed,
-)
-from interp.analyses.activations.matrices import as_matrix
-from interp.analyses.activations.reading import Rows
-from interp.analyses.activations.splits import Mapped, Split, Ties
+from interp.analyses.activations import mapping, rows, saving
+from interp.analyses.activations.baselines import SCORE_COLUMNS, Baselines, Source, baselines_of
+from interp.analyses.activations.groups import ByRow, text_contexts
+from interp.analyses.activations.matrices import matrix_for
 from interp.errors import InputError, check_choice, check_type
 from interp.files import PathLike
 from interp.model.transformer import Transformer
 from interp.tasks import Batch, Suite
 
-# A baseline's name becomes a column of a probe's scores, beside these.
-SCORE_COLUMNS = frozenset(
-    {"task", "target", "accuracy", "r2", "low", "high", "chance", "control", "probe", "left_out"}
-    | {"train_task", "train_target", "train_tokens", "test_tokens", "site", "role", "intervention"}
-    | {"model", "sample", "mode", "scoring", "estimator"}
-)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Activations:
-    """Made by `collect`, `collect_text`, `from_arrays` or `load`, and changed with `map`.
+    """Cached activations of one site, with a table that says which token each row is from.
+
+    They are made by `collect`, `collect_text`, `from_arrays` or `load`, and changed with `map`.
 
     Attributes:
         values: A row for each line of `meta`.
@@ -73,18 +53,22 @@ class Activations:
     item: str | None = field(default="item", kw_only=True)
     suite: Suite | None = field(default=None, kw_only=True)
     measured_on: dict[str, str] = field(default_factory=dict, kw_only=True)
-    _ties: Ties = field(default_factory=Ties, kw_only=True)
+    # Equal for rows that the model computed from the same tokens.
+    _contexts: ByRow = field(default_factory=lambda: np.arange(0), kw_only=True)
     # The groups before any selection, so that every selection gets the same split.
     _groups: pd.Index | None = field(default=None, kw_only=True)
     _baselines: Baselines | None = field(default=None, kw_only=True)
+    # After `map`: how to make these rows again. A file cannot hold that, and says if it matters.
+    _step: mapping.Step | None = field(default=None, kw_only=True)
+    _mixes_groups: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if len(self.values) != len(self.meta):
             raise InputError(
                 f"There are {len(self.values)} activations and {len(self.meta)} lines of meta."
             )
-        if len(self._ties.table) != len(self.meta):
-            object.__setattr__(self, "_ties", Ties.of_text(self.meta))
+        if len(self._contexts) != len(self.meta):
+            object.__setattr__(self, "_contexts", text_contexts(self.meta))
         if self.model is not None:
             object.__setattr__(self, "suite", self.model.suite)
         if self.batch is not None and self.tokens is None:
@@ -123,12 +107,12 @@ class Activations:
         Raises:
             InputError: For NaN, a shape that does not fit `meta`, or an unknown column.
         """
-        matrix = _matrix_for(values, meta, "The activations").copy()
+        matrix = matrix_for(values, meta, "The activations").copy()
         sources: dict[str, Source] = {}
         for name, baseline in (baselines or {}).items():
             if not isinstance(name, str) or name in SCORE_COLUMNS:
                 raise InputError(f"A probe's scores cannot have a baseline {name!r}. Rename it.")
-            sources[name] = _matrix_for(baseline, meta, f"The values of baseline {name!r}").copy()
+            sources[name] = matrix_for(baseline, meta, f"The values of baseline {name!r}").copy()
         for column in (group, item):
             if column is not None:
                 check_choice("column", column, meta.columns)
@@ -147,19 +131,7 @@ class Activations:
 
     def __getitem__(self, mask: Any) -> Activations:
         """The rows where a condition on `meta` holds. NA is false, and a Series goes by index."""
-        if isinstance(mask, pd.Series) and len(mask) == len(self):
-            # Without its name, as a condition on a column is not that column.
-            mask = mask.sort_index() if is_only_numbered(self.meta) else mask
-            mask = aligned(mask.rename(None), self.meta, "The condition")
-        chosen = np.array(pd.Series(mask).fillna(False).infer_objects())
-        if chosen.shape != (len(self),) or chosen.dtype != bool or not chosen.any():
-            raise InputError("Select with one boolean per row of meta, at least one of them true.")
-        values, meta = self.values[chosen], self.meta[chosen]
-        if is_only_numbered(self.meta):
-            meta = meta.reset_index(drop=True)
-        baselines = Baselines.of(values, self.checked_baselines().changed_by(itemgetter(chosen)))
-        ties = self._ties[chosen]
-        return replace(self, values=values, meta=meta, _baselines=baselines, _ties=ties)
+        return rows.masked(self, mask)
 
     def where(self, **columns: Any) -> Activations:
         """Select rows by their values in `meta`, as in `acts.where(task="copy", shape=[0, 1])`.
@@ -173,14 +145,7 @@ class Activations:
         Raises:
             InputError: For a column or a value that `meta` does not have.
         """
-        mask = np.ones(len(self), dtype=bool)
-        for name, wanted in columns.items():
-            check_choice("column", name, self.meta.columns)
-            values = list(wanted) if isinstance(wanted, list | tuple | range) else [wanted]
-            for value in values:
-                check_choice(name, value, self.meta[name].dropna().unique())
-            mask &= self.meta[name].isin(values).to_numpy(dtype=bool)
-        return self[mask]
+        return rows.matching(self, columns)
 
     def map(
         self,
@@ -192,14 +157,17 @@ class Activations:
     ) -> Activations:
         """New activations made from these, such as pairs' differences or an autoencoder's latents.
 
-        The baselines go through the function too. One is left out if the function fails on it, or
-        gives it other lines. It is also called on changed values, to see which groups each new row
-        is made from. A probe leaves out rows that are made from both sides of its split.
+        The result holds what the function gives on all rows. A probe splits the groups first, and
+        calls the function again on each side and each fold, so that no row draws on two. So it must
+        work on any set of groups, from its arguments alone, and fit nothing to them: a PCA belongs
+        in the estimator's pipeline. The baselines go through the function too. One is left out if
+        the function fails on it, or gives it other lines.
 
         Args:
             function: Takes copies of `values` and of `meta`, numbered from 0, and returns new
                 ones.
-            group: The new table's grouping column, if it has another name.
+            group: The new table's grouping column, if it is another. For a probe to split by
+                a new grouping, `meta` must have that column before `map`.
             item: The column that says what a new row is. By default the control task is kept only
                 if the rows are the same items as before.
             seed: The seed of the untrained model, whose baseline is made now.
@@ -214,44 +182,7 @@ class Activations:
         """
         if not callable(function):
             raise InputError(f"Pass map a function of (values, meta), not {function!r}.")
-        transform = partial(_apply, function)
-        values, meta = transform(self.values, self.meta)
-        lines = kept_lines(meta, self.meta)
-        if group is None and self.group in self.meta and self.group not in meta:
-            raise InputError(
-                f"The new table has no {self.group!r}, by which probes split. Keep that column, or "
-                "name another with group=."
-            )
-        for column in (group, item):
-            if column is not None:
-                check_choice("column", column, meta.columns)
-        if item is None and self.item in self.meta and self.item in meta:
-            is_same = len(meta) == len(self) and not differing_columns(meta[[self.item]], self.meta)
-            item = self.item if is_same else None
-
-        baselines = self.checked_baselines()
-        before = (self.values, self.meta)
-        sources = {
-            name: transformed(baselines.get(name, seed), transform, before, (values, meta))
-            for name in baselines.sources
-        }
-        function_name = getattr(function, "__name__", type(function).__name__).strip("<>")
-        mapping = Mapped(transform, self.values, self.meta, values, meta, lines)
-        ties = self._ties.after(mapping, self.group, self.groups, group or self.group)
-        has_own_labels = lines is not None and not is_only_numbered(self.meta)
-        meta = meta.set_axis(self.meta.index[lines] if has_own_labels else range(len(meta)))
-        mapped = replace(
-            self,
-            values=values,
-            meta=meta,
-            site=f"{self.site}, mapped by {function_name}",
-            item=item,
-            _baselines=Baselines.of(values, sources),
-            _ties=ties,
-        )
-        if group not in (None, self.group):
-            mapped = replace(mapped, group=group, _groups=None)
-        return replace(mapped, _groups=mapped.groups)
+        return mapping.mapped(self, function, group, item, seed)
 
     def by_row(self, **columns: tuple[str, Any]) -> Activations:
         """Whole lists or prompts as [row, token, width], for a probe that reads all their tokens.
@@ -268,29 +199,14 @@ class Activations:
         Raises:
             InputError: If nothing says which row a token is in.
         """
-        if self.values.ndim == 3:
-            raise InputError("These are whole rows already. Call by_row once.")
-        row, meta = rows.row_numbers(self.meta, self.group), self.meta
-        order = np.lexsort([meta["pos"] if "pos" in meta else np.arange(len(meta)), row])
-        pad = partial(rows.padded, order, row[order])
-        values, baselines = pad(self.values), self.checked_baselines()
-        return replace(
-            self,
-            values=values,
-            meta=rows.row_table(meta.iloc[order], row[order], columns),
-            site=f"{self.site}, by row",
-            model=None,
-            item=None,
-            _baselines=Baselines.of(values, baselines.changed_by(pad)),
-            _ties=self._ties[order].row_specific(row[order]),
-        )
-
-    def with_values(self, values: np.ndarray) -> Activations:
-        """For the library: the same rows with other values, and so without baselines."""
-        return replace(self, values=values, _baselines=Baselines.of(values, {}))
+        return rows.stacked(self, columns)
 
     def save(self, path: PathLike) -> Path:
         """Write the values, the table and the baselines to one safetensors file, without pickle.
+
+        The file cannot hold the function of a `map`. So mapped activations can be probed after
+        loading only if each group alone gives the same rows, as with an autoencoder's latents.
+        Otherwise save them before `map`.
 
         Args:
             path: The file, which is replaced if it exists.
@@ -301,20 +217,7 @@ class Activations:
         Raises:
             InputError: If a column holds objects other than text, numbers and categories.
         """
-        if self.values.ndim == 3:
-            raise InputError("Save the tokens' activations, and call by_row after loading them.")
-        baselines = self.checked_baselines()
-        contents = saving.Contents(
-            values=as_matrix(self.values),
-            meta=self.meta,
-            groups=self.groups,
-            baselines={name: baselines.get(name) for name in baselines.sources},
-            suite=self.suite,
-            measured_on=self.measured_on,
-            ties=self._ties.table,
-            names={name: getattr(self, name) for name in saving.NAMES},
-        )
-        return saving.write(path, contents)
+        return saving.write(path, self)
 
     @classmethod
     def load(cls, path: PathLike) -> Activations:
@@ -329,16 +232,12 @@ class Activations:
         Raises:
             InputError: If the file is missing, damaged, edited, or from a later release.
         """
-        saved = saving.read(path)
-        baselines = Baselines.of(saved.values, saved.baselines)
-        kept: dict[str, Any] = {"suite": saved.suite, "_groups": saved.groups, **saved.names}
-        kept |= {"measured_on": saved.measured_on, "_ties": Ties(saved.ties)}
-        return cls(saved.values, saved.meta, _baselines=baselines, **kept)
+        return cls(**saving.read(path))
 
     @property
     def baselines(self) -> dict[str, Float[np.ndarray, "token _"]]:
         """The baselines that these activations have, by name. An untrained model has seed 0."""
-        baselines = self.checked_baselines()
+        baselines = baselines_of(self)
         made = {name: baselines.get(name) for name in baselines.sources}
         return {name: values for name, values in made.items() if not isinstance(values, str)}
 
@@ -367,52 +266,6 @@ class Activations:
             keys.append("label")  # equal items are drawn independently, and their labels differ
         return self.meta.groupby(keys, dropna=False, observed=True).ngroup().to_numpy()
 
-    def split(self, fraction: float, seed: int, classes: pd.DataFrame | None = None) -> Split:
-        """For the library: rows to train a probe on, and a `fraction` to test it on."""
-        if self.groups is None:
-            raise InputError(
-                f"Probes split by {self.group!r}, and this table has no such column. Use "
-                "interp.collect, or give Activations.from_arrays the group= that keeps related "
-                "rows together. If the rows are independent, that is a column that numbers them."
-            )
-        return self._ties.split(self.meta[self.group], self.groups, fraction, seed, classes)
-
-    def checked_baselines(self) -> Baselines:
-        """For the library: the baselines, less any that a change to `values` has made wrong."""
-        if self._baselines is not None and self._baselines.belong_to(self.values):
-            return self._baselines
-        if self.model is not None and self.batch is not None and self.tokens is not None:
-            run = Rows(self.batch, self.tokens)
-            sources = checked_sources(self.values, self.meta, self.site, self.model, run)
-        else:
-            sources = changed_sources(tuple(self._baselines.sources) if self._baselines else ())
-        return Baselines.of(self.values, sources)
-
 
 def check_collected(acts: Activations) -> None:
     check_type(acts, Activations, "the whole result of interp.collect or Activations.from_arrays")
-
-
-def _matrix_for(values: Any, meta: pd.DataFrame, what: str) -> np.ndarray:
-    check_type(meta, pd.DataFrame, "meta as a DataFrame, with a line for each activation")
-    if meta.columns.has_duplicates or not all(isinstance(name, str) for name in meta.columns):
-        raise InputError("Give each column of meta its own name, as text.")
-    is_table = isinstance(values, pd.DataFrame)
-    matrix = as_matrix(aligned(values, meta, what) if is_table else values, what)
-    if len(matrix) != len(meta):
-        raise InputError(f"{what} have {len(matrix)} rows, and meta has {len(meta)} lines.")
-    return matrix
-
-
-def _apply(
-    function: Callable, values: np.ndarray, meta: pd.DataFrame
-) -> tuple[np.ndarray, pd.DataFrame]:
-    result = function(values.copy(), meta.reset_index(drop=True).copy())
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise InputError("map's function must return both: end it with `return values, meta`.")
-    new_values, new_meta = result
-    matrix = _matrix_for(new_values, new_meta, "The mapped values")
-    is_reordered = not new_meta.index.is_monotonic_increasing
-    if is_reordered and np.array_equal(matrix, values):
-        raise InputError("map's function reorders meta and not the values. Use values[meta.index].")
-    return matrix, new_meta

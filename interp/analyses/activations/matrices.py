@@ -3,10 +3,12 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
-from interp.errors import InputError
+from interp.analyses.activations.alignment import aligned
+from interp.errors import InputError, check_type
 from interp.model.running.capture import widened
 
 Matrix = Float[np.ndarray, "token width"]
@@ -31,6 +33,18 @@ def as_matrix(values: Any, what: str = "The activations") -> Matrix:
         )
     if not (np.isfinite(matrix.max()) and np.isfinite(matrix.min())):
         raise InputError(f"{what} hold NaN or infinity. Check the model and its hooks.")
+    return matrix
+
+
+def matrix_for(values: Any, meta: pd.DataFrame, what: str) -> Matrix:
+    """`as_matrix`, with a row for each line of `meta`. A table of values goes by its index."""
+    check_type(meta, pd.DataFrame, "meta as a DataFrame, with a line for each activation")
+    if meta.columns.has_duplicates or not all(isinstance(name, str) for name in meta.columns):
+        raise InputError("Give each column of meta its own name, as text.")
+    is_table = isinstance(values, pd.DataFrame)
+    matrix = as_matrix(aligned(values, meta, what) if is_table else values, what)
+    if len(matrix) != len(meta):
+        raise InputError(f"{what} have {len(matrix)} rows, and meta has {len(meta)} lines.")
     return matrix
 
 

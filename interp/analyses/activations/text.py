@@ -18,8 +18,8 @@ from torch import Tensor
 from interp.analyses.activations.alignment import aligned
 from interp.analyses.activations.baselines import EMBEDDING_SITE
 from interp.analyses.activations.core import Activations
+from interp.analyses.activations.groups import prefixes
 from interp.analyses.activations.reading import check_size
-from interp.analyses.activations.splits import Ties, prefixes
 from interp.digests import digest
 from interp.errors import InputError, check_choice, check_type, is_collection, unknown
 from interp.evaluation.provenance import measured_on
@@ -115,8 +115,10 @@ def collect_text(
         acts = Activations.from_arrays(
             values[name], meta, group, site=name, item=item, baselines=baselines
         )
-        ties = Ties.of_seen(_seen(tokens, places, reads_ahead[name]))
-        collected[name] = replace(acts, intervention=intervention, measured_on=names, _ties=ties)
+        contexts = _seen(tokens, places, reads_ahead[name])
+        collected[name] = replace(
+            acts, intervention=intervention, measured_on=names, _contexts=contexts
+        )
     return collected if is_collection(site) else collected[str(site)]
 
 

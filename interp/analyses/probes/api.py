@@ -30,12 +30,12 @@ def fit_probe(
     baselines: Iterable[str] = BASELINES,
     seed: int = 0,
 ) -> Probe:
-    """Fit a probe on some of the groups, which are sequences or prompts, and score it on the rest.
+    """Train a probe, linear by default, on some sequences or prompts, and score it on the rest.
 
     The split is stratified by class as far as groups allow. A score is averaged over outputs, with
     a 95% interval over the test groups from `low` to `high`. With several scores, those columns and
-    the baselines' start with the score's name, as in `f1_low`. A baseline that cannot be right has
-    no score, and `left_out` says why.
+    the baselines' start with the score's name, as in `f1_low`. A score that is undefined, or
+    a baseline that cannot be right, is NaN, and `left_out` says why.
 
     Args:
         acts: From `collect`, `collect_text` or `Activations.from_arrays`.
@@ -43,15 +43,17 @@ def fit_probe(
             or several. Floats are regressed, and all else is classified. NA rows are left out.
         task: Use only the rows with this value of `task`.
         scoring: A name or a scorer of scikit-learn's, "code_length" or "kappa", or a list or dict
-            of those. By default "accuracy", or "r2" for a regression. "code_length" is the online
-            code of the training groups (Voita & Titov, 2020), in bits a row.
+            of those. By default "accuracy", or "r2" for a regression. "code_length" is the minimum
+            description length (Voita & Titov, 2020): the online code of the training groups, in
+            bits a row. A score never changes the estimator.
         estimator: Any scikit-learn classifier or regressor, skorch's too. The default standardises
             each dimension, and then fits logistic or ridge regression. One that cross-validates
             gets folds of whole groups.
         test_fraction: The share of the groups to hold out, under every task at once.
         baselines: By default, all that the activations have. "chance" knows only the training
             set's class frequencies, or its mean. "control" is the probe on a fixed random class per
-            item (Hewitt & Liang, 2019). "embedding", "untrained" and any of your own are the probe
+            item, for selectivity (Hewitt & Liang, 2019).
+            "embedding", "untrained" and any of your own are the probe
             on those activations.
         seed: For the split, the interval, the control, the untrained model and the estimator.
 

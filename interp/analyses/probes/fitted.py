@@ -9,34 +9,45 @@ import pandas as pd
 import torch
 from jaxtyping import Bool, Float
 from scipy import linalg
+from sklearn.base import is_classifier
+from sklearn.multioutput import MultiOutputClassifier, MultiOutputRegressor
 
 from interp.analyses.activations.core import Activations
 from interp.analyses.activations.matrices import as_matrix
-from interp.analyses.probes.estimators import linear_parts
-from interp.analyses.probes.targets import Classes
+from interp.analyses.probes.adapter import Adapter
+from interp.analyses.probes.estimators import linear_weights
 from interp.errors import InputError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Probe:
-    """What `fit_probe` returns.
+    """A fitted probe, linear by default, as `fit_probe` returns it.
 
     Attributes:
         scores: The table that `interp.probe` gives.
-        estimator: The scikit-learn estimator, fitted on the training rows.
-        is_test: Which of the activations' rows were held out, and so may be tested on.
+        is_test: Which of the activations' rows were held out, and so may be tested on. No row
+            was, if `map`'s function made other lines on the test side than from all rows.
     """
 
     scores: pd.DataFrame
-    estimator: Any
     is_test: Bool[np.ndarray, " token"]
-    _classes: Classes | None = field(kw_only=True)
+    _adapters: list[Adapter] = field(kw_only=True)
     _examples: Float[np.ndarray, "example ..."] = field(kw_only=True)
 
     def __repr__(self) -> str:
         line = self.scores.iloc[0]
         metric = line["scoring"].split(", ")[0]
         return f"Probe({line['target']} from {line['site']}, {metric} {line[metric]:.3f})"
+
+    @property
+    def estimator(self) -> Any:
+        """The fitted scikit-learn estimator. A torch module in it knows the classes by number."""
+        first, *others = fitted = [adapter.estimator for adapter in self._adapters]
+        if not others:
+            return first
+        joined = (MultiOutputClassifier if is_classifier(first) else MultiOutputRegressor)(first)
+        joined.estimators_ = fitted
+        return joined
 
     def predict(self, values: Any) -> np.ndarray:
         """The target's predicted values.
@@ -59,15 +70,17 @@ class Probe:
                 "Pass activations of the site that it was fitted on."
             )
         with torch.random.fork_rng():  # skorch draws from the global generator
-            predicted = self.estimator.predict(matrix)
-        return predicted if self._classes is None else self._classes.decode(predicted)
+            outputs = [adapter.decode(adapter.predict(matrix)) for adapter in self._adapters]
+        return (
+            outputs[0] if len(outputs) == 1 else pd.DataFrame(dict(enumerate(outputs))).to_numpy()
+        )
 
     @property
     def classes(self) -> list[Any] | None:
         """The class of each row of `weights`, one output after another. None for a regression."""
-        if self._classes is None:
+        if not is_classifier(self._adapters[0]):
             return None
-        return [label for classes in self._classes.by_output for label in classes.tolist()]
+        return [name for each in self._adapters for name in each.decode(each.classes_).tolist()]
 
     @property
     def weights(self) -> Float[np.ndarray, "class width"]:
@@ -96,7 +109,7 @@ class Probe:
             InputError: If the estimator is not linear, or reads nothing.
         """
         parts = [weights for weights, _ in self._linear_parts]
-        if self._classes is not None:  # what all classes' scores share decides nothing
+        if self.classes is not None:  # what all classes' scores share decides nothing
             parts = [weights - weights.mean(axis=0) for weights in parts]
         directions = np.concatenate(parts)
         lengths = np.linalg.norm(directions, axis=1, keepdims=True)
@@ -108,4 +121,4 @@ class Probe:
 
     @cached_property
     def _linear_parts(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        return linear_parts(self.estimator, self._examples)
+        return [linear_weights(adapter.estimator, self._examples) for adapter in self._adapters]

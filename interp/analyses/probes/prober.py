@@ -11,44 +11,36 @@ import torch
 from sklearn.base import is_classifier
 from sklearn.dummy import DummyClassifier, DummyRegressor
 
-from interp.analyses.activations.baselines import FROM_A_MODEL
-from interp.analyses.activations.core import SCORE_COLUMNS, Activations, check_collected
+from interp.analyses.activations.baselines import FROM_A_MODEL, SCORE_COLUMNS, baselines_of
+from interp.analyses.activations.core import Activations, check_collected
 from interp.analyses.activations.matrices import check_values
-from interp.analyses.activations.splits import Rows, Split
+from interp.analyses.activations.splits import Mask, Split, Splitter
 from interp.analyses.activations.tables import with_origin
-from interp.analyses.probes import estimators
+from interp.analyses.probes import estimators, scoring
+from interp.analyses.probes.adapter import Adapter, adapters_for
 from interp.analyses.probes.control import control_target
 from interp.analyses.probes.fitted import Probe
-from interp.analyses.probes.scoring import (
-    CODE_LENGTH,
-    Part,
-    Scoring,
-    code_length,
-    find_scorers,
-    is_of_regression,
-    score,
-)
-from interp.analyses.probes.targets import (
-    Classes,
-    Target,
-    as_numbers,
-    holds_quantities,
-    target_name,
-    target_table,
-)
+from interp.analyses.probes.scoring import CODE_LENGTH, Dataset, Scoring, find_scorers
+from interp.analyses.probes.targets import Target, holds_quantities, target_name, target_table
 from interp.errors import InputError, check_choice, check_choices
 
 Question = tuple[str, Target]  # a task, or "all", and what to decode under it
 BASELINES = ("chance", "control", *FROM_A_MODEL)
 _EXAMPLES_KEPT = 256
+# What scikit-learn and torch raise for data that an estimator cannot take, such as another width.
+_UNFIT = (ValueError, RuntimeError, IndexError)
 
 
 @dataclass(frozen=True)
-class _Posed:
-    """A question's `rows`, on both sides of the split, and the encoded target of each."""
+class _Plan:
+    """What a probe and its baselines share. `code_splits` has one for each test, or none."""
 
-    rows: Rows
-    target: np.ndarray
+    train: Question
+    tests: Sequence[Question]
+    adapters: list[Adapter]
+    scorers: dict[str, Any]
+    split: Split
+    code_splits: list[Split]
 
 
 class Prober:
@@ -70,189 +62,183 @@ class Prober:
         self.acts, self.test_fraction, self.seed = acts, test_fraction, seed
         self.estimator = None if estimator is None else estimators.seeded(estimator, seed)
         self.scorers = find_scorers(scoring)
-        # What each baseline reads, or the reason why it is left out.
-        self.inputs: dict[str, Any] = {}
-        self.columns: list[str] = []
-        if baselines:
-            self._prepare_baselines(baselines)
-        for name in self.scorers.keys() & {*self.columns, *SCORE_COLUMNS - {"accuracy", "r2"}}:
-            raise InputError(f"A score cannot be called {name!r}: another column is. Rename it.")
+        self._targets: dict[tuple[int, int], tuple] = {}
+
+        stored = list(baselines_of(acts).sources)
+        known = list(dict.fromkeys([*BASELINES, *stored]))
+        if baselines is BASELINES:  # one that these activations never had then gets no column
+            had = ["chance", *stored, *(["control"] if acts.item in acts.meta else [])]
+            self.baselines, self.columns = known, [name for name in known if name in had]
+        else:
+            self.baselines = check_choices("baseline", baselines, known) if baselines else []
+            self.columns = self.baselines
+        if taken := self.scorers.keys() & {*self.columns, *SCORE_COLUMNS - {"accuracy", "r2"}}:
+            raise InputError(f"A score cannot be called {min(taken)!r}: another column is.")
 
     def run(self, train: Question, tests: Sequence[Question]) -> Probe:
         """Fit on `train`. The scores have a line for each of `tests`."""
-        (rows, table), name = self._select(train), target_name(train[1])
-        estimator = self.estimator
-        if estimator is None:
-            regresses = holds_quantities(table[rows], name) or self._scores_a_regression
-            estimator = estimators.default_estimator(regresses)
-        classifies = is_classifier(estimator)
-        split = self.acts.split(self.test_fraction, self.seed, table[rows] if classifies else None)
-        _check_levels(train, table[rows & split.is_train], "training")
-        classes = _classes(estimator, table[rows & split.is_train], name) if classifies else None
-        scorers = self._scorers_for(estimator, split)
-        estimator = estimators.for_outputs(estimator, table.shape[1])
-
-        taught, tested = _Posed(rows, _encoded(table[rows], name, classes, table.shape[1])), []
-        for question in tests:
-            test_rows, test_table = self._select(question)
-            _check_levels(question, test_table[test_rows & split.is_test], "test")
-            encoded = _encoded(
-                test_table[test_rows], target_name(question[1]), classes, table.shape[1]
-            )
-            tested.append(_Posed(test_rows, encoded))
-
-        trial = partial(self._trial, split, scorers)
+        plan = self._plan(train, tests)
         try:
-            fitted, results = trial(estimator, self.acts.values, taught, tested, is_probe=True)
-        except ValueError as error:
+            fitted, results = self._fit_and_score(plan)
+        except _UNFIT as error:
+            name = target_name(train[1])
             raise InputError(f"Cannot fit and score a probe for {name!r}: {error}") from error
-        baselines, left_out = self._baseline_scores(trial, estimator, split, taught, tested)
-        if split.units is None:
-            left_out["interval"] = "rows that are made from several groups are not independent"
-        elif np.isnan(results).any():
-            left_out["interval"] = "too few test groups hold each class"
+        baselines, left_out = {}, {}
+        for name in self.baselines:
+            try:
+                _, baselines[name] = self._fit_and_score(plan, name)
+            except _UNFIT as error:
+                left_out[name] = str(error)
+        for name, result in ({"probe": results} | baselines).items():
+            if np.isnan(result[..., 0]).any():
+                left_out[name] = "a score is undefined for its predictions"
+        if plan.split.units is None:
+            left_out["interval"] = "map makes other lines on each side, and may mix groups"
+        elif np.isnan(results[..., 1]).any():
+            left_out["interval"] = "the score is undefined without some of the test groups"
 
-        scores = pd.DataFrame(
-            [(task, target_name(of)) for task, of in tests], columns=["task", "target"]
-        )
-        for index, score_name in enumerate(scorers):
-            prefix = f"{score_name}_" if len(scorers) > 1 else ""
-            scores[[score_name, f"{prefix}low", f"{prefix}high"]] = results[:, index]
-            for column in self.columns:
-                scores[prefix + column] = (
-                    baselines[column][:, index, 0] if column in baselines else np.nan
-                )
-        training = np.flatnonzero(rows & split.is_train)
-        scores = scores.assign(
+        split, acts = plan.split, plan.split.acts
+        training = np.flatnonzero(self._select(acts, train)[0] & split.is_train)
+        scores = self._table(plan, results, baselines).assign(
             train_task=train[0],
-            train_target=name,
+            train_target=target_name(train[1]),
             train_tokens=len(training),
-            test_tokens=[(posed.rows & split.is_test).sum() for posed in tested],
-            scoring=", ".join(scorers),
-            estimator=estimators.describe(self.estimator, classifies),
+            test_tokens=[(self._select(acts, test)[0] & split.is_test).sum() for test in tests],
+            scoring=", ".join(plan.scorers),
+            estimator=estimators.describe(self.estimator, is_classifier(fitted[0])),
         )
         reasons = ". ".join(f"{name}: {reason}" for name, reason in left_out.items())
-        scores = with_origin(scores, self.acts).assign(left_out=reasons)
-        examples = self.acts.values[training[:: max(1, len(training) // _EXAMPLES_KEPT)]]
-        return Probe(scores, fitted, split.is_test, _classes=classes, _examples=examples)
+        scores = with_origin(scores, acts).assign(left_out=reasons)
+        is_test = split.is_test if acts.meta is self.acts.meta else np.zeros(len(self.acts), bool)
+        examples = acts.values[training[:: max(1, len(training) // _EXAMPLES_KEPT)]]
+        return Probe(scores, is_test, _adapters=fitted, _examples=examples)
 
-    @property
-    def _scores_a_regression(self) -> bool:
-        return any(map(is_of_regression, self.scorers.values()))
+    def _plan(self, train: Question, tests: Sequence[Question]) -> _Plan:
+        (rows, table), name = self._select(self.acts, train), target_name(train[1])
+        estimator = self.estimator
+        if estimator is None:
+            estimator = estimators.default_estimator(holds_quantities(table[rows], name))
+        classes = table[rows] if is_classifier(estimator) else None
+        n_folds = estimators.most_folds(estimator)
+        splitter = Splitter(self.acts, self.test_fraction, self.seed, classes, n_folds)
+        split = splitter.train_and_test()
 
-    def _scorers_for(self, estimator: Any, split: Split) -> dict[str, Any]:
-        classifies = is_classifier(estimator)
-        scorers = self.scorers or ({"accuracy": "accuracy"} if classifies else {"r2": "r2"})
-        for name, scorer in scorers.items():
-            if isinstance(scorer, str) and is_of_regression(scorer) == classifies:
-                kind = "classifies" if classifies else "regresses"
+        rows, table = self._select(split.acts, train)
+        _check_levels(train, table[rows & split.is_train], "training")
+        for test in tests:
+            test_rows, test_table = self._select(split.acts, test)
+            _check_levels(test, test_table[test_rows & split.is_test], "test")
+            if test_table.shape[1] != table.shape[1]:
                 raise InputError(
-                    f"This probe {kind} its target, so it has no {name}. Choose another score, or "
-                    "another estimator."
+                    f"The probe has {table.shape[1]} output(s), and target "
+                    f"{target_name(test[1])!r} has {test_table.shape[1]}. Test on a target of "
+                    "the same form."
                 )
-        if CODE_LENGTH in scorers.values() and not hasattr(estimator, "predict_proba"):
-            raise InputError("A code length needs an estimator that has predict_proba.")
-        if CODE_LENGTH in scorers.values() and split.units is None:
-            raise InputError("A code length needs whole groups, and map has mixed these.")
-        return scorers
+        adapters = adapters_for(estimator, table[rows], name)
+        scorers = self.scorers or find_scorers("r2" if classes is None else "accuracy")
+        for score_name, scorer in scorers.items():
+            scoring.check_scorer(score_name, scorer, adapters[0])
+        code_splits = []
+        if CODE_LENGTH in scorers.values():
+            asked = [self._select(self.acts, question)[0] for question in (train, *tests)]
+            code_splits = [splitter.code_blocks(asked[0] | rows) for rows in asked[1:]]
+        return _Plan(train, tests, adapters, scorers, split, code_splits)
 
     @torch.random.fork_rng()  # skorch draws from the global generator, even to predict
-    def _trial(
-        self,
-        split: Split,
-        scorers: dict[str, Any],
-        estimator: Any,
-        values: np.ndarray,
-        taught: _Posed,
-        tested: list[_Posed],
-        is_probe: bool = False,
-    ) -> tuple[Any, np.ndarray]:
-        """Fit once. The results are [test, score, 3], and only the probe's need intervals."""
-        units = np.zeros(len(values), int) if split.units is None else split.units
+    def _fit_and_score(
+        self, plan: _Plan, baseline: str | None = None
+    ) -> tuple[list[Adapter], np.ndarray]:
+        """The probe, or one of its baselines. The results are [test, score, 3]."""
+        adapters, split = plan.adapters, plan.split
+        if baseline == "chance":
+            dummy = DummyClassifier() if is_classifier(adapters[0]) else DummyRegressor()
+            adapters = [replace(adapter, estimator=dummy) for adapter in adapters]
 
-        def part(posed: _Posed, side: Rows) -> Part:
-            rows = posed.rows & side
-            return Part(values[rows], posed.target[side[posed.rows]], units[rows], split.seen[rows])
+        def fit(rows: Dataset) -> list[Adapter]:
+            outputs = zip(adapters, rows.targets, strict=True)
+            return [one.fitted(rows.values, y, rows.folds, self.seed) for one, y in outputs]
 
-        def fit(on: Part) -> Any:
-            groups = None if split.units is None else on.units
-            return estimators.fit(estimator, on.values, on.target, groups, self.seed)
-
-        training = part(taught, split.is_train)
-        fitted, results = fit(training), np.empty((len(tested), len(scorers), 3))
-        for line, posed in enumerate(tested):
-            test = part(posed, split.is_test)
-            for column, scorer in enumerate(scorers.values()):
+        dataset = partial(self._dataset, plan, baseline)
+        fitted = fit(dataset(split, plan.train, split.is_train))
+        results = np.empty((len(plan.tests), len(plan.scorers), 3))
+        for line, question in enumerate(plan.tests):
+            test = dataset(split, question, split.is_test)
+            for column, scorer in enumerate(plan.scorers.values()):
                 if scorer == CODE_LENGTH:
-                    result = code_length(fit, training, part(posed, split.is_train), self.seed)
+                    blocks = plan.code_splits[line]
+                    train = dataset(blocks, plan.train, blocks.is_train)
+                    coded = dataset(blocks, question, blocks.is_train)
+                    results[line, column] = scoring.code_length(fit, train, coded, self.seed)
                 else:
-                    result = score(scorer, fitted, test, self.seed, with_interval=is_probe)
-                results[line, column] = result
+                    results[line, column] = scoring.score(scorer, fitted, test, self.seed)
         return fitted, results
 
-    def _prepare_baselines(self, asked: Iterable[str]) -> None:
-        acts, stored = self.acts, self.acts.checked_baselines()
-        has_items = acts.item in acts.meta
-        on_the_values = {
-            "chance": acts.values,
-            "control": acts.values if has_items else "no column names a row's item; pass item=",
-        }
-        known = list(dict.fromkeys([*BASELINES, *stored.sources]))
-        names = known if asked is BASELINES else check_choices("baseline", asked, known)
-        self.inputs = {
-            name: on_the_values[name] if name in on_the_values else stored.get(name, self.seed)
-            for name in names
-        }
-        # By default, a baseline that these activations never had gets no column.
-        had = {"chance", *stored.sources} | ({"control"} if has_items else set())
-        self.columns = [name for name in names if name in had or asked is not BASELINES]
-
-    def _baseline_scores(
-        self, trial: Any, estimator: Any, split: Split, taught: _Posed, tested: list[_Posed]
-    ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-        """Each baseline's results, and why the others are left out."""
-        results, left_out = {}, {}
-        dummy = DummyClassifier() if is_classifier(estimator) else DummyRegressor()
-        dummy = estimators.for_outputs(dummy, taught.target[0].size)
-        for name, values in self.inputs.items():
+    def _dataset(
+        self, plan: _Plan, baseline: str | None, split: Split, question: Question, side: Mask
+    ) -> Dataset:
+        """A question's rows on one side. Raises the reason if a baseline has to be left out."""
+        acts, values = split.acts, split.acts.values
+        rows, table = self._select(acts, question)
+        if baseline == "control":
+            if acts.item not in acts.meta:
+                raise InputError("no column names a row's item; pass item=")
+            train_rows, train_table = self._select(acts, plan.train)
+            table = control_target(acts, train_table[train_rows & split.is_train], self.seed)
+            if table[train_rows & split.is_train].nunique().min() < 2:
+                raise InputError("these tokens fall in one class")
+        elif baseline not in (None, "chance"):
+            values = split.baselines.get(baseline, self.seed)
             if isinstance(values, str):
-                left_out[name] = values
-                continue
-            posed = [taught, *tested]
-            if name == "control":
-                pool = taught.target[split.is_train[taught.rows]]
-                drawn = control_target(self.acts, pd.DataFrame(pool), self.seed)
-                control = drawn.to_numpy().reshape(-1, *pool.shape[1:])
-                posed = [replace(each, target=control[each.rows]) for each in posed]
-                in_training = control[taught.rows & split.is_train]
-                if (in_training == in_training[0]).all(axis=0).any():
-                    left_out[name] = "these tokens fall in one class"
-                    continue
-            try:
-                chosen = dummy if name == "chance" else estimator
-                _, results[name] = trial(chosen, values, posed[0], posed[1:])
-            except (ValueError, RuntimeError) as error:  # such as a module of another width
-                left_out[name] = str(error)
-        return results, left_out
+                raise InputError(values)
+        rows, name = rows & side, target_name(question[1])
+        targets = [adapter.encode(table[rows], name) for adapter in plan.adapters]
+        # Only the probe's own scores get intervals.
+        units = split.units[rows] if baseline is None and split.units is not None else None
+        places = split.folds[rows], split.block[rows], acts._contexts[rows]
+        return Dataset(values[rows], targets, units, *places)
 
-    def _select(self, question: Question) -> tuple[Rows, pd.DataFrame]:
+    def _table(
+        self, plan: _Plan, results: np.ndarray, baselines: dict[str, np.ndarray]
+    ) -> pd.DataFrame:
+        lines = [(task, target_name(target)) for task, target in plan.tests]
+        table = pd.DataFrame(lines, columns=["task", "target"])
+        for index, name in enumerate(plan.scorers):
+            prefix = f"{name}_" if len(plan.scorers) > 1 else ""
+            table[[name, f"{prefix}low", f"{prefix}high"]] = results[:, index]
+            for column in self.columns:
+                has_score = column in baselines
+                table[prefix + column] = baselines[column][:, index, 0] if has_score else np.nan
+        return table
+
+    def _select(self, acts: Activations, question: Question) -> tuple[Mask, pd.DataFrame]:
         """The rows that a question is about, and every row's target."""
         if not isinstance(question, tuple | list) or len(question) != 2:
             raise InputError(f"Expected a (task, target) pair, not {question!r}.")
         task, target = question
-        meta = self.acts.meta
         check_choice("task", task, ["all", *task_names(self.acts)])
-        is_kind_given = self.estimator is not None or self._scores_a_regression
-        table = target_table(target, meta, is_kind_given).reset_index(drop=True)
+        table = self._target_table(target, acts.meta)
         rows = table.notna().all(axis=1).to_numpy()
         if task != "all":
-            rows = rows & meta["task"].isin([task]).to_numpy()
+            rows = rows & acts.meta["task"].isin([task]).to_numpy()
         if (levels := table[rows].nunique().min()) < 2:
             raise InputError(
                 f"Target {target_name(target)!r} has {levels} level(s) among the tokens of task "
                 f"{task!r}. Compare features with integers, not names. Or choose another role."
             )
         return rows, table
+
+    def _target_table(self, target: Target, meta: pd.DataFrame) -> pd.DataFrame:
+        """Made once, as a user's function may be slow or random. The cache keeps its keys alive."""
+        if (key := (id(target), id(meta))) not in self._targets:
+            table = target_table(target, meta, self.estimator is not None).reset_index(drop=True)
+            is_remade = callable(target) and meta is not self.acts.meta
+            if is_remade and table.equals(self._target_table(target, self.acts.meta)):
+                raise InputError(
+                    f"Target {target_name(target)!r} does not follow the lines that map makes on "
+                    "each side of the split. Build it from the meta that it is given."
+                )
+            self._targets[key] = table, target, meta
+        return self._targets[key][0]
 
 
 def task_names(acts: Activations) -> list[Any]:
@@ -262,30 +248,9 @@ def task_names(acts: Activations) -> list[Any]:
     return names
 
 
-def _encoded(table: pd.DataFrame, name: str, classes: Classes | None, n_outputs: int) -> np.ndarray:
-    """A target as scikit-learn gets it."""
-    if table.shape[1] != n_outputs:
-        raise InputError(
-            f"The probe has {n_outputs} output(s), and target {name!r} has {table.shape[1]}. "
-            "Test on a target of the same form."
-        )
-    return classes.encode(table) if classes else as_numbers(table, name)
-
-
 def _check_levels(question: Question, table: pd.DataFrame, side: str) -> None:
     if (levels := table.nunique().min()) < 2:
         raise InputError(
             f"The split leaves target {target_name(question[1])!r} {levels} level(s) among the "
             f"{side} tokens of task {question[0]!r}. Sample more, or change seed or test_fraction."
         )
-
-
-def _classes(estimator: Any, table: pd.DataFrame, name: str) -> Classes:
-    classes = Classes(table, numbered=estimators.holds_a_module(estimator))
-    for (_, column), labels in zip(table.items(), classes.by_output, strict=True):
-        if pd.api.types.is_float_dtype(column) and (labels % 1 != 0).any():
-            raise InputError(
-                f"Target {name!r} holds fractions, and the estimator is a classifier. Use a "
-                'regressor, or make classes with pd.cut or astype("category").'
-            )
-    return classes

@@ -3,15 +3,16 @@
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
-from sklearn.base import is_classifier
+from jaxtyping import Float, Integer
+from sklearn.exceptions import UndefinedMetricWarning
 from sklearn.metrics import check_scoring, cohen_kappa_score, get_scorer_names, make_scorer
 
+from interp.analyses.probes.adapter import Adapter
 from interp.errors import InputError, check_choice, check_ordered, is_collection
 from interp.evaluation.intervals import SHARE, UNBOUNDED, Bounds, means_with_intervals
 from interp.seeds import stream
@@ -27,24 +28,22 @@ _OF_REGRESSION = r"r2|explained_var|d2_abs|neg_(mean|median|root|max)_"
 _SHARES = r"roc_auc|f1|precision|recall|jaccard|average_precision|balanced_acc|top_k"
 _ABOVE_ONE = ("mutual_info_score", "positive_likelihood_ratio")
 _JACKKNIFE_BLOCKS = 30
-# Where the blocks of Voita and Titov (2020) end, as shares of the data.
-_CODE_BLOCKS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1.0)
 
 
 @dataclass(frozen=True)
-class Part:
-    """Some rows: their activations, their encoded target, and the independent unit of each.
-
-    `seen` is equal where the model saw the same tokens.
-    """
+class Dataset:
+    """Rows of a `Split`, with a target for each adapter. Intervals need `units`."""
 
     values: np.ndarray
-    target: np.ndarray
-    units: Int[np.ndarray, " row"]
-    seen: np.ndarray
+    targets: list[np.ndarray]
+    units: Integer[np.ndarray, " row"] | None
+    folds: Integer[np.ndarray, " row"]
+    block: Integer[np.ndarray, " row"]
+    contexts: Integer[np.ndarray, " row"]
 
-    def __getitem__(self, rows: np.ndarray) -> "Part":
-        return Part(self.values[rows], self.target[rows], self.units[rows], self.seen[rows])
+    def __getitem__(self, rows: np.ndarray) -> "Dataset":
+        arrays = {name: each[rows] for name, each in vars(self).items() if hasattr(each, "shape")}
+        return replace(self, targets=[target[rows] for target in self.targets], **arrays)
 
 
 def find_scorers(scoring: Scoring) -> dict[str, Any]:
@@ -69,96 +68,104 @@ def find_scorers(scoring: Scoring) -> dict[str, Any]:
 
 
 def _name(scorer: Any) -> str:
-    if made := re.match(r"make_scorer\((\w+)", repr(scorer)):
-        return made[1]
-    return str(getattr(scorer, "__name__", scorer)).strip("<>")
+    """A scorer that negates a loss is called "neg_", as scikit-learn's own are."""
+    function = getattr(scorer, "_score_func", scorer)  # of make_scorer
+    function = getattr(function, "func", function)  # of partial
+    name = getattr(function, "__name__", type(function).__name__) if callable(function) else scorer
+    return ("neg_" if getattr(scorer, "_sign", 1) < 0 else "") + str(name).strip("<>")
 
 
-def is_of_regression(scorer: Any) -> bool:
-    return isinstance(scorer, str) and bool(re.match(_OF_REGRESSION, scorer))
+def check_scorer(name: str, scorer: Any, adapter: Adapter) -> None:
+    """The target and the estimator say what kind of probe it is. A score has to fit that."""
+    is_of_numbers = isinstance(scorer, str) and re.match(_OF_REGRESSION, scorer)
+    if adapter.classes is None and isinstance(scorer, str) and not is_of_numbers:
+        raise InputError(
+            f"This probe regresses its target, so it has no {name}. Choose another score, or "
+            "make the target classes."
+        )
+    if is_of_numbers and adapter.is_numbered:
+        raise InputError(f"This probe classifies its target, so it has no {name}. Make it floats.")
+    if scorer in (CODE_LENGTH, "neg_log_loss") and not hasattr(adapter, "predict_proba"):
+        raise InputError(f"The score {name} needs an estimator that has predict_proba.")
 
 
-def score(scorer: Any, fitted: Any, test: Part, seed: int, with_interval: bool) -> Estimate:
-    """Several outputs count alike. A scorer that cannot score these rows raises `ValueError`."""
+def score(scorer: Any, fitted: list[Adapter], test: Dataset, seed: int) -> Estimate:
+    """Several outputs count alike. A score that is undefined on these rows is NaN."""
     if scorer == "accuracy":
-        return _accuracy(fitted, test, seed)
+        predicted = zip(fitted, test.targets, strict=True)
+        right = [adapter.predict(test.values) == target for adapter, target in predicted]
+        return _ratio(np.mean(right, axis=0), np.ones(len(test.values)), test.units, SHARE, seed)
     if scorer == "r2":
         return _r2(fitted, test, seed)
-    function = check_scoring(scoring=_OWN.get(scorer, scorer))
-    if re.search("predict_proba|decision_function", repr(function)):
+    function = check_scoring(scoring=scorer if callable(scorer) else _OWN.get(scorer, scorer))
+    if re.search("predict_proba|decision_function", str(getattr(function, "_response_method", ""))):
         _check_knows_every_class(fitted, test)
     if scorer == "neg_log_loss":  # scikit-learn's would need every class among the test rows
         nats = np.log(_likelihoods(fitted, test).clip(np.finfo(float).eps)).mean(axis=1)
         return _ratio(nats, np.ones(len(nats)), test.units, _bounds(scorer), seed)
 
-    def on(part: Part) -> float:
-        outputs = _by_output(fitted, part.target)
-        with warnings.catch_warnings(action="ignore"):  # of NaN, which is dealt with below
-            return float(np.mean([function(one, part.values, target) for one, target in outputs]))
+    def on(rows: Dataset) -> float:
+        outputs = zip(fitted, rows.targets, strict=True)
+        with warnings.catch_warnings(action="ignore"):
+            # scikit-learn warns where a score is undefined, and gives 0 or 1 in its place.
+            warnings.simplefilter("error", UndefinedMetricWarning)
+            try:
+                mean = np.mean([function(one, rows.values, target) for one, target in outputs])
+            except UndefinedMetricWarning:
+                return np.nan
+        return float(mean) if np.isfinite(mean) else np.nan
 
     whole = on(test)
-    if not np.isfinite(whole):
-        raise ValueError(f"it is {whole}, as when the test rows lack a class")
-    ends = _jackknife(on, whole, test, _bounds(scorer), seed) if with_interval else [np.nan] * 2
-    return np.array([whole, *ends])
+    return np.array([whole, *_jackknife(on, whole, test, _bounds(scorer), seed)])
 
 
-def code_length(fit: Callable[[Part], Any], taught: Part, coded: Part, seed: int) -> Estimate:
-    """Bits a row, when each block of groups is coded by a probe fitted on the blocks before it."""
-    units = stream(seed, "code").permutation(np.union1d(taught.units, coded.units))
-    ends = np.unique(np.ceil(np.array(_CODE_BLOCKS) * len(units)).astype(int))
-    targets = np.concatenate([taught.target, coded.target])
-    n_classes = np.array([len(set(column)) for column in targets.reshape(len(targets), -1).T])
-    bits = np.full(len(coded.target), np.nan)
-    for start, end in zip([0, *ends], ends, strict=False):
-        known = taught[np.isin(taught.units, units[:start])]
-        rows = np.isin(coded.units, units[start:end]) & ~np.isin(coded.seen, known.seen)
+def code_length(
+    fit: Callable[[Dataset], list[Adapter]], train: Dataset, coded: Dataset, seed: int
+) -> Estimate:
+    """Bits a row, when each block is coded by a probe fitted on the blocks before it."""
+    outputs = zip(train.targets, coded.targets, strict=True)
+    n_classes = np.array([len({*first, *second}) for first, second in outputs])
+    bits = np.full(len(coded.values), np.nan)
+    for block in np.unique(coded.block):
+        known = train[train.block < block]
+        rows = (coded.block == block) & ~np.isin(coded.contexts, known.contexts)
         if not rows.any():
             continue
         try:
             likelihoods = _likelihoods(fit(known), coded[rows])
         except ValueError:  # too few classes or groups to fit on, so the code stays uniform
-            if end == len(units):
+            if block == coded.block.max():
                 raise
             bits[rows] = np.log2(n_classes).mean()
             continue
         # One row's worth of the uniform code, so that a new class costs many bits but not all.
-        smoothed = (len(known.target) * likelihoods + 1 / n_classes) / (len(known.target) + 1)
+        smoothed = (len(known.values) * likelihoods + 1 / n_classes) / (len(known.values) + 1)
         bits[rows] = -np.log2(smoothed).mean(axis=1)
     is_coded = ~np.isnan(bits)
-    return _ratio(bits[is_coded], np.ones(is_coded.sum()), coded.units[is_coded], (0, np.inf), seed)
+    return _ratio(bits[is_coded], np.ones(is_coded.sum()), coded[is_coded].units, (0, np.inf), seed)
 
 
-def _check_knows_every_class(fitted: Any, test: Part) -> None:
+def _check_knows_every_class(fitted: list[Adapter], test: Dataset) -> None:
     """scikit-learn would match the test's classes to the probabilities by their order."""
-    for classifier, target in _by_output(fitted, test.target):
-        if not np.isin(target, classifier.classes_).all():
+    for adapter, target in zip(fitted, test.targets, strict=True):
+        if adapter.classes is None:
+            raise ValueError("a regressor gives no class a probability")
+        if not np.isin(target, adapter.classes_).all():
             raise ValueError("the test has a class that training lacks, and so has no probability")
 
 
-def _likelihoods(fitted: Any, part: Part) -> Float[np.ndarray, "row output"]:
+def _likelihoods(fitted: list[Adapter], rows: Dataset) -> Float[np.ndarray, "row output"]:
     """The probability that each row's own class is given."""
     columns = []
-    for classifier, target in _by_output(fitted, part.target):
-        probabilities = classifier.predict_proba(part.values)
-        place = pd.Index(classifier.classes_).get_indexer(target)
-        columns.append(np.where(place < 0, 0, probabilities[np.arange(len(place)), place]))
+    for adapter, target in zip(fitted, rows.targets, strict=True):
+        is_own = target[:, None] == adapter.classes_
+        columns.append((adapter.predict_proba(rows.values) * is_own).sum(axis=1))
     return np.stack(columns, axis=1)
 
 
-def _by_output(fitted: Any, target: np.ndarray) -> list[tuple[Any, np.ndarray]]:
-    if is_classifier(fitted) and target.ndim == 2:
-        return list(zip(fitted.estimators_, target.T, strict=True))
-    return [(fitted, target)]
-
-
-def _accuracy(fitted: Any, test: Part, seed: int) -> Estimate:
-    predicted, truth = _side_by_side(fitted, test)
-    return _ratio((predicted == truth).mean(axis=1), np.ones(len(truth)), test.units, SHARE, seed)
-
-
-def _r2(fitted: Any, test: Part, seed: int) -> Estimate:
-    predicted, truth = (side.astype(float) for side in _side_by_side(fitted, test))
+def _r2(fitted: list[Adapter], test: Dataset, seed: int) -> Estimate:
+    predicted = np.column_stack([adapter.predict(test.values) for adapter in fitted]).astype(float)
+    truth = np.column_stack(test.targets).astype(float)
     if not (variance := truth.var(axis=0)).all():
         raise ValueError("the test rows all have one value")
     missed = ((predicted - truth) ** 2 / variance).mean(axis=1)
@@ -167,24 +174,23 @@ def _r2(fitted: Any, test: Part, seed: int) -> Estimate:
     return 1 - np.array([unexplained, most, least])
 
 
-def _side_by_side(fitted: Any, test: Part) -> tuple[np.ndarray, np.ndarray]:
-    shape = (len(test.target), -1)
-    return fitted.predict(test.values).reshape(shape), test.target.reshape(shape)
-
-
 def _ratio(
-    numerators: np.ndarray, denominators: np.ndarray, units: np.ndarray, bounds: Bounds, seed: int
+    numerators: np.ndarray, denominators: np.ndarray, units: Any, bounds: Bounds, seed: int
 ) -> Estimate:
     """Of two totals over rows, with its interval when units are resampled."""
+    if units is None:
+        return np.array([numerators.sum() / denominators.sum(), np.nan, np.nan])
     unit = pd.factorize(units, sort=True)[0]
     sums, counts = (np.bincount(unit, part)[:, None] for part in (numerators, denominators))
     return means_with_intervals(sums, counts, [bounds], seed)[0]
 
 
 def _jackknife(
-    on: Callable[[Part], float], whole: float, test: Part, bounds: Bounds, seed: int
+    on: Callable[[Dataset], float], whole: float, test: Dataset, bounds: Bounds, seed: int
 ) -> Float[np.ndarray, "2"]:
     """Leaving out each block of units gives its pseudo-value, and those are treated as scores."""
+    if test.units is None or np.isnan(whole):
+        return np.full(2, np.nan)
     unit = pd.factorize(test.units, sort=True)[0]
     block = stream(seed, "jackknife").permutation(unit.max() + 1)[unit] % _JACKKNIFE_BLOCKS
     try:

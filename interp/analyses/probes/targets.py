@@ -101,42 +101,8 @@ def as_numbers(table: pd.DataFrame, name: str) -> np.ndarray:
     return numbers[:, 0] if table.shape[1] == 1 else numbers
 
 
-class Classes:
-    """Each output's classes in the training rows, and the labels that scikit-learn gets for them.
-
-    One output of integers, booleans or text is passed as it is, so that `class_weight` can name its
-    classes. Anything else is numbered, and so is everything with `numbered`.
-    """
-
-    def __init__(self, training: pd.DataFrame, numbered: bool) -> None:
-        self.by_output = [_classes(column) for _, column in training.items()]
-        self._is_plain = (
-            not numbered and len(self.by_output) == 1 and self.by_output[0].dtype.kind in "biuU"
-        )
-
-    def encode(self, table: pd.DataFrame) -> np.ndarray:
-        """[token], or [token, output]. A class that training never saw equals no prediction."""
-        if self._is_plain:
-            return np.array(table.iloc[:, 0].tolist())
-        columns = []
-        for classes, (_, column) in zip(self.by_output, table.items(), strict=True):
-            numbers = {label: number for number, label in enumerate(classes.tolist())}
-            columns.append([numbers.get(label, -1) for label in column.tolist()])
-        return np.array(columns[0]) if len(columns) == 1 else np.array(columns).T
-
-    def decode(self, labels: np.ndarray) -> np.ndarray:
-        if self._is_plain:
-            return labels
-        if labels.ndim == 1:
-            return self.by_output[0][labels]
-        columns = [
-            classes[column] for classes, column in zip(self.by_output, labels.T, strict=True)
-        ]
-        return pd.DataFrame(dict(enumerate(columns))).to_numpy()
-
-
-def _classes(column: pd.Series) -> np.ndarray:
-    """Sorted, as scikit-learn sorts them."""
+def sorted_classes(column: pd.Series) -> np.ndarray:
+    """In scikit-learn's order."""
     labels = pd.factorize(column.to_numpy(dtype=object), sort=True)[1]
     is_uniform = pd.api.types.infer_dtype(labels) in ("string", "integer", "boolean", "floating")
     return np.array(labels.tolist()) if is_uniform else labels

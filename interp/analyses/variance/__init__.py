@@ -1,1 +1,1 @@
-"""How much room does each factor take?"""
+"""Variance partitioning: how much of the activations does each factor explain?"""

@@ -18,11 +18,7 @@ from interp.errors import InputError
 from interp.seeds import stream
 
 Codes = Int[np.ndarray, " token"]
-
-
 ByLevel = Float[np.ndarray, "level width"]
-
-
 Values = Float[np.ndarray, "token width"]
 _MOST_LEVELS = 10_000
 

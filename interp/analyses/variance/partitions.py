@@ -25,14 +25,14 @@ def partition_variance(
     permutations: int = 10,
     seed: int = 0,
 ) -> Partition:
-    """Split the variance of activations among categorical factors, in total and per SVD dimension.
+    """Variance partitioning (ANOVA) of activations by factors, in total and per SVD dimension.
 
     Args:
         values: `Activations`, or a [tokens, width] matrix.
         factors: A table with a column for each factor, in the order in which they get credit. It is
             matched to `meta` by its index, and to a bare matrix by its order. For `Activations` it
-            may be names of `meta` columns, and defaults to the task (if it varies), the features
-            and the label.
+            may be names of `meta` columns, and defaults to those of the task, the features
+            and the label that vary.
         units: Each row's cluster. A cluster's rows are shuffled together to find `chance`.
             `Activations` supply their own. Without any, `chance` is NaN: rows that repeat an item
             would make it far too low.
@@ -54,7 +54,7 @@ def partition_variance(
     clusters, acts = units, None
     if isinstance(values, Activations):
         acts, values = values, values.values
-        factors = _factor_table(acts, factors, _task_if_it_varies(acts))
+        factors = _factor_table(acts, _varying(acts) if factors is None else factors)
         clusters = _clusters(acts) if clusters is None else clusters
     elif isinstance(values, pd.DataFrame) and isinstance(factors, pd.DataFrame):
         factors = aligned(factors, values, "The table of factors")
@@ -102,7 +102,7 @@ def partition_by_task(
     """
     check_collected(acts)
     check_choice("weighting", weighting, ["centred", "paper"])
-    table = _factor_table(acts, factors, [])
+    table = _factor_table(acts, _features_and_label(acts) if factors is None else factors)
     tasks = columns_of(acts.meta, "task")["task"]
     if tasks.isna().any():
         raise InputError("Some rows have no task. Select the others first, or fill it in.")
@@ -145,7 +145,7 @@ def partition_current_and_next(acts: Activations, **options: Any) -> dict[str, P
     check_collected(acts)
     if acts.suite is None:
         raise InputError("These activations have no suite. Call partition_by_task for each view.")
-    current = [*acts.suite.feature_names, *_label(acts)]
+    current = _features_and_label(acts)
     following = [f"next_{name}" for name in current]
     both = acts[columns_of(acts.meta, current + following).notna().all(axis=1)]
     views = {"current": current, "next": following}
@@ -160,8 +160,8 @@ def feature_subspace(
     Args:
         acts: The activations to fit.
         factor: A column of `meta`.
-        factors: All the factors of the regression. By default those of `partition_variance`, or for
-            activations without a suite, the task and this factor.
+        factors: All the factors of the regression. By default this one, with those of
+            `partition_variance`, or for activations without a suite, with the task.
 
     Returns:
         Orthonormal columns, [width, rank]. The rank is at most the factor's levels less one.
@@ -170,10 +170,11 @@ def feature_subspace(
         InputError: If the factor is unknown, or has no effect on the activations.
     """
     check_collected(acts)
-    if factors is None and acts.suite is None:
-        factors = [*_task_if_it_varies(acts), factor]
+    if factors is None:
+        others = _varying(acts) if acts.suite else _varying(acts, ["task"])
+        factors = list(dict.fromkeys([*others, factor]))
     centred = matrices.centred(acts.values)
-    fit = FactorFit(centred, _factor_table(acts, factors, _task_if_it_varies(acts)))
+    fit = FactorFit(centred, _factor_table(acts, factors))
     check_choice("factor", factor, fit.codes)
     effects = fit.effects(factor)
     _, sizes, directions = np.linalg.svd(effects - effects.mean(axis=0), full_matrices=False)
@@ -219,15 +220,20 @@ def _with_task_column(by_task: dict[Any, pd.DataFrame]) -> pd.DataFrame:
     return pd.concat(by_task, names=["task"]).reset_index("task").reset_index(drop=True)
 
 
-def _label(acts: Activations) -> list[str]:
-    return [] if acts.suite and acts.suite.labels == "none" else ["label"]
+def _features_and_label(acts: Activations) -> list[str]:
+    has_labels = acts.suite is not None and acts.suite.labels != "none"
+    return [*feature_names(acts, "factors"), *(["label"] if has_labels else [])]
 
 
-def _factor_table(acts: Activations, factors: Any, first: list[str]) -> pd.DataFrame:
+def _varying(acts: Activations, names: list[str] | None = None) -> list[str]:
+    """Of these factors, or the default ones. A task token has no features."""
+    names = names or ["task", *_features_and_label(acts)]
+    return [name for name in names if name in acts.meta and acts.meta[name].nunique() > 1]
+
+
+def _factor_table(acts: Activations, factors: Any) -> pd.DataFrame:
     if isinstance(factors, pd.DataFrame):
         return aligned(factors, acts.meta, "The table of factors")
-    if factors is None:
-        factors = [*first, *feature_names(acts, "factors"), *_label(acts)]
     return columns_of(acts.meta, factors)
 
 
@@ -239,10 +245,6 @@ def _clusters(acts: Activations) -> Codes | None:
 def _is_reordered(table: pd.DataFrame) -> bool:
     index = table.index
     return index.dtype.kind in "iu" and index.is_unique and not index.is_monotonic_increasing
-
-
-def _task_if_it_varies(acts: Activations) -> list[str]:
-    return ["task"] if "task" in acts.meta and acts.meta["task"].nunique() > 1 else []
 
 
 def _svd(

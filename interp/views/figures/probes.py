@@ -146,7 +146,7 @@ def _by_metric(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
             taken = {*names, *(f"{other}_{end}" for other in names for end in shared)} - {name}
             part = lines.drop(columns=list(taken), errors="ignore").assign(**own)
             parts.setdefault(name, []).append(
-                part.reindex(columns=[*dict.fromkeys([*part, "low", "high"])])
+                part.reindex(columns=[*dict.fromkeys([*part, name, "low", "high"])])
             )
     if not parts:
         raise InputError("This table has no accuracy or r2. Pass the scores of a probe.")

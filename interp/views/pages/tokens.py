@@ -330,7 +330,7 @@ def _of_a_probe(acts: Activations, probe: Probe) -> Columns:
     if predicted.ndim > 1 and predicted.shape[1] > 1:
         raise InputError("This probe has several targets. Fit one for each, and pass a dict.")
     if hasattr(probe.estimator, "predict_proba"):
-        kind, scores = "probability", probe.estimator.predict_proba(acts.values)
+        kind, scores = "probability", probe._adapters[0].predict_proba(acts.values)
     else:
         kind, scores = "score", acts.values @ probe.weights.T + probe.bias
     value_names = acts.suite.vocab.value_names if acts.suite else {}

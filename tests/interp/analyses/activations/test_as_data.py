@@ -101,7 +101,7 @@ def test_a_map_that_cannot_be_repeated_leaves_its_baselines_out(model, acts):
     head = interp.collect(model, acts.batch, "L1H0", "input")
     for mapped, reason in [
         (acts.map(unseeded), "gives it other lines"),
-        (acts.map(lambda values, meta: (acts.values**2, meta)), "gives the same result"),
+        (acts.map(lambda values, meta: (meta[["label"]].to_numpy(float), meta)), "gives the same"),
         (head.map(lambda values, meta: (values @ np.eye(6), meta)), "fails on it"),
     ]:
         line = interp.probe(mapped, "shape").loc[0]
@@ -109,13 +109,10 @@ def test_a_map_that_cannot_be_repeated_leaves_its_baselines_out(model, acts):
         assert f"embedding: map's function {reason}" in line["left_out"]
 
 
-def test_values_changed_by_hand_lose_their_baselines_and_the_same_values_do_not(model, acts):
-    origin, rows = {"model": model, "batch": acts.batch}, np.arange(len(acts))[::-2]
-    rebuilt = Activations(acts.values[rows], acts.meta.iloc[rows], SITE, **origin)
-    np.testing.assert_array_equal(rebuilt.baselines["embedding"], acts.baselines["embedding"][rows])
+def test_values_changed_by_hand_lose_their_baselines_and_the_same_values_do_not(acts):
+    assert len(replace(acts, values=acts.values.copy()).baselines) == 2
     assert len(replace(acts, meta=acts.meta.assign(new=1)).baselines) == 2
 
-    assert Activations(*neighbours(acts.values, acts.meta), SITE, **origin).baselines == {}
     assert replace(acts, values=acts.values**2).where(shape=0).baselines == {}
     acts.values[5] = 0
     assert (
@@ -156,7 +153,7 @@ def test_a_damaged_file_is_refused(foreign, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 3}, "Upgrade sortlens"),
+        ({"format": 4}, "Upgrade sortlens"),
         ({"meta": [["a", {"type": "int64", "cells": [1]}]]}, "damaged"),
         ({"index": []}, "damaged"),
         ({"baselines": {"absent": None}}, "damaged"),
@@ -212,7 +209,7 @@ def test_an_index_of_the_users_survives_selection_and_map(shuffled):
     kind = shuffled.meta["kind"].sort_values()
     for acts in (
         shuffled.map(lambda values, meta: (2 * values, meta)),
-        shuffled.map(lambda values, meta: (values[:99:-1], meta[:99:-1])),
+        shuffled.map(lambda values, meta: (values[::-1], meta[::-1])),
         shuffled[shuffled.meta["group"] < 30],
     ):
         outside = kind[kind.index.isin(acts.meta.index)]

@@ -11,6 +11,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import interp
 from interp import InputError
+from interp.analyses.activations.splits import Splitter
 
 SITE = "blocks.1.hook_resid_post"
 PROMPTS = pd.DataFrame(
@@ -129,7 +130,10 @@ def test_bytes_that_print_alike_are_different_tokens(language_model):
 def test_prompts_that_are_equal_up_to_the_token_read_stay_on_one_side(language_model):
     texts = [f"{first}{second} {end}" for first in "abcdef" for second in "ghij" for end in "xyz"]
     acts = interp.collect_text(language_model, pd.DataFrame({"text": texts}), SITE, position=-3)
-    split, beginnings = acts.split(0.25, seed=0), np.array([text[:2] for text in texts])
+    split, beginnings = (
+        Splitter(acts, 0.25, seed=0).train_and_test(),
+        np.array([text[:2] for text in texts]),
+    )
     assert split.is_test.sum() == 18
     assert not set(beginnings[split.is_test]) & set(beginnings[split.is_train])
 
@@ -191,7 +195,7 @@ def test_an_encoder_reads_the_tokenizers_own_tokens_and_reads_ahead(tmp_path):
     # At the first token, the embedding has four values, and the first layer one for each prompt.
     first = interp.collect_text(model, prompts, ["encoder_blocks.0.hook_in", site], 0)
     for acts, is_shared in zip(first.values(), [False, True], strict=True):
-        split, letters = acts.split(0.3, seed=0), prompts["text"].str[0]
+        split, letters = Splitter(acts, 0.3, seed=0).train_and_test(), prompts["text"].str[0]
         assert bool(set(letters[split.is_test]) & set(letters[split.is_train])) == is_shared
 
     with pytest.raises(InputError, match="each token of a prompt"):

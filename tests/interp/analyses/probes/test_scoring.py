@@ -1,15 +1,15 @@
+from functools import partial
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from sklearn import metrics
 from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LogisticRegression, RidgeClassifier, RidgeClassifierCV
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
-from skorch import NeuralNetClassifier, NeuralNetRegressor
 
 import interp
 from interp import Activations, InputError
@@ -167,28 +167,41 @@ def test_rows_of_mixed_lengths_are_padded_in_order(model):
     assert rows.meta.assign(side=fitted.is_test).groupby("sequence")["side"].nunique().max() == 1
 
 
-def test_a_torch_module_is_seeded_and_takes_any_classes():
-    class Linear(torch.nn.Linear):
-        def __init__(self, outputs):
-            super().__init__(4, outputs)
+def test_a_score_never_chooses_the_estimator():
+    for scoring in ("r2", {"r2": metrics.get_scorer("r2")}):
+        assert interp.probe(noisy(), "kind", scoring=scoring)["estimator"][0].startswith("logistic")
+    with pytest.raises(InputError, match="Make it floats"):
+        interp.probe(noisy(), lambda meta: pd.cut(meta["amount"], 3), scoring="r2")
 
-        def forward(self, x):
-            return super().forward(x.float())
 
-    acts, options = noisy(), {"verbose": 0, "lr": 0.3, "train_split": None}
-    net = NeuralNetClassifier(
-        Linear, module__outputs=3, criterion=torch.nn.CrossEntropyLoss, **options
-    )
+@pytest.mark.parametrize(
+    ("scorer", "name", "sign"),
+    [
+        (metrics.get_scorer("neg_mean_absolute_error"), "neg_mean_absolute_error", -1),
+        (metrics.make_scorer(lambda truth, said: abs(truth - said).mean()), "lambda", 1),
+        (metrics.make_scorer(partial(metrics.mean_absolute_error)), "mean_absolute_error", 1),
+    ],
+)
+def test_a_scorer_keeps_its_sign_and_its_name_says_so(scorer, name, sign):
+    acts = noisy()
+    fitted = interp.fit_probe(acts, "amount", scoring=scorer)
+    errors = abs(fitted.predict(acts) - acts.meta["amount"])[fitted.is_test]
+    assert fitted.scores[name].item() == pytest.approx(sign * errors.mean())
 
-    def named(meta):
-        return meta["kind"].map({0: "none", 1: "some", 2: "all"})
 
-    with torch.no_grad():
-        first, again = (
-            interp.fit_probe(acts, named, estimator=net, scoring="neg_log_loss") for _ in range(2)
-        )
-    pd.testing.assert_frame_equal(first.scores, again.scores)
-    assert first.scores["neg_log_loss"].item() > first.scores["chance"].item()
-    assert set(first.predict(acts)) == {"none", "some", "all"}
-    regressor = NeuralNetRegressor(Linear, module__outputs=1, **options | {"lr": 0.05})
-    assert interp.probe(acts, "amount", estimator=regressor)["r2"].item() > 0.3
+def test_a_scorer_can_read_the_estimator():
+    options = {"scoring": lambda one, x, y: one[-1].coef_[1], "baselines": []}
+    fitted = interp.fit_probe(noisy(), "amount", **options)
+    assert fitted.scores["lambda"].item() == fitted.estimator[-1].coef_[1]
+
+
+def test_an_undefined_score_is_not_a_number():
+    acts = noisy()
+    line = interp.probe(acts, "is_last", scoring="precision").iloc[0]  # chance never says True
+    assert line["precision"] > 0.5
+    assert np.isnan(line["chance"])
+    assert "chance: a score is undefined" in line["left_out"]
+    perfect = Activations.from_arrays(acts.meta[["is_last"]].astype(float), acts.meta)
+    table = interp.probe(perfect, "is_last", scoring="positive_likelihood_ratio")
+    assert table[["positive_likelihood_ratio", "low", "high"]].isna().all(axis=None)
+    plt.close(interp.plot_probes(table))

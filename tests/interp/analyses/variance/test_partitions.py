@@ -171,3 +171,10 @@ def test_a_factor_with_many_levels_enters_no_decomposition(monkeypatch):
     means = values.groupby(factors["word"]).transform("mean")
     assert total["word"] == pytest.approx(means.var() / values.var())
     assert max(sizes) == 5
+
+
+def test_default_factors_are_those_that_vary_among_the_rows(model):
+    acts = interp.collect(model, model.suite.sample(4, 3), "blocks.0.hook_resid_post", role="task")
+    expected = interp.feature_subspace(acts, "task", ["task"])
+    np.testing.assert_array_equal(interp.feature_subspace(acts, "task"), expected)
+    assert interp.partition_variance(acts).total.index.tolist() == ["task", "residual"]
