@@ -81,15 +81,30 @@ def rope(x):
     return torch.cat([turned.real, turned.imag], 1)
 
 
-def attention(architecture, attn, x, patched_queries):
+def gap_features(query_label, key_label):
+    if key_label is None:
+        return [0.0] * 7
+    gap = key_label - (-1 if query_label is None else query_label)
+    if gap > 0:
+        return [1, 0, 0, math.log(gap), 0, gap / 64, 0]
+    if gap < 0:
+        return [0, 1, 0, 0, math.log(-gap), 0, -gap / 64]
+    return [0, 0, 1, 0, 0, 0, 0]
+
+
+def attention(architecture, attn, x, patched_queries, labels):
     heads, places = [], torch.arange(len(x))
     for head, (W_Q, W_K, W_V) in enumerate(zip(attn.W_Q, attn.W_K, attn.W_V, strict=True)):
         q, k = patched_queries.get(head, x) @ W_Q, x @ W_K
         if architecture.encoding == "rope":
             q, k = rope(q), rope(k)
-        if architecture.length_scaling:
-            q = q * torch.tensor([[math.log(2 + i) / math.log(32)] for i in range(len(x))])
         scores = q @ k.T / math.sqrt(W_Q.shape[1])
+        if architecture.label_gaps:
+            features = torch.tensor([[gap_features(a, b) for b in labels] for a in labels])
+            weights = patched_queries.get(head, x) @ attn.W_gap[head] / 2
+            scores = 2 * scores + (features * weights[:, None]).sum(-1)
+        if architecture.length_scaling:
+            scores = scores * torch.tensor([[math.log(2 + i, 32)] for i in range(len(x))])
         if architecture.encoding == "alibi":
             scores = scores - (places[:, None] - places) / 256 ** ((head + 1) / len(attn.W_Q))
         heads.append((scores + torch.ones_like(scores).tril().log()).softmax(-1) @ x @ W_V)
@@ -116,12 +131,14 @@ def logits(model, row, query_streams=None):
         rows.append(item + label_embedding(model, label))
     x = torch.stack(rows)
 
+    labels = [unpack(suite, token)[-1] if token >= n_special(suite) else None for token in row]
     architecture = model.architecture
     pre, post = architecture.norm == "pre", architecture.norm == "post"
     for layer, block in enumerate(model.blocks):
         streams = (query_streams or {}).get(layer, {})
         queries = {head: norm(y, block.ln1) if pre else y for head, y in streams.items()}
-        x = x + attention(architecture, block.attn, norm(x, block.ln1) if pre else x, queries)
+        read = norm(x, block.ln1) if pre else x
+        x = x + attention(architecture, block.attn, read, queries, labels)
         x = norm(x, block.ln1) if post else x
         if architecture.d_mlp:
             mlp, read = block.mlp, norm(x, block.ln2) if pre else x

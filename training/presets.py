@@ -63,6 +63,33 @@ TEN_TIMES: Fields = {
     "test_rows": 2_700,
     "decoded_rows": 300,
 }
+LABEL_GAPS: Fields = {
+    "suite": TEN_TIMES["suite"],
+    "architecture": {"heads": (2, 4), "d_mlp": 128, "label_gaps": True},
+    "recipe": TEN_TIMES["recipe"]
+    | {
+        "steps": 12_000,
+        "learning_rate": 3e-3,
+        "weight_decay": 0.03,
+        "cooldown_fraction": 0.6,
+        "evaluations": 5,
+        "validation_rows": 48,
+    },
+    "longer_lengths": (26, 250),
+    "test_rows": 600,
+    "decoded_rows": 120,
+}
+# For TransformerLens's own tools, which take the stream for a plain sum.
+PRENORM_EXACT: Fields = {
+    "architecture": {"heads": (4, 4), "d_mlp": 128, "norm": "pre", "output_projection": True},
+    "recipe": {
+        "name": "exact",
+        "steps": 12_000,
+        "optimizer": "soap",
+        "betas": (0.9, 0.95),
+        "learning_rate": 3e-3,
+    },
+}
 
 
 def _variant(learning_rate: float, suite: Fields | None = None, **architecture: Any) -> Fields:
@@ -96,6 +123,8 @@ LONGER = {
     "six-task-exact": EXACT,
     "six-task-long": LONG,
     "six-task-250": TEN_TIMES,
+    "six-task-gaps": LABEL_GAPS,
+    "six-task-prenorm-exact": PRENORM_EXACT,
     "six-task-robust": EXACT | {"start_from": "six-task-exact", "recipe": {"name": "mend"}},
 }
 PRESETS = TABLE_S2 | TABLE_S3 | LONGER | VARIANTS | {"testbed": TESTBED}

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from interp import limits
 from interp.errors import InputError
-from interp.model.positions import FOURIER_FREQUENCIES
+from interp.model.positions import FOURIER_FREQUENCIES, N_GAP_FEATURES
 from interp.settings import Count, Settings, Whole
 from interp.tasks import Suite
 
@@ -33,6 +33,8 @@ class Architecture(Settings):
         output_projection: Learn `W_O`. Without it the heads are concatenated.
         label_basis: Give each label weights of its own ("one_hot"), or embed and predict labels
             through fixed sines and cosines of their value ("fourier").
+        label_gaps: Add to each attention score a term for the gap between the key's label and the
+            query's: relative position encoding over labels. They must ascend.
 
     Raises:
         InputError: For a value or a combination that cannot be built, or a model too large.
@@ -50,6 +52,7 @@ class Architecture(Settings):
     norm: Literal["post", "pre", "none"] = "post"
     output_projection: bool = False
     label_basis: Literal["one_hot", "fourier"] = "one_hot"
+    label_gaps: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -69,6 +72,11 @@ class Architecture(Settings):
                 f"The encoding {self.encoding!r} learns no label embedding, so it cannot have a "
                 "Fourier basis. Drop label_basis, or use the encoding 'label'."
             )
+        if self.label_gaps and not self.has_labels:
+            raise InputError(
+                f"Under the encoding {self.encoding!r} items have no labels, so there are no gaps "
+                "between them. Drop label_gaps, or use the encoding 'label'."
+            )
         limits.check_size("The parameters", self._in_layers, limits.PARAMETERS, _SMALLER)
         return self
 
@@ -84,7 +92,9 @@ class Architecture(Settings):
         block = (3 + self.output_projection) * self.d_model**2 + norm
         if self.d_mlp:
             block += 2 * self.d_model * self.d_mlp + self.d_mlp + self.d_model + norm
-        return len(self.heads) * block + (norm if self.norm == "pre" else 0)
+        final_norm = norm if self.norm == "pre" else 0
+        gaps = sum(self.heads) * self.d_model * N_GAP_FEATURES if self.label_gaps else 0
+        return len(self.heads) * block + final_norm + gaps
 
     def check_size(self, suite: Suite) -> None:
         """Refuse a model that is too large, before any of it is built.
@@ -116,8 +126,14 @@ class Architecture(Settings):
             The suite that a model of this architecture has.
 
         Raises:
-            InputError: If the labels are shuffled, and this encoding has none to shuffle.
+            InputError: If the labels are shuffled, and this encoding has none to shuffle, or
+                needs them to ascend.
         """
+        if self.label_gaps and suite.labels == "shuffled":
+            raise InputError(
+                "label_gaps needs ascending labels: a gap between shuffled ones says nothing of "
+                "their order. Drop label_gaps, or labels='shuffled'."
+            )
         if self.encoding != "label" and suite.labels == "shuffled":
             raise InputError(
                 f"The encoding {self.encoding!r} goes by position, so it has no labels to shuffle. "

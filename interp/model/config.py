@@ -60,6 +60,7 @@ class Config(TransformerLensConfig):
     model_name: str = "custom"
     norm: str = "post"
     output_projection: bool = False
+    label_gaps: bool = False
     use_attn_in: bool = False
     use_hook_mlp_in: bool = False
 

@@ -121,6 +121,8 @@ def with_uniform_heads(model: Model) -> Model:
 
     shapes = dict.fromkeys(["W_Q", "W_K", "W_V"], (n_heads, d_model, d_head))
     shapes["W_O"] = (n_heads, d_head, d_model)
+    if copied.cfg.label_gaps:
+        shapes["W_gap"] = (n_heads, *layers[0].W_gap.shape[1:])
     for layer, attn in enumerate(layers):
         copied.padding_heads += [f"L{layer}H{head}" for head in range(attn.n_heads, n_heads)]
         if not isinstance(attn, PaddedAttention):

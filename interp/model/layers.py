@@ -13,12 +13,15 @@ from interp.model.config import Config
 from interp.model.hook_points import EditPoint, is_idle
 from interp.model.parameters import AttentionWeights, linear_init
 from interp.model.passes import Pass, current_pass
-from interp.model.positions import alibi_slopes, rotated
+from interp.model.positions import alibi_slopes, gap_scores, rotated
 
 Stream = Float[Tensor, "batch pos d_model"]
 
 HeadInput = Stream | Float[Tensor, "batch pos head d_model"]
 ByHead = Float[Tensor, "batch pos head d_head"]
+
+# It acts as W_gap's learning rate. A larger one makes training noisy.
+GAP_GAIN = 0.5
 
 
 @built_in()
@@ -113,6 +116,7 @@ class Attention(AttentionWeights):
     """Causal self-attention.
 
     RoPE turns the first `rotary_dim` dimensions of queries and keys, and ALiBi has `slopes`.
+    With label gaps, `W_gap` reads from the query how much each feature of a gap counts.
     """
 
     def __init__(
@@ -121,6 +125,8 @@ class Attention(AttentionWeights):
         super().__init__(cfg, n_heads, rng)
         d_head = cfg.d_model // n_heads
         self.attn_scale, self.length_scaling = math.sqrt(d_head), length_scaling
+        if cfg.label_gaps:
+            self.attn_scale /= 2
         self.rotary_dim = d_head if cfg.positional_embedding_type == "rotary" else 0
         self.slopes = alibi_slopes(n_heads) if cfg.positional_embedding_type == "alibi" else ()
 
@@ -135,6 +141,8 @@ class Attention(AttentionWeights):
         if self.rotary_dim:
             self.hook_rot_q = EditPoint()
             self.hook_rot_k = EditPoint()
+        if cfg.label_gaps:
+            self.hook_gap_weights = EditPoint(saved=True)
         self.hook_attn_scores = EditPoint()
         self.hook_pattern = EditPoint(saved=True)
         self.hook_z = EditPoint()
@@ -150,8 +158,10 @@ class Attention(AttentionWeights):
         forward_pass = forward_pass or current_pass()
         q = self.hook_q(_project(query_input, self.W_Q))
         k, v = self.keys_and_values(key_input, value_input, forward_pass)
-        scores = self.hook_attn_scores(self.scores(q, k, forward_pass))
-        pattern = self.hook_pattern(_softmax_or_zeros(scores))
+        scores = self.scores(q, k, forward_pass)
+        if self.cfg.label_gaps:
+            scores += self.gap_bias(query_input, forward_pass)
+        pattern = self.hook_pattern(_softmax_or_zeros(self.hook_attn_scores(scores)))
         z = self.hook_z((pattern @ v).transpose(1, 2))
         if self.cfg.use_attn_result:
             return self.hook_result(self.results(z)).sum(2)
@@ -191,6 +201,15 @@ class Attention(AttentionWeights):
         """What ALiBi adds to the scores of queries and keys at these positions."""
         distances = queries[:, None, :, None] - keys[:, None, None, :]
         return -self.W_Q.new_tensor(self.slopes)[:, None, None] * distances
+
+    def gap_bias(
+        self, query_input: HeadInput, forward_pass: Pass
+    ) -> Float[Tensor, "batch head query key"]:
+        """What the gaps between labels add to the scores."""
+        weights = self.hook_gap_weights(GAP_GAIN * _project(query_input, self.W_gap))
+        positions = forward_pass.position_ids(weights)[..., None, None]
+        length_factor = self.sharpness(positions) * self.attn_scale
+        return gap_scores(weights * length_factor, *forward_pass.labels())
 
     def results(
         self, z: Float[Tensor, "*shape head d_head"]

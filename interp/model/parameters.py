@@ -13,7 +13,9 @@ from transformer_lens import FactoredMatrix
 from interp.errors import InputError
 from interp.model.blueprint import built_in
 from interp.model.config import Config
+from interp.model.positions import N_GAP_FEATURES
 
+_GAP_INIT = 0.1
 _BIASES = ("b_Q", "b_K", "b_V", "b_O")
 _OPERATORS = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
 _WRITES = {"__setitem__", "__set__", *(f"__i{name}__" for name in _OPERATORS.split())}
@@ -52,6 +54,9 @@ class AttentionWeights(nn.Module):
             self.W_O = linear_init(rng, d_model, n_heads, d_head, d_model)
         else:
             self.register_buffer("W_O", self._identity())
+        if cfg.label_gaps:
+            self.W_gap = linear_init(rng, d_model, n_heads, d_model, N_GAP_FEATURES)
+            self.W_gap.data *= _GAP_INIT
         for name in _BIASES:
             self.register_parameter(name, None)
 

@@ -115,6 +115,14 @@ class Pass:
             return keys, is_later
         return self.attention_mask.cumsum(1) - 1, is_later | ~self.attention_mask[:, None]
 
+    def labels(self) -> tuple[Int[Tensor, "batch query"], Int[Tensor, "batch key"]]:
+        """The labels of the queries and of the keys, with NA where a token is no item."""
+        labels = self.suite.vocab.labels(self.known_tokens)
+        if self.kv_cache is None:
+            return labels, labels
+        queries = self.kv_cache.positions
+        return labels.gather(1, queries), labels[:, : int(queries.max()) + 1]
+
     def with_past(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """These keys and values, after any that the key-value cache holds for the layer."""
         return (k, v) if self.kv_cache is None else self.kv_cache.extend(layer, k, v)

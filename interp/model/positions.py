@@ -1,14 +1,19 @@
-"""Fixed functions of a position or a label: sinusoids, the Fourier basis, RoPE and ALiBi."""
+"""Fixed functions of positions or labels: sinusoids, Fourier waves, RoPE, ALiBi and gaps."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.tasks import NA
+
 _HARMONICS, _SLOW_WAVES = 16, 3
 FOURIER_FREQUENCIES = _SLOW_WAVES + _HARMONICS
 _BASE = 10_000
+N_GAP_FEATURES = 7
+_GAP_UNIT = 64
 
 
 def sinusoids(n_positions: int, d_model: int) -> Float[Tensor, "position d_model"]:
@@ -50,3 +55,32 @@ def rotated(
 def alibi_slopes(n_heads: int) -> tuple[float, ...]:
     """What each head's score loses for a step of distance (Press et al., 2022)."""
     return tuple(2 ** (-8 * (head + 1) / n_heads) for head in range(n_heads))
+
+
+def gap_scores(
+    weights: Float[Tensor, "batch query head feature"],
+    query_labels: Int[Tensor, "batch query"],
+    key_labels: Int[Tensor, "batch key"],
+) -> Float[Tensor, "batch head query key"]:
+    """Relative position encoding (Shaw et al., 2018), over labels in place of positions.
+
+    A query that is no item comes before every label, at NA = -1. Such a key gets no term.
+    """
+    # A narrow type cannot tell large gaps apart.
+    weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
+    gaps = (key_labels[:, None, :] - query_labels[:, :, None]).to(weights.dtype)
+    is_item = (key_labels != NA)[:, None, :]
+    by_feature = weights.permute(3, 0, 2, 1)[..., None]
+    scores = weights.new_zeros(*by_feature.shape[1:-1], key_labels.shape[1])
+    for weight, feature in zip(by_feature, _gap_features(gaps), strict=True):
+        scores.addcmul_(weight, (feature * is_item).to(scores.dtype)[:, None])
+    return scores
+
+
+def _gap_features(gaps: Float[Tensor, "*shape"]) -> Iterator[Tensor]:
+    """One at a time, so that no table of every feature for every pair of tokens is made."""
+    is_later, is_earlier = gaps > 0, gaps < 0
+    yield from (is_later, is_earlier, gaps == 0)
+    for distance in (gaps.abs().clamp(min=1).log(), gaps.abs() / _GAP_UNIT):
+        yield distance * is_later
+        yield distance * is_earlier

@@ -16,7 +16,7 @@ SiteNames = str | Iterable[str]
 
 _PER_HEAD = (
     *("hook_q", "hook_k", "hook_v", "hook_z", "hook_result"),
-    *("hook_rot_q", "hook_rot_k", "hook_attn_in", "_input"),
+    *("hook_rot_q", "hook_rot_k", "hook_gap_weights", "hook_attn_in", "_input"),
 )
 
 

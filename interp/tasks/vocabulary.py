@@ -120,6 +120,11 @@ class Vocabulary:
         kind = tokens.clamp(max=self.first_item)[..., None] - 1
         return torch.cat([values.masked_fill(pair < 0, NA), kind], dim=-1)
 
+    def labels(self, tokens: Int[Tensor, "*shape"]) -> Int[Tensor, "*shape"]:
+        """Each token's label, or NA."""
+        pair = tokens - self.first_item
+        return (pair % self.n_labels).masked_fill(pair < 0, NA)
+
     def encode(self, values: Int[Tensor, "*shape field"]) -> Int[Tensor, "*shape"]:
         """The inverse of `decode`. Features and labels count only where the kind is "item"."""
         pair = (values[..., :-1] * self._strides.to(values.device)).sum(-1)

@@ -213,6 +213,8 @@ def _fold_gains(model: "Transformer") -> None:
     readers = {model.ln_final: [weight for weight in model.unembed.parameters() if weight.ndim > 1]}
     for block in model.blocks:
         readers[block.ln1] = [block.attn.W_Q, block.attn.W_K, block.attn.W_V]
+        if model.cfg.label_gaps:
+            readers[block.ln1].append(block.attn.W_gap)
         if not model.cfg.attn_only:
             readers[block.ln2] = [block.mlp.W_in]
     if not all(norm.w.all() for norm in readers):

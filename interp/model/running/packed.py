@@ -7,18 +7,19 @@
 """
 
 import itertools
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import einops
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 from torch import Tensor
 
 from interp.model.embedding import FourierPosEmbed
-from interp.model.layers import Attention, Block
+from interp.model.layers import GAP_GAIN, Attention, Block
 from interp.model.loss import is_scored
-from interp.model.positions import rotated
+from interp.model.positions import gap_scores, rotated
 from interp.tasks import PAD
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ def packed_stream(
     is_wanted = is_scored(model.suite.vocab, tokens)
     ids = _with_filler(tokens[:, :-1][is_read])
     positions = _with_filler(is_read.nonzero()[:, 1])
+    labels = model.suite.vocab.labels(ids)
     wanted = is_wanted[is_read].nonzero()[:, 0]
     last_groups = _groups(is_wanted, is_read)
     groups = [group._replace(n_queries=group.n_keys) for group in last_groups]
@@ -66,9 +68,9 @@ def packed_stream(
     for block in model.blocks:
         if block is model.blocks[-1]:
             queries = _with_filler(wanted)
-            resid = _add_attention(block, stream, basis, positions, last_groups, queries)
+            resid = _add_attention(block, stream, basis, positions, labels, last_groups, queries)
         else:
-            resid = _add_attention(block, stream, basis, positions, groups)
+            resid = _add_attention(block, stream, basis, positions, labels, groups)
         stream, basis = block.after_attention(resid), None
     return model._before_unembedding(stream), len(wanted)
 
@@ -108,6 +110,7 @@ def _add_attention(
     stream: Float[Tensor, "key width"],
     basis: Float[Tensor, "width d_model"] | None,
     positions: Int[Tensor, " key"],
+    labels: Int[Tensor, " key"],
     groups: list[Group],
     queries: Int[Tensor, " query"] | None = None,
 ) -> Float[Tensor, "query d_model"]:
@@ -124,6 +127,12 @@ def _add_attention(
     W_Q, W_K, W_V = (W if basis is None else basis @ W for W in (attn.W_Q, attn.W_K, attn.W_V))
 
     sharpness = attn.sharpness(query_positions)
+    biases = None
+    if block.cfg.label_gaps:
+        W_gap = attn.W_gap if basis is None else basis @ attn.W_gap
+        length_factor = attn.sharpness(query_positions[:, None, None]) * attn.attn_scale
+        weights = GAP_GAIN * _project(query_input, W_gap) * length_factor
+        biases = _gap_biases(weights, labels, groups)
     if isinstance(sharpness, float):
         W_Q = W_Q * sharpness
     else:
@@ -131,7 +140,7 @@ def _add_attention(
 
     # With so few dimensions, W_Q @ W_K.mT is no larger than its two factors.
     _, width, d_head = W_Q.shape
-    if width <= 2 * d_head and not (attn.rotary_dim or attn.slopes):
+    if width <= 2 * d_head and not (attn.rotary_dim or attn.slopes or biases):
         mixed = _attend(_project(query_input, W_Q @ W_K.mT), [key_input], groups)
         z = (mixed.transpose(0, 1) @ W_V).transpose(0, 1)
     else:
@@ -139,7 +148,9 @@ def _add_attention(
         if attn.rotary_dim:
             q = rotated(q, query_positions, attn.rotary_dim)
             k = rotated(k, positions, attn.rotary_dim)
-        z = _attend(q, [k, v], groups, _distance_bias(attn, groups))
+        if attn.slopes:
+            biases = _distance_biases(attn, groups, q.dtype)
+        z = _attend(q, [k, v], groups, biases)
 
     out = z.flatten(1)
     if block.cfg.output_projection:
@@ -147,14 +158,23 @@ def _add_attention(
     return out + resid if basis is None else torch.addmm(out, resid, basis)
 
 
-def _distance_bias(
-    attn: Attention, groups: list[Group]
-) -> Float[Tensor, "1 head longest longest"] | None:
-    if not attn.slopes:
-        return None
-    longest = max(group.n_keys for group in groups)
-    positions = torch.arange(longest, device=attn.W_Q.device)[None]
-    return attn.distance_bias(positions, positions)
+def _distance_biases(
+    attn: Attention, groups: list[Group], dtype: torch.dtype
+) -> Iterator[Float[Tensor, "1 head query key"]]:
+    for group in groups:
+        positions = torch.arange(group.n_keys, device=attn.W_Q.device)[None]
+        yield attn.distance_bias(positions[:, -group.n_queries :], positions).to(dtype)
+
+
+def _gap_biases(
+    weights: Float[Tensor, "query head feature"], labels: Int[Tensor, " key"], groups: list[Group]
+) -> Iterator[Float[Tensor, "row head query key"]]:
+    weights_by_group = _split(weights, [group.n_rows * group.n_queries for group in groups])
+    labels_by_group = _split(labels, [group.n_rows * group.n_keys for group in groups])
+    for group, of_queries, of_keys in zip(groups, weights_by_group, labels_by_group, strict=False):
+        by_row = of_keys.view(group.n_rows, -1)
+        of_queries = of_queries.unflatten(0, (group.n_rows, -1))
+        yield gap_scores(of_queries, by_row[:, -group.n_queries :], by_row)
 
 
 def _project(
@@ -168,20 +188,19 @@ def _attend(
     queries: Float[Tensor, "query head width"],
     memories: list[Float[Tensor, "key *head width"]],
     groups: list[Group],
-    bias: Float[Tensor, "1 head longest longest"] | None = None,
+    biases: Iterator[Tensor] | None = None,
 ) -> Float[Tensor, "query head width"]:
     """`memories` is each head's keys and values, or one tensor that serves all heads as both.
 
     In that case the heads are run as one, which has that many times the queries.
-    Tokens after the last group are filler, and attend to nothing.
+    `biases` gives what is added to each group's scores. Tokens after the last group are filler,
+    and attend to nothing.
     """
     key_shape = memories[0].shape[1:]
     # The number of heads if they are run as one, and otherwise 1.
     repeats = queries[0].numel() // key_shape.numel()
     longest = max(group.n_keys for group in groups)
     future = queries.new_full((longest, longest), -torch.inf).triu(1).repeat_interleave(repeats, 0)
-    if bias is not None:
-        future = future + bias.to(future.dtype)
 
     query_counts = [group.n_rows * group.n_queries for group in groups]
     key_counts = [group.n_rows * group.n_keys for group in groups]
@@ -191,7 +210,9 @@ def _attend(
     mixed = []
     for group, *parts in zip(groups, queries_by_group, *memories_by_group, strict=True):
         first_query = group.n_keys - group.n_queries
-        mask = future[..., repeats * first_query : repeats * group.n_keys, : group.n_keys]
+        mask = future[repeats * first_query : repeats * group.n_keys, : group.n_keys]
+        if biases is not None:
+            mask = mask + next(biases)
         by_row = [part.view(group.n_rows, -1, *key_shape) for part in parts]
         mixed.append(_mix(mask, *by_row).flatten())
     if len(filler):
@@ -199,7 +220,7 @@ def _attend(
     return (torch.cat(mixed) if len(mixed) > 1 else mixed[0]).view(queries.shape)
 
 
-def _split(x: Float[Tensor, "token ..."], sizes: list[int]) -> tuple[Tensor, ...]:
+def _split(x: Shaped[Tensor, "token ..."], sizes: list[int]) -> tuple[Tensor, ...]:
     """Parts of these sizes, and then what is left."""
     return x.split([*sizes, len(x) - sum(sizes)])
 
