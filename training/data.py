@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Float, Int
 
-from interp import Batch, Suite
+from interp import Batch, Suite, Transformer
+from interp.analyses.failures import least_margins
 from interp.errors import InputError
 from interp.seeds import stream
 from interp.tasks.held_out import held_out_mask
@@ -22,14 +23,26 @@ LabelWeights = Float[np.ndarray, "sequence label_pool"]
 _MOST_SKEW = 3.0
 # The smallest Dirichlet concentration of the gaps between labels. At 1 they are as in any sample.
 _LEAST_EVENNESS = 0.1
+_CANDIDATES_A_ROW = 3
 
 
 def training_batches(config: Config, suite: Suite) -> Batches:
     return (_fixed_dataset if config.recipe.dataset_size else _fresh_sequences)(config, suite)
 
 
+def with_hard_rows(
+    model: Transformer, candidates: Batch, recipe: Recipe, rng: np.random.Generator
+) -> Batch:
+    """Hard example mining: the candidates nearest to a mistake, and others at random."""
+    hardest_first = least_margins(model, candidates).argsort(kind="stable")
+    hard, others = np.split(hardest_first, [round(recipe.hard_fraction * recipe.batch_size)])
+    drawn = rng.choice(others, recipe.batch_size - len(hard), replace=False)
+    return candidates[np.sort(np.concatenate([hard, drawn]))]
+
+
 def _fresh_sequences(config: Config, suite: Suite) -> Batches:
-    recipe, rows = config.recipe, np.arange(config.recipe.batch_size)
+    recipe = config.recipe
+    rows = np.arange(recipe.batch_size * (_CANDIDATES_A_ROW if recipe.hard_fraction else 1))
     n_lengths = min(recipe.lengths_per_batch or len(rows), len(rows))
 
     def batch(step: int) -> Batch:

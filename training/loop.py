@@ -20,9 +20,10 @@ from interp.runs.folders import CHECKPOINT, CURVES, SCORES, SNAPSHOTS
 from interp.runs.records import Record, read_weights, table_checksum
 from interp.runs.snapshots import is_snapshot_due
 from interp.runs.storage import write_run
+from interp.seeds import stream
 from training import measures
 from training.config import Config
-from training.data import training_batches
+from training.data import training_batches, with_hard_rows
 from training.learner import make_learner
 from training.replay import ReplayBuffer
 from training.resuming import random_state, set_random_state
@@ -127,7 +128,11 @@ class Run:
     def _loss(self) -> float:
         """The loss at this step, which leaves its gradients on the weights."""
         step = self.progress.step
-        return self.learner.backward(self.batches(step), self.replay.batch(step))
+        batch, recipe = self.batches(step), self.config.recipe
+        if recipe.hard_fraction:
+            rng = stream(self.config.seed, "hard rows", step)
+            batch = with_hard_rows(self.model, batch, recipe, rng)
+        return self.learner.backward(batch, self.replay.batch(step))
 
     def _backward(self) -> float:
         loss = self._loss()

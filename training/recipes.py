@@ -36,6 +36,8 @@ class Recipe(Settings):
             share that get their close labels.
         clustered_fraction: The share of sequences whose labels come in tight clusters, with wide
             gaps between them. This takes the place of their crowded labels.
+        hard_fraction: The share of a batch that is the hardest of three times as many rows: those
+            with the least margin at their worst step.
         own_rows: The rows that a step draws from the run's `data` and from what its searches have
             ended on, beside its fresh ones.
         own_share: Their share of the loss.
@@ -71,6 +73,7 @@ class Recipe(Settings):
     length_power: Amount = Field(default=0.0, le=100)
     crowded_fraction: Fraction = 0.0
     clustered_fraction: Fraction = 0.0
+    hard_fraction: Fraction = 0.0
 
     own_rows: Count = Field(default=48, le=65_536)
     own_share: Fraction = 0.4
@@ -101,6 +104,8 @@ class Recipe(Settings):
         for key in _NEED_FRESH_SEQUENCES:
             if self.dataset_size and getattr(self, key):
                 raise InputError(f"{key} needs fresh sequences. Drop it, or drop dataset_size.")
+        if self.dataset_size and self.hard_fraction:
+            raise InputError("hard_fraction needs fresh sequences. Drop it, or drop dataset_size.")
         if self.restart_epochs and not self.dataset_size:
             raise InputError("Fresh sequences have no epochs. Drop restart_epochs.")
         if self.objective == "authors" and self.special_token_weight != 1:

@@ -155,17 +155,27 @@ class Attention(AttentionWeights):
         value_input: HeadInput,
         forward_pass: Pass | None = None,
     ) -> Stream:
-        forward_pass = forward_pass or current_pass()
-        q = self.hook_q(_project(query_input, self.W_Q))
-        k, v = self.keys_and_values(key_input, value_input, forward_pass)
-        scores = self.scores(q, k, forward_pass)
-        if self.cfg.label_gaps:
-            scores += self.gap_bias(query_input, forward_pass)
-        pattern = self.hook_pattern(_softmax_or_zeros(self.hook_attn_scores(scores)))
-        z = self.hook_z((pattern @ v).transpose(1, 2))
+        inputs = (query_input, key_input, value_input)
+        z = self.hook_z(self.attend(*inputs, forward_pass or current_pass()))
         if self.cfg.use_attn_result:
             return self.hook_result(self.results(z)).sum(2)
         return z.flatten(2) if self.concatenates else z.flatten(2) @ self.W_O.flatten(0, 1)
+
+    def attend(
+        self,
+        query_input: HeadInput,
+        key_input: HeadInput,
+        value_input: HeadInput,
+        forward_pass: Pass,
+    ) -> ByHead:
+        q = self.hook_q(_project(query_input, self.W_Q))
+        gap_bias = self.gap_bias(query_input, forward_pass) if self.cfg.label_gaps else None
+        k, v = self.keys_and_values(key_input, value_input, forward_pass)
+        scores = self.scores(q, k, forward_pass)
+        if gap_bias is not None:
+            scores += gap_bias
+        pattern = self.hook_pattern(_softmax_or_zeros(self.hook_attn_scores(scores)))
+        return (pattern @ v).transpose(1, 2)
 
     def keys_and_values(
         self, key_input: HeadInput, value_input: HeadInput, forward_pass: Pass

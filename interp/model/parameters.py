@@ -33,6 +33,14 @@ def pad_to(weights: Tensor, shape: Sequence[int]) -> Tensor:
     return F.pad(weights, [amount for count in reversed(missing) for amount in (0, count)])
 
 
+def check_scores_are_dot_products(cfg: Config, purpose: str) -> None:
+    if cfg.label_gaps:
+        raise InputError(
+            f"{purpose} takes an attention score for q·k, and with label_gaps it has a term for "
+            "the gap between two labels as well. Read hook_attn_scores and hook_gap_weights."
+        )
+
+
 @built_in()
 class AttentionWeights(nn.Module):
     """The weights of `Attention`, with HookedTransformer's names.
@@ -75,6 +83,7 @@ class AttentionWeights(nn.Module):
     @property
     def QK(self) -> FactoredMatrix:
         """Under RoPE, this is for a query and a key at one position."""
+        check_scores_are_dot_products(self.cfg, "QK")
         return FactoredMatrix(self.W_Q, self.W_K.mT)
 
     @property

@@ -52,6 +52,7 @@ REFUSALS = {
     ("label_order", "bare alibi"): "no label or position embedding",
     ("attention_tables", "pre rope"): "RoPE",
     ("attention_tables", "pre fourier"): "pre-norm",
+    ("attention_tables", "pre gaps"): "label_gaps",
 }
 
 

@@ -19,6 +19,7 @@ from interp.evaluation.provenance import with_provenance
 from interp.model.blueprint import require_unchanged
 from interp.model.hook_points import is_hooked
 from interp.model.inputs import check_batch
+from interp.model.parameters import check_scores_are_dot_products
 from interp.model.running.capture import widened
 from interp.model.sites import heads
 from interp.model.transformer import Transformer
@@ -70,8 +71,8 @@ def attention_tables(
         its real attention. It is NaN if those do not vary, or if no row of the task was held out.
 
     Raises:
-        InputError: If a batch is needed and missing, for scores under RoPE, if the tables would be
-            too large, or if you changed a part of the model that they rely on.
+        InputError: If a batch is needed and missing, for scores under RoPE or label gaps, if the
+            tables would be too large, or if you changed a part of the model that they rely on.
 
     Examples:
         >>> import interp
@@ -90,6 +91,8 @@ def attention_tables(
             "Under RoPE, what two values add to a score depends on their distance, so no one table "
             "holds it. Use score_heads or attention_maps, or pass of='logits'."
         )
+    if of == "scores":
+        check_scores_are_dot_products(model.cfg, "attention_tables")
     if batch is None:
         if layer or groups or of != "scores" or model.cfg.norm == "pre":
             raise InputError(

@@ -355,6 +355,9 @@ def _scrambled(model: Transformer, rng: torch.Generator) -> Transformer:
     """A copy whose queries and keys read the stream's dimensions in random orders."""
     copied = model.copy()
     for block in copied.blocks:
-        for weight in (block.attn.W_Q, block.attn.W_K):
+        readers = [block.attn.W_Q, block.attn.W_K]
+        if model.cfg.label_gaps:
+            readers.append(block.attn.W_gap)
+        for weight in readers:
             weight.copy_(weight[:, torch.randperm(model.cfg.d_model, generator=rng)])
     return copied

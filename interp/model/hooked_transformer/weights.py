@@ -13,7 +13,7 @@ from transformer_lens.utilities import composition_scores
 from interp import limits
 from interp.errors import InputError, check_choice
 from interp.model.blueprint import require_unchanged
-from interp.model.parameters import pad_to, read_only
+from interp.model.parameters import check_scores_are_dot_products, pad_to, read_only
 
 if TYPE_CHECKING:
     from interp.model.transformer import Transformer
@@ -86,8 +86,9 @@ class WeightsMixin(HookedRootModule):
         """[layer, head, d_model, d_model]. Scores are this over the layer's `attn_scale`.
 
         Under pre-norm it reads the output of `ln1`. Under RoPE and ALiBi it gives the score of a
-        query and a key at one position.
+        query and a key at one position. With label gaps it is refused.
         """
+        check_scores_are_dot_products(self.cfg, "QK")
         return FactoredMatrix(self.W_Q, self.W_K.mT)
 
     @property
@@ -120,10 +121,12 @@ class WeightsMixin(HookedRootModule):
             both heads exist.
 
         Raises:
-            InputError: For "Q" or "K" under RoPE, where a head has no one QK matrix.
+            InputError: For "Q" or "K" under RoPE or label gaps, where QK is not the score.
         """
         check_choice("mode", mode, ["Q", "K", "V"])
         require_unchanged(self, "all_composition_scores", ["wiring", "attn", "ln1", "ln2"])
+        if mode != "V":
+            check_scores_are_dot_products(self.cfg, f"{mode}-composition")
         if mode != "V" and self.cfg.positional_embedding_type == "rotary":
             raise InputError(
                 "Under RoPE a head has another QK matrix at each distance, so it has no one "

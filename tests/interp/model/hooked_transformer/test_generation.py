@@ -122,3 +122,15 @@ def test_other_stops_and_return_types():
     tokens = model.generate(text, eos_token_id=[star], return_type="tokens")
     assert plain.real(tokens[0])[4:] == [model.to_single_token("<reverse>"), star]
     assert model.generate(model.to_tokens(text), return_type="str") == [model.generate(text)]
+
+
+def test_without_a_seed_sampling_follows_torchs_own(model):
+    prompts = model.suite.sample(20, 4).prompts
+
+    def generate(seed):
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            return model.generate(prompts, 2, do_sample=True, temperature=3.0)
+
+    assert torch.equal(generate(1), generate(1))
+    assert not torch.equal(generate(1), generate(2))
