@@ -55,9 +55,10 @@ from .errors import InputError as InputError
 from .evaluation.scores import evaluate as evaluate, evaluate_tokens as evaluate_tokens
 from .evaluation.summary import summarize as summarize
 from .interventions.ablation import ablate as ablate
+from .interventions.edges import patch_edges as patch_edges, patch_path as patch_path
 from .interventions.edits import edit as edit
 from .interventions.masks import keep_only as keep_only, knock_out as knock_out
-from .interventions.patching import patch as patch, patch_path as patch_path
+from .interventions.patching import patch as patch
 from .interventions.subspaces import project_out as project_out
 from .model.architecture import Architecture as Architecture
 from .model.hooked_transformer.cache import ActivationCache as ActivationCache

@@ -92,25 +92,32 @@ def gap_features(query_label, key_label):
     return [0, 0, 1, 0, 0, 0, 0]
 
 
-def attention(architecture, attn, x, patched_queries, labels):
-    heads, places = [], torch.arange(len(x))
-    for head, (W_Q, W_K, W_V) in enumerate(zip(attn.W_Q, attn.W_K, attn.W_V, strict=True)):
-        q, k = patched_queries.get(head, x) @ W_Q, x @ W_K
-        if architecture.encoding == "rope":
-            q, k = rope(q), rope(k)
-        scores = q @ k.T / math.sqrt(W_Q.shape[1])
-        if architecture.label_gaps:
-            features = torch.tensor([[gap_features(a, b) for b in labels] for a in labels])
-            weights = patched_queries.get(head, x) @ attn.W_gap[head] / 2
-            scores = 2 * scores + (features * weights[:, None]).sum(-1)
-        if architecture.length_scaling:
-            scores = scores * torch.tensor([[math.log(2 + i, 32)] for i in range(len(x))])
-        if architecture.encoding == "alibi":
-            scores = scores - (places[:, None] - places) / 256 ** ((head + 1) / len(attn.W_Q))
-        heads.append((scores + torch.ones_like(scores).tril().log()).softmax(-1) @ x @ W_V)
+def head_output(architecture, attn, head, inputs, labels):
+    """What one head adds to the stream, from the inputs of its query, its key and its value."""
+    q, k, v = (x @ W[head] for x, W in zip(inputs, (attn.W_Q, attn.W_K, attn.W_V), strict=True))
+    places = torch.arange(len(q))
+    if architecture.encoding == "rope":
+        q, k = rope(q), rope(k)
+    scores = q @ k.T / math.sqrt(q.shape[1])
+    if architecture.label_gaps:
+        features = torch.tensor([[gap_features(a, b) for b in labels] for a in labels])
+        weights = inputs[0] @ attn.W_gap[head] / 2
+        scores = 2 * scores + (features * weights[:, None]).sum(-1)
+    if architecture.length_scaling:
+        scores = scores * torch.tensor([[math.log(2 + i, 32)] for i in range(len(q))])
+    if architecture.encoding == "alibi":
+        scores = scores - (places[:, None] - places) / 256 ** ((head + 1) / len(attn.W_Q))
+    z = (scores + torch.ones_like(scores).tril().log()).softmax(-1) @ v
     if architecture.output_projection:
-        return sum(z @ W_O for z, W_O in zip(heads, attn.W_O, strict=True))
-    return torch.cat(heads, dim=-1)
+        return z @ attn.W_O[head]
+    return torch.cat([z if other == head else 0 * z for other in range(len(attn.W_Q))], dim=-1)
+
+
+def attention(architecture, attn, x, patched_queries, labels):
+    return sum(
+        head_output(architecture, attn, head, [patched_queries.get(head, x), x, x], labels)
+        for head in range(len(attn.W_Q))
+    )
 
 
 def norm(x, ln):
@@ -118,8 +125,7 @@ def norm(x, ln):
     return (x - x.mean(-1, keepdim=True)) / spread * ln.w + ln.b
 
 
-def logits(model, row, query_streams=None):
-    """One unpadded row, a head at a time. `query_streams[layer][head]` feeds that head's query."""
+def embedding(model, row):
     suite, rows = model.suite, []
     for token in row:
         if token < n_special(suite):
@@ -129,9 +135,16 @@ def logits(model, row, query_streams=None):
         hot = [torch.eye(len(f.values))[v] for f, v in zip(suite.features, values, strict=True)]
         item = torch.cat(hot) @ model.embed.W_item + model.embed.b_item
         rows.append(item + label_embedding(model, label))
-    x = torch.stack(rows)
+    return torch.stack(rows)
 
-    labels = [unpack(suite, token)[-1] if token >= n_special(suite) else None for token in row]
+
+def labels_of(suite, row):
+    return [unpack(suite, token)[-1] if token >= n_special(suite) else None for token in row]
+
+
+def logits(model, row, query_streams=None):
+    """One unpadded row, a head at a time. `query_streams[layer][head]` feeds that head's query."""
+    x, labels = embedding(model, row), labels_of(model.suite, row)
     architecture = model.architecture
     pre, post = architecture.norm == "pre", architecture.norm == "post"
     for layer, block in enumerate(model.blocks):
@@ -145,6 +158,38 @@ def logits(model, row, query_streams=None):
             x = x + (read @ mlp.W_in + mlp.b_in).relu() @ mlp.W_out + mlp.b_out
             x = norm(x, block.ln2) if post else x
     return unembed(model, norm(x, model.ln_final) if pre else x)
+
+
+def edge_pass(model, row, source=None, weights=None):
+    """The logits and each sender's output, when every receiver has a stream of its own.
+
+    `source` is the senders' outputs on another row, and `weights` says by edge how much of those.
+    """
+    architecture, labels = model.architecture, labels_of(model.suite, row)
+    outputs, stages = {"embed": embedding(model, row)}, [(["embed"], None)]
+
+    def stream(receiver, own_norm):
+        x = 0
+        for senders, ln in stages:
+            for sender in senders:
+                weight = (weights or {}).get(f"{sender}->{receiver}", 0)
+                x = x + (1 - weight) * outputs[sender] + weight * (source or outputs)[sender]
+            x = norm(x, ln) if architecture.norm == "post" and ln else x
+        return norm(x, own_norm) if architecture.norm == "pre" else x
+
+    for layer, block in enumerate(model.blocks):
+        ln1, ln2 = getattr(block, "ln1", None), getattr(block, "ln2", None)
+        names = [f"L{layer}H{head}" for head in range(len(block.attn.W_Q))]
+        for head, name in enumerate(names):
+            inputs = [stream(f"{name}.{part}", ln1) for part in "qkv"]
+            outputs[name] = head_output(architecture, block.attn, head, inputs, labels)
+        stages.append((names, ln1))
+        if architecture.d_mlp:
+            mlp, name = block.mlp, f"L{layer}MLP"
+            hidden = (stream(name, ln2) @ mlp.W_in + mlp.b_in).relu()
+            outputs[name] = hidden @ mlp.W_out + mlp.b_out
+            stages.append(([name], ln2))
+    return unembed(model, stream("logits", getattr(model, "ln_final", None))), outputs
 
 
 def decode(model, row, mode):

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp.errors import check_choice
-from interp.model.inputs import check_batch
+from interp.model.inputs import check_batch_to_run
 from interp.model.loss import is_scored
 from interp.model.running.decoding import AnswerDecoder, check_logits
 from interp.model.running.routes import (
@@ -39,7 +39,7 @@ class Answers:
 
 def decode_answers(model: Transformer, batch: Batch, mode: str) -> Iterator[Answers]:
     check_choice("mode", mode, MODES)
-    check_batch(model, batch)
+    check_batch_to_run(model, batch)
     route = choose_route(model, "score" if mode == "teacher" else "rollout")
     decoder = AnswerDecoder(model, route, given_kinds=mode == "rollout")
     size = TOKENS_PER_PASS if mode == "teacher" else TOKENS_PER_DRAFT

@@ -9,6 +9,7 @@ from torch import Tensor
 from interp.evaluation.scores import item_fields
 from interp.model.loss import is_scored
 from interp.model.transformer import Transformer
+from interp.tasks.pairs import parting_steps
 
 ACCURACIES = ["base_accuracy", "source_accuracy"]
 LOG_PROBS = ["base_log_prob", "source_log_prob", "log_prob_diff"]
@@ -34,14 +35,10 @@ def differing_steps(
     vocab = model.suite.vocab
     fields = slice(len(item_fields(model)))
     scored = is_scored(vocab, base)
+    differs = parting_steps(vocab, base, source, at)[scored]
     # From here on, a first axis of two holds the base's answer and then the source's.
-    targets = torch.stack([base[:, 1:][scored], source[:, 1:][scored]])
-    values = vocab.decode(targets)[..., fields]
-    differs = (values[0] != values[1]).any(1)
-    if at == "first":
-        by_position = torch.zeros_like(scored).masked_scatter(scored, differs)
-        differs &= by_position.cumsum(1)[scored] == 1
-    targets, values, logits = targets[:, differs], values[:, differs], logits[differs]
+    targets = torch.stack([base[:, 1:][scored], source[:, 1:][scored]])[:, differs]
+    values, logits = vocab.decode(targets)[..., fields], logits[differs]
 
     right = (vocab.best_values(logits)[:, fields] == values).all(-1)
     log_probs = vocab.log_probs(logits.expand(2, -1, -1), targets)[..., fields].sum(-1)

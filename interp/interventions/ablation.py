@@ -1,5 +1,6 @@
-"""Replace the output of heads and MLPs with zero, a mean, or another sequence's."""
+"""Replace heads, MLPs, neurons or any site with zero, a mean, or another sequence's."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
 
@@ -11,18 +12,25 @@ from torch import Tensor
 from interp import limits
 from interp.digests import digest
 from interp.errors import InputError, check_choice
-from interp.interventions.replacing import Values, chosen_roles, describe, replacing, take
+from interp.interventions.replacing import (
+    Units,
+    Values,
+    check_have_widths,
+    find_units,
+    replacing,
+    take,
+)
 from interp.interventions.source_runs import SourceRunner
 from interp.model.hook_points import editing
 from interp.model.inputs import check_batch
 from interp.model.passes import Pass
 from interp.model.running.capture import Captured
 from interp.model.running.routes import Route
-from interp.model.sites import SiteNames, find_components
+from interp.model.sites import Site, SiteNames, with_gap_weights
 from interp.model.transformer import Transformer
 from interp.model.user_hooks import writing_hooks
 from interp.seeds import stream
-from interp.tasks import Batch, Layout, Roles
+from interp.tasks import Batch, Layout, Roles, Selection, Suite, Where
 
 _MEAN_SEQUENCES, _MEAN_LENGTHS = 100, (5, 25)
 _DONORS_PER_LENGTH = 16
@@ -35,19 +43,24 @@ def ablate(
     method: str = "zero",
     *,
     role: Roles = None,
+    where: Where = None,
+    units: Units = None,
     reference: Batch | None = None,
     seed: int = 0,
 ) -> AbstractContextManager[None]:
-    """Ablate heads or MLPs, inside a `with` block.
+    """Ablate heads, MLPs or neurons, inside a `with` block.
 
     Args:
         model: The model to edit.
-        components: Heads such as "L1H0", or MLPs such as "L0MLP".
+        components: Heads ("L1H0"), MLPs ("L0MLP"), head inputs ("L1H0.q") or hooks' names.
         method: "zero", "mean" or "resample". "mean" puts in the mean over the tokens of `reference`
-            that have `role`. "resample" puts in the activations of another sequence of the same
-            length from `reference`, position by position. The reference runs under the
-            other interventions and hooks that are on.
+            that have `role` and pass a test in `where`. "resample" puts in the activations of
+            another sequence of the same length from `reference`, position by position. The
+            reference runs under the other interventions and hooks that are on.
         role: Ablate only at tokens with this role, or with any of a list. By default, at all.
+        where: Ablate only the tokens that pass a test, such as `lambda token: token["step"] == 3`,
+            or that are true in booleans of the shape of `batch.tokens`.
+        units: Ablate only these coordinates of each site, such as neurons of an MLP's `hook_post`.
         reference: For "mean" and "resample". By default, a sample under every task.
         seed: For that sample, and for the choice of the other sequence.
 
@@ -55,7 +68,7 @@ def ablate(
         A context manager. Tables that are made inside it name the ablation.
 
     Raises:
-        InputError: For an unknown component or method, or a reference that does not fit.
+        InputError: For an unknown site, unit or method, or a reference that does not fit.
 
     Examples:
         >>> import interp
@@ -66,30 +79,55 @@ def ablate(
         >>> scores["intervention"][0], bool(scores["exact"].any())
         ('zero ablation of L0H0', False)
     """
-    check_choice("method", method, ["zero", "mean", "resample"])
-    sites, roles = find_components(model, components), chosen_roles(model.suite, role)
-    hooks = list(dict.fromkeys(site.hook for site in sites))
-    note = f"{method} ablation of {describe((site.name for site in sites), roles)}"
-    if reference is not None:
-        check_batch(model, reference)
+    sites = find_units(model, components, units)
+    return Ablation(model, sites, method, role, where, reference, seed).of(sites)
 
-    if method == "zero":
+
+class Ablation:
+    """One way to ablate any of some sites. They share the reference's activations."""
+
+    def __init__(
+        self,
+        model: Transformer,
+        sites: Sequence[Site],
+        method: str = "zero",
+        role: Roles = None,
+        where: Where = None,
+        reference: Batch | None = None,
+        seed: int = 0,
+    ) -> None:
+        check_choice("method", method, ["zero", "mean", "resample"])
+        check_have_widths(sites)
         if reference is not None:
-            raise InputError("Zero ablation takes no reference. Pass method='mean' or 'resample'.")
-        return editing(model, replacing(sites, roles, lambda *_: torch.zeros(())), note)
-    runner = SourceRunner(model, hooks)
-    if method == "mean":
-        if reference is None:
-            lengths = np.minimum(_MEAN_LENGTHS, model.suite.max_length).tolist()
-            reference = model.suite.sample(
-                _MEAN_SEQUENCES, tuple(lengths), seed=seed, purpose="reference"
-            )
-        values, origin = _means(runner, reference, roles), f"over {_name(reference)}"
-    else:
-        drawn = f"{_DONORS_PER_LENGTH} sequences a length under every task"
-        origin = f"from {drawn if reference is None else _name(reference)}, seed {seed}"
-        values = _donated(runner, reference, seed)
-    return editing(model, replacing(sites, roles, values), f"{note}, {origin}", runner)
+            check_batch(model, reference)
+        self.model, self.method, self.tokens = model, method, Selection.of(model.suite, role, where)
+        self.values: Values = lambda *_: torch.zeros(())
+        self.runner, self.origin = None, ""
+        if method == "zero":
+            if reference is not None:
+                raise InputError("Zero ablation takes no reference. Use 'mean' or 'resample'.")
+            return
+
+        self.runner = SourceRunner(model, [site.hook for site in with_gap_weights(model, sites)])
+        if method == "mean":
+            reference = _mean_reference(model.suite, seed) if reference is None else reference
+            self.values = _means(self.runner, reference, self.tokens)
+            self.origin = f", over {_name(reference)}"
+        else:
+            drawn = f"{_DONORS_PER_LENGTH} sequences a length under every task"
+            self.values = _donated(self.runner, reference, seed)
+            self.origin = f", from {drawn if reference is None else _name(reference)}, seed {seed}"
+
+    def of(self, sites: Sequence[Site]) -> AbstractContextManager[None]:
+        edits = replacing(with_gap_weights(self.model, sites), self.tokens, self.values)
+        ablated = self.tokens.describe(site.label for site in sites)
+        note = f"{self.method} ablation of {ablated}{self.origin}"
+        return editing(self.model, edits, note, self.runner, tokens=self.tokens)
+
+
+def _mean_reference(suite: Suite, seed: int) -> Batch:
+    low, high = (min(length, suite.max_length) for length in _MEAN_LENGTHS)
+    return suite.sample(_MEAN_SEQUENCES, (low, high), seed=seed, purpose="reference")
 
 
 def _name(reference: Batch) -> str:
@@ -101,11 +139,15 @@ def _name(reference: Batch) -> str:
     return f"{reference} ({digest(*(part.astype(np.int32) for part in parts), size=6)})"
 
 
-def _means(runner: SourceRunner, reference: Batch, roles: Roles) -> Values:
+def _means(runner: SourceRunner, reference: Batch, tokens: Selection) -> Values:
+    """Booleans belong to the model's own rows, so they do not narrow the reference."""
+    if not reference.mask(tokens.roles, tokens.test).any():
+        raise InputError("No token of the reference passes where=. Pass one that has such tokens.")
+
     def measure(hooks: list[str]) -> Captured:
         sums, count = dict.fromkeys(hooks, torch.zeros(())), 0
         for _, part, captured in runner.capture_chunks(reference, hooks):
-            mask = part.mask(roles)
+            mask = part.mask(tokens.roles, tokens.test)
             sums = {hook: sums[hook] + captured[hook][mask].double().sum(0) for hook in hooks}
             count += int(mask.sum())
         return {hook: sums[hook] / count for hook in hooks}

@@ -9,15 +9,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.errors import InputError
-from interp.interventions.replacing import by_hook, chosen_roles, describe, name_of
+from interp.interventions.replacing import Units, by_hook, example_activations, find_units, name_of
 from interp.model.hook_points import Edit, StepwiseEdit, editing
 from interp.model.passes import Pass
-from interp.model.running.capture import capture_with_graph
-from interp.model.running.routes import example_row
-from interp.model.sites import Site, SiteNames, find_sites, is_attention_map
+from interp.model.sites import Site, SiteNames
 from interp.model.transformer import Transformer
 from interp.seeds import torch_stream
-from interp.tasks import Roles
+from interp.tasks import Roles, Selection, Where
 
 Tokens = Float[Tensor, "token *width"]
 Function = Callable[[Tensor], Tensor]
@@ -31,6 +29,8 @@ def edit(
     function: Function,
     *,
     role: Roles = None,
+    where: Where = None,
+    units: Units = None,
     name: str | None = None,
 ) -> AbstractContextManager[None]:
     """Pass the activations at `sites` through `function`: to steer, or to splice in a module.
@@ -45,6 +45,9 @@ def edit(
         function: Takes [token, width] and returns that shape. At a whole hook that has a head
             axis, it is [token, head, width]. It may work in place.
         role: Edit only the positions with this role, or with any of several.
+        where: Edit only the tokens that pass a test, such as `lambda token: token["step"] == 3`,
+            or that are true in booleans of the shape of `batch.tokens`.
+        units: Give the function only these coordinates of each site, in ascending order.
         name: What results call the edit. By default, the function's name and a digest of what it
             does, so that two edits are not pooled.
 
@@ -62,7 +65,7 @@ def edit(
         ...     model.intervention
         'edit L0H0 at output with silence'
     """
-    edited_sites, roles = find_sites(model, sites), chosen_roles(model.suite, role)
+    edited_sites, chosen = find_units(model, sites, units), Selection.of(model.suite, role, where)
     if not callable(function):
         raise InputError(f"Pass a function such as lambda x: x + direction, not {function!r}.")
     examples = _example_activations(model, edited_sites)
@@ -71,34 +74,41 @@ def edit(
         for site, example in examples.items():
             _check_treats_tokens_alike(function, site, example)
 
+    described = chosen.describe(site.label for site in edited_sites)
+
     def note() -> str:
         called = _name(function, list(examples.values())) if name is None else name
-        return f"edit {describe((site.name for site in edited_sites), roles)} with {called}"
+        return f"edit {described} with {called}"
 
     edits: dict[str, Edit] = {
-        hook: partial(_edited, function, at_hook, roles)
+        hook: partial(_edited, function, at_hook, chosen)
         for hook, at_hook in by_hook(edited_sites).items()
     }
     if is_random:
         edits = {hook: StepwiseEdit(plain) for hook, plain in edits.items()}
-    return editing(model, edits, note)
+    return editing(model, edits, note, tokens=chosen)
 
 
 def _edited(
     function: Function,
     sites: Sequence[Site],
-    roles: Sequence[str] | None,
+    chosen: Selection,
     activation: Tensor,
     forward_pass: Pass,
 ) -> Tensor:
     edited = activation.clone(memory_format=torch.contiguous_format)
     by_token = edited.flatten(0, 1)
-    chosen = slice(None) if roles is None else forward_pass.has_role(roles).flatten()
+    is_chosen = slice(None) if chosen.is_everything else forward_pass.chosen(chosen).flatten()
     for site in sites:
-        index = (chosen,) if site.head is None else (chosen, site.head)
-        tokens = by_token[index].clone()
-        if len(tokens):
-            by_token[index] = _apply(function, site, tokens).to(edited.dtype)
+        of_site = by_token if site.head is None else by_token[:, site.head]
+        if site.units is not None:
+            of_site = of_site.flatten(1)
+        tokens = of_site[is_chosen].clone()
+        if len(tokens) == 0:
+            continue
+        units = slice(None) if site.units is None else list(site.units)
+        tokens[:, units] = _apply(function, site, tokens[:, units].clone()).to(edited.dtype)
+        of_site[is_chosen] = tokens
     return edited
 
 
@@ -113,20 +123,15 @@ def _apply(function: Function, site: Site, tokens: Tokens) -> Tokens:
     return result
 
 
-@torch.no_grad()
 def _example_activations(model: Transformer, sites: Sequence[Site]) -> dict[Site, Tokens]:
     whole_hooks = {site.hook for site in sites if site.head is None}
     for site in sites:
-        if is_attention_map(site.hook):
-            raise InputError(f"{site.name} has no fixed width. Use interp.knock_out, or a hook.")
         if site.head is not None and site.hook in whole_hooks:
             raise InputError(f"{site.name} is part of {site.hook}. Name only one of the two.")
-    with torch.random.fork_rng():
-        captured = capture_with_graph(
-            model.copy(), example_row(model.suite), [site.hook for site in sites]
-        )
-    by_token = {site: captured[site.hook][0] for site in sites}
-    return {site: x if site.head is None else x[:, site.head] for site, x in by_token.items()}
+    return {
+        site: tokens if site.units is None else tokens.flatten(1)[:, list(site.units)]
+        for site, tokens in example_activations(model, sites).items()
+    }
 
 
 @torch.no_grad()
@@ -145,7 +150,7 @@ def _check_treats_tokens_alike(function: Function, site: Site, tokens: Tokens) -
     if (whole[1:-1] - inner).abs().max() > rounding:
         raise InputError(
             "The function must treat each token alike, but its result for one depends on the "
-            "others or on its place. Choose positions with role=, or write a hook."
+            "others or on its place. Choose positions with role= or where=, or write a hook."
         )
 
 

@@ -13,19 +13,22 @@ import torch
 from torch import Tensor
 
 from interp.digests import digest
-from interp.interventions.replacing import chosen_roles, describe
 from interp.model.hook_points import Edit, StepwiseEdit, editing
 from interp.model.passes import Pass
 from interp.model.sites import Site, SiteNames, find_heads
 from interp.model.transformer import Transformer
-from interp.tasks import Relation, Roles
+from interp.tasks import Relation, Roles, Selection, Where
 from interp.tasks.relations import Relations, check_can_hold, find_relations, is_built_in
-
-USES_ANSWER = "uses the true answer"
+from interp.tasks.selection import USES_ANSWER
 
 
 def knock_out(
-    model: Transformer, heads: SiteNames, relations: Relations, *, role: Roles = None
+    model: Transformer,
+    heads: SiteNames,
+    relations: Relations,
+    *,
+    role: Roles = None,
+    where: Where = None,
 ) -> AbstractContextManager[None]:
     """Zero heads' attention where any of some relations holds, inside a `with` block.
 
@@ -36,6 +39,8 @@ def knock_out(
         heads: Names such as "L1H0".
         relations: Relations, or their names.
         role: Edit only queries with this role, or with any of a list. By default, all.
+        where: Edit only the queries that pass a test, such as `lambda token: token["step"] == 3`,
+            or that are true in booleans of the shape of `batch.tokens`.
 
     Returns:
         A context manager.
@@ -43,11 +48,16 @@ def knock_out(
     Raises:
         InputError: For an unknown head, or a built-in relation that can hold nowhere.
     """
-    return _masking(model, heads, relations, role, keep=False)
+    return _masking(model, heads, relations, Selection.of(model.suite, role, where), keep=False)
 
 
 def keep_only(
-    model: Transformer, heads: SiteNames, relations: Relations, *, role: Roles = None
+    model: Transformer,
+    heads: SiteNames,
+    relations: Relations,
+    *,
+    role: Roles = None,
+    where: Where = None,
 ) -> AbstractContextManager[None]:
     """Zero heads' attention where none of some relations holds, inside a `with` block.
 
@@ -58,6 +68,8 @@ def keep_only(
         heads: Names such as "L1H0".
         relations: Relations, or their names.
         role: Edit only queries with this role, or with any of a list. By default, all.
+        where: Edit only the queries that pass a test, such as `lambda token: token["step"] == 3`,
+            or that are true in booleans of the shape of `batch.tokens`.
 
     Returns:
         A context manager.
@@ -65,7 +77,7 @@ def keep_only(
     Raises:
         InputError: For an unknown head, or a built-in relation that can hold nowhere.
     """
-    return _masking(model, heads, relations, role, keep=True)
+    return _masking(model, heads, relations, Selection.of(model.suite, role, where), keep=True)
 
 
 def keep_links(
@@ -88,23 +100,23 @@ def keep_links(
 
 
 def _masking(
-    model: Transformer, heads: SiteNames, relations: Relations, role: Roles, keep: bool
+    model: Transformer, heads: SiteNames, relations: Relations, queries: Selection, keep: bool
 ) -> AbstractContextManager[None]:
-    sites, roles = find_heads(model, heads), chosen_roles(model.suite, role)
+    sites = find_heads(model, heads)
     chosen = find_relations(relations)
-    check_can_hold(chosen, model.suite, roles)
+    check_can_hold(chosen, model.suite, queries.roles)
     names = [
         f"{relation.name} ({USES_ANSWER})" if relation.uses_answer(model.suite) else relation.name
         for relation in chosen
     ]
     verb = "keep only" if keep else "knock out"
-    note = f"{verb} {', '.join(names)} in {describe((site.name for site in sites), roles)}"
-    return editing(model, _edits(dict.fromkeys(sites, chosen), roles, keep), note)
+    note = f"{verb} {', '.join(names)} in {queries.describe(site.name for site in sites)}"
+    return editing(model, _edits(dict.fromkeys(sites, chosen), queries, keep), note, tokens=queries)
 
 
 def _edits(
     relations: Mapping[Site, Sequence[Relation]],
-    roles: Sequence[str] | None,
+    queries: Selection | None,
     keep: bool,
     even: bool = False,
 ) -> dict[str, Edit]:
@@ -115,8 +127,8 @@ def _edits(
             for relation in relations[site]:
                 holds |= forward_pass.relates(relation)
             removed[:, site.head] = ~holds if keep else holds
-        if roles is not None:
-            removed &= forward_pass.has_role(roles)[:, None, :, None]
+        if queries is not None and not queries.is_everything:
+            removed &= forward_pass.chosen(queries)[:, None, :, None]
         if even:
             return (~removed / (~removed).sum(-1, keepdim=True).clamp(min=1)).to(pattern)
         return pattern.masked_fill(removed, 0.0)

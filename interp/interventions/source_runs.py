@@ -31,7 +31,7 @@ Made = TypeVar("Made")
 Edits = Mapping[str, Edit]
 
 
-class _Enough(Exception):
+class AllCaptured(Exception):
     """Ends a pass that has passed all the hooks that were asked for."""
 
 
@@ -55,7 +55,7 @@ class SourceRunner:
         self, model: Transformer, hooks: Sequence[str], source: Batch | None = None
     ) -> None:
         self.model, self.hooks, self.source = model, list(dict.fromkeys(hooks)), source
-        self._is_held = False
+        self._is_held, self.copies_made = False, 0
         self._copy_the_model()
 
     def hold(self) -> None:
@@ -71,6 +71,7 @@ class SourceRunner:
         with torch.inference_mode(False):
             self._copy = self.model.copy().requires_grad_(False)
         self._idle = [self._copy]
+        self.copies_made += 1
         self._kept: dict[str, _Borrowed] = {}
 
     def borrow(self, hook: str, forward_pass: Pass, make: Callable[[list[str]], Made]) -> Made:
@@ -108,38 +109,29 @@ class SourceRunner:
             captured = self.capture(part.tokens, hooks)
             yield rows, part, {name: activation.cpu() for name, activation in captured.items()}
 
-    def capture(
-        self, tokens: Int[Tensor, "batch pos"], hooks: list[str], raw: bool = False
-    ) -> Captured:
-        """Other rows' activations as they reach this intervention, or if `raw`, before any edit."""
+    def capture(self, tokens: Int[Tensor, "batch pos"], hooks: list[str]) -> Captured:
+        """Other rows' activations, as they reach this intervention."""
         with torch.autocast(torch.device(self._copy.cfg.device).type, enabled=False):
-            captured = self.run(tokens, None, hooks, hooks if raw else [])
-        return checked(captured, tokens)
+            return checked(self.run(tokens, None, hooks), tokens)
 
     def run(
         self,
         tokens: Int[Tensor, "batch pos"],
         rows: Int[np.ndarray, " batch"] | None,
         hooks: list[str],
-        raw_hooks: list[str],
-        first: Sequence[Edits] = (),
         row_specific: bool = False,
     ) -> Captured:
-        """Activations up to the last of `hooks`. Those at `raw_hooks` are from before any edit.
-
-        The edits in `first` precede all others. `row_specific` edits run on the model's own rows.
-        """
-        own = [
-            attached.order for _, attached in attached_edits(self.model) if attached.runner is self
-        ]
-        own_order, others = min(own, default=np.inf), self._others(row_specific)
-        earlier = [{hook: other.edit} for hook, other in others if other.order < own_order]
-        later = [{hook: other.edit} for hook, other in others if other.order > own_order]
+        """Activations at `hooks`. With `row_specific`, the tokens are the model's own rows."""
         try:
-            with self._idle_copy() as copy, under_writing_hooks(copy, self.model):
-                in_order = [hook for hook in hooks if hook not in raw_hooks]
-                stages: list[Edits | list[str]] = [*first, raw_hooks, *earlier, in_order, *later]
-                return _arrivals(copy, tokens, rows, stages, hooks)
+            with self._idle_copy() as copy:
+                tokens = tokens.to(copy.cfg.device)
+                with (
+                    self.capturing(copy, hooks, row_specific) as captured,
+                    refusing_edits_of_padding(copy, tokens),
+                    suppress(AllCaptured),
+                ):
+                    forward_logits(copy, tokens, rows)
+            return captured
         except Exception as error:
             if not writing_hooks(self.model):
                 raise
@@ -148,6 +140,36 @@ class SourceRunner:
                 f"their tokens of shape {tuple(tokens.shape)} that failed ({error}). Write the "
                 "hook as an interp.edit, or pass a reference of the shape that it expects."
             ) from error
+
+    @contextmanager
+    def capturing(
+        self, copy: Transformer, hooks: list[str], row_specific: bool, own: Edits | None = None
+    ) -> Iterator[Captured]:
+        """Put the model's hooks and other edits on a copy, with `own` in this intervention's place.
+
+        A pass then ends with `AllCaptured`, once it has reached all of `hooks`.
+        """
+        captured = Captured()
+
+        def keep(hook: str, activation: Tensor, forward_pass: Pass) -> Tensor:
+            captured[hook] = activation.clone()
+            if captured.keys() >= set(hooks):
+                raise AllCaptured
+            return activation
+
+        orders = [edit.order for _, edit in attached_edits(self.model) if edit.runner is self]
+        own_order, others = min(orders, default=np.inf), self._others(row_specific)
+        earlier = [{hook: other.edit} for hook, other in others if other.order < own_order]
+        later = [{hook: other.edit} for hook, other in others if other.order > own_order]
+        keeping = {hook: partial(keep, hook) for hook in hooks}
+        with ExitStack() as stack:
+            stack.enter_context(under_writing_hooks(copy, self.model))
+            for edits in filter(None, [*earlier, own, keeping, *later]):
+                stack.enter_context(editing(copy, edits, row_specific=True))
+            yield captured
+        for hook in hooks:
+            if hook not in captured:
+                raise never_reached(hook)
 
     @contextmanager
     def _idle_copy(self) -> Iterator[Transformer]:
@@ -182,31 +204,3 @@ def _are_alike(model: Transformer, copy: Transformer) -> bool:
         ours.type() == theirs.type() and torch.equal(ours, theirs)
         for ours, theirs in zip(first, second, strict=True)
     )
-
-
-def _arrivals(
-    model: Transformer,
-    tokens: Int[Tensor, "batch pos"],
-    rows: Int[np.ndarray, " batch"] | None,
-    stages: Sequence[Edits | list[str]],
-    until: list[str],
-) -> Captured:
-    """Run under some edits, and keep what arrives at the hooks that are listed among them."""
-    tokens, captured = tokens.to(model.cfg.device), Captured()
-
-    def keep(hook: str, activation: Tensor, forward_pass: Pass) -> Tensor:
-        captured[hook] = activation.clone()
-        if captured.keys() >= set(until):
-            raise _Enough
-        return activation
-
-    with ExitStack() as stack:
-        for stage in filter(None, stages):
-            edits = stage if isinstance(stage, Mapping) else {at: partial(keep, at) for at in stage}
-            stack.enter_context(editing(model, edits, row_specific=True))
-        with refusing_edits_of_padding(model, tokens), suppress(_Enough):
-            forward_logits(model, tokens, rows)
-    for hook in until:
-        if hook not in captured:
-            raise never_reached(hook)
-    return captured

@@ -8,16 +8,22 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.errors import InputError
-from interp.interventions.replacing import Values, chosen_roles, describe, name_of, replacing
+from interp.interventions.replacing import Values, name_of, replacing
 from interp.model.hook_points import editing
 from interp.model.passes import Pass
 from interp.model.sites import SiteNames, find_sites, is_attention_map
 from interp.model.transformer import Transformer
-from interp.tasks import Roles
+from interp.tasks import Roles, Selection, Where
 
 
 def project_out(
-    model: Transformer, sites: SiteNames, subspace: Any, centre: Any = 0.0, *, role: Roles = None
+    model: Transformer,
+    sites: SiteNames,
+    subspace: Any,
+    centre: Any = 0.0,
+    *,
+    role: Roles = None,
+    where: Where = None,
 ) -> AbstractContextManager[None]:
     """Remove what activations hold along a subspace, inside a `with` block.
 
@@ -31,6 +37,8 @@ def project_out(
         centre: What the activations are set to along the subspace. With their mean, only their
             variation there is removed.
         role: Edit only tokens with this role, or with any of a list. By default, all.
+        where: Edit only the tokens that pass a test, such as `lambda token: token["step"] == 3`,
+            or that are true in booleans of the shape of `batch.tokens`.
 
     Returns:
         A context manager.
@@ -38,13 +46,15 @@ def project_out(
     Raises:
         InputError: If the columns are not orthonormal, or have another width than a site.
     """
-    edited_sites, roles = find_sites(model, sites), chosen_roles(model.suite, role)
+    edited_sites, tokens = find_sites(model, sites), Selection.of(model.suite, role, where)
     part, point = Subspace(subspace), torch.as_tensor(centre)
     if point.shape not in ((), (part.width,)):
         raise InputError(f"The centre needs {part.width} values, not shape {tuple(point.shape)}.")
-    where = describe((site.name for site in edited_sites), roles)
-    edits = replacing(edited_sites, roles, part.within(lambda *_: point))
-    return editing(model, edits, lambda: f"project {part.name(point)} out of {where}")
+    place = tokens.describe(site.name for site in edited_sites)
+    edits = replacing(edited_sites, tokens, part.within(lambda *_: point))
+    return editing(
+        model, edits, lambda: f"project {part.name(point)} out of {place}", tokens=tokens
+    )
 
 
 class Subspace:

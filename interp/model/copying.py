@@ -24,10 +24,13 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound="Transformer")
 
 
-def copy(model: Model) -> Model:
+def copy(model: Model, share_weights: bool = False) -> Model:
+    """With `share_weights`, the copy has the model's own parameters and `cfg`."""
     # deepcopy takes what its memo holds for an object's id as that object's copy.
     memo = {id(part): new for module in model.modules() for part, new in _unhooked(module)}
     memo |= {id(frozen): frozen for frozen in (model.suite, model.suite.vocab, model.architecture)}
+    if share_weights:
+        memo |= {id(shared): shared for shared in (model.cfg, *model.parameters())}
     try:
         copied = deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:

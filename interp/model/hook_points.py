@@ -17,6 +17,7 @@ from transformer_lens.hook_points import HookPoint
 from interp.errors import InputError
 from interp.model.blueprint import built_in
 from interp.model.passes import Pass, current_pass
+from interp.tasks import Selection
 
 if TYPE_CHECKING:
     from interp.interventions.source_runs import SourceRunner
@@ -48,6 +49,13 @@ class AttachedEdit:
     note: str | Callable[[], str]
     runner: "SourceRunner | None"
     row_specific: bool
+    tokens: Selection | None
+
+    @property
+    def is_stepwise(self) -> bool:
+        """A user's test is given whole rows, so under teacher forcing it could read ahead."""
+        has_test = self.tokens is not None and self.tokens.test is not None
+        return has_test or isinstance(self.edit, StepwiseEdit)
 
     @property
     def may_change(self) -> bool:
@@ -170,6 +178,7 @@ class editing:
 
     Results list the `note`. It may be a function, for an edit that can change while it is on.
     Edits may take activations from a `runner`, and may be `row_specific`: for one batch alone.
+    Those that choose `tokens` by booleans always are.
     """
 
     model: "Transformer" = field(repr=False)
@@ -177,15 +186,20 @@ class editing:
     note: str | Callable[[], str] = ""
     runner: "SourceRunner | None" = field(default=None, repr=False)
     row_specific: bool = field(default=False, repr=False)
+    tokens: Selection | None = field(default=None, repr=False)
     _entered: list[ExitStack] = field(default_factory=list, init=False, repr=False)
 
     def __enter__(self) -> None:
         self.model._refresh_hook_points()
         order = next(_orders)
+        has_booleans = self.tokens is not None and self.tokens.booleans is not None
+        row_specific = self.row_specific or has_booleans
         with ExitStack() as stack:
             for name, edit in self.edits.items():
                 point = self._point(name)
-                attached = AttachedEdit(edit, order, self.note, self.runner, self.row_specific)
+                attached = AttachedEdit(
+                    edit, order, self.note, self.runner, row_specific, self.tokens
+                )
                 point.edits.append(attached)
                 stack.callback(point.edits.remove, attached)
             self._entered.append(stack.pop_all())

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from interp.errors import InputError, check_type
 from interp.model.blueprint import require_unchanged
+from interp.model.hook_points import attached_edits
 from interp.model.passes import Pass, current_pass
 from interp.tasks import PAD, Batch, Suite, text
 from interp.tasks.batch import check_compatible
@@ -33,6 +34,14 @@ def check_batch(model: "Transformer", batch: Batch) -> None:
     check_model(model)
     check_type(batch, Batch, "a batch from model.suite.sample")
     check_compatible(batch, model.suite)
+
+
+def check_batch_to_run(model: "Transformer", batch: Batch) -> None:
+    """For a batch whose rows are about to be numbered, and run in chunks."""
+    check_batch(model, batch)
+    for _, attached in attached_edits(model):
+        if attached.tokens is not None:
+            attached.tokens.check_batch(batch)
 
 
 def is_text(input: object) -> bool:

@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from interp.errors import InputError
-from interp.tasks import Layout, Relation, Roles, Suite
+from interp.tasks import Layout, Relation, Selection, Suite
 
 
 @dataclass(eq=False)
@@ -127,8 +127,9 @@ class Pass:
         """These keys and values, after any that the key-value cache holds for the layer."""
         return (k, v) if self.kv_cache is None else self.kv_cache.extend(layer, k, v)
 
-    def has_role(self, role: Roles) -> Bool[Tensor, "batch query"]:
-        mask = np.take_along_axis(self.layout.mask(role), self.positions, axis=1)
+    def chosen(self, tokens: Selection) -> Bool[Tensor, "batch query"]:
+        """Which of the positions that this pass computes are among `tokens`."""
+        mask = np.take_along_axis(tokens.mask(self.layout, self.rows), self.positions, axis=1)
         return torch.from_numpy(mask).to(self.known_tokens.device)
 
     def relates(self, relation: Relation) -> Bool[Tensor, "batch query key"]:

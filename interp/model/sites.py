@@ -2,18 +2,20 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from interp.errors import InputError, check_choices, is_collection
+from interp.digests import digest
+from interp.errors import InputError, check_choices
 
 if TYPE_CHECKING:
     from interp.model.transformer import Transformer
 
 SiteNames = str | Iterable[str]
 
+_MOST_UNITS_NAMED = 8
 _PER_HEAD = (
     *("hook_q", "hook_k", "hook_v", "hook_z", "hook_result"),
     *("hook_rot_q", "hook_rot_k", "hook_gap_weights", "hook_attn_in", "_input"),
@@ -22,16 +24,29 @@ _PER_HEAD = (
 
 @dataclass(frozen=True)
 class Site:
-    """A hook, or one head's slice of it."""
+    """A hook, or one head's slice of it. `units` are some of its coordinates, flattened."""
 
     name: str
     hook: str
     head: int | None = None
+    units: tuple[int, ...] | None = None
+
+    @property
+    def label(self) -> str:
+        """What results call it."""
+        if self.units is None:
+            return self.name
+        if len(self.units) > _MOST_UNITS_NAMED:
+            return f"{len(self.units)} units ({digest(repr(self.units), size=6)}) of {self.name}"
+        return f"{self.name}[{', '.join(map(str, self.units))}]"
 
     @property
     def layer(self) -> int:
         """-1 outside the blocks."""
         return layer_of(self.hook)
+
+
+EMBED = Site("embed", "blocks.0.hook_resid_pre")
 
 
 def layer_of(hook: str) -> int:
@@ -79,11 +94,6 @@ def find_heads(model: "Transformer", names: SiteNames) -> list[Site]:
 
 
 def find_components(model: "Transformer", names: SiteNames) -> list[Site]:
-    names = list(names) if is_collection(names) else [str(names)]
-    for name in names:
-        # The nearest head, which the usual error would suggest, is another experiment.
-        if re.fullmatch(r"L\d+H\d+\.[qkv]|(.+\.)?hook_\w+", str(name)):
-            raise InputError(f"{name!r} is not a head or an MLP. Change it with interp.edit.")
     return [_site(name) for name in check_choices("head or MLP", names, components(model))]
 
 
@@ -95,6 +105,53 @@ def find_sites(model: "Transformer", names: SiteNames) -> list[Site]:
     sites = [_site(name) for name in check_choices("site", names, known)]
     model.select_hooks([site.hook for site in sites])
     return sites
+
+
+def with_gap_weights(model: "Transformer", sites: Iterable[Site]) -> list[Site]:
+    """With label gaps, a head's whole query is `hook_q` and `hook_gap_weights` together."""
+    whole = []
+    for site in sites:
+        whole.append(site)
+        if model.cfg.label_gaps and site.name.endswith(".q") and site.units is None:
+            whole.append(replace(site, hook=f"blocks.{site.layer}.attn.hook_gap_weights"))
+    return whole
+
+
+def senders(model: "Transformer") -> dict[str, Site]:
+    """Where an edge can begin, in the order that they run."""
+    return {"embed": EMBED} | {name: _site(name) for name in components(model)}
+
+
+def receivers(model: "Transformer") -> dict[str, Site]:
+    """Where an edge can end, in the order that they run."""
+    found = {}
+    for site in map(_site, components(model)):
+        if site.head is None:
+            found[site.name] = Site(site.name, f"blocks.{site.layer}.mlp.hook_pre")
+        else:
+            found |= {f"{site.name}.{part}": _site(f"{site.name}.{part}") for part in "qkv"}
+    # Under pre-norm the final norm comes after this hook, so it too is recomputed.
+    return found | {"logits": Site("logits", f"blocks.{len(model.blocks) - 1}.hook_resid_post")}
+
+
+def depth(site: Site) -> int:
+    """Of a sender or a receiver. A layer has three steps: heads, the MLP, the stream after them."""
+    if site is EMBED:
+        return -1
+    if site.name == "logits":
+        return 3 * site.layer + 2
+    return 3 * site.layer + (1 if "mlp" in site.hook else 0)
+
+
+def edges(model: "Transformer") -> list[str]:
+    """Each sender's edge to each later receiver, by receiver."""
+    sending = senders(model).values()
+    return [
+        f"{sender.name}->{receiver.name}"
+        for receiver in receivers(model).values()
+        for sender in sending
+        if depth(sender) < depth(receiver)
+    ]
 
 
 def _check_is_ours(model: object) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformer_lens.hook_points import HookPoint
 
 from interp.errors import InputError, check_choice
-from interp.model import copying, inputs
+from interp.model import copying, inputs, sites
 from interp.model.architecture import Architecture
 from interp.model.blueprint import Blueprint, Change, built_in
 from interp.model.config import make_config
@@ -221,6 +221,14 @@ class Transformer(HooksMixin, GenerationMixin, TokensMixin, WeightsMixin, Refusa
     def _unit_embeddings(self) -> Float[Tensor, "unit d_model"]:
         rows = self.embed.by_unit()
         return rows + self.pos_embed.by_unit() if self.architecture.has_labels else rows
+
+    @property
+    def edges(self) -> list[str]:
+        """The edges of the computational graph, such as "L0H0->L1H2.k", for `patch_edges`.
+
+        Each runs from "embed", a head or an MLP to a later head's q, k or v, an MLP, or "logits".
+        """
+        return sites.edges(self)
 
     @cached_property
     def rules(self) -> dict[str, str]:

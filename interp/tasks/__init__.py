@@ -9,8 +9,9 @@ and a `Relation` tests two tokens.
 from interp.tasks.batch import Batch
 from interp.tasks.layout import Layout
 from interp.tasks.pairs import Pairs
-from interp.tasks.relations import Positions, Relation, register_relation
+from interp.tasks.relations import Relation, register_relation
 from interp.tasks.rules import Task, register_task
+from interp.tasks.selection import Positions, Selection, Where
 from interp.tasks.suite import Suite
 from interp.tasks.vocabulary import NA, PAD, Feature, Roles
 
@@ -24,8 +25,10 @@ __all__ = [
     "Positions",
     "Relation",
     "Roles",
+    "Selection",
     "Suite",
     "Task",
+    "Where",
     "register_relation",
     "register_task",
 ]

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from interp.errors import InputError, check_type
 from interp.seeds import stream
 from interp.tasks.layout import Layout
 from interp.tasks.rules import answer_order
+from interp.tasks.selection import Selection, Where
 from interp.tasks.sequences import Sequences, joined
 from interp.tasks.sort_keys import deciding_keys
 from interp.tasks.vocabulary import PAD, Roles
@@ -182,16 +183,42 @@ class Batch:
         chosen = np.isin(first_equal, sequences[:count])
         return self[chosen], self[~chosen]
 
-    def mask(self, role: Roles = None) -> Bool[Tensor, "batch pos"]:
-        """Mark the tokens that have a role.
+    def mask(self, role: Roles = None, where: Where = None) -> Bool[Tensor, "batch pos"]:
+        """Mark the tokens that have a role, or pass a test.
 
         Args:
             role: One role, or a list. By default, every token but padding.
+            where: A test of the token's columns, such as `lambda token: token["step"] == 3`, or
+                booleans in the shape of `tokens`.
 
         Returns:
             Booleans, in the shape of `tokens`.
         """
-        return torch.from_numpy(self.layout.mask(role))
+        return torch.from_numpy(Selection.of(self.suite, role, where).mask(self.layout))
+
+    def log_probs(self, logits: Float[Tensor, "batch pos d_out"]) -> Float[Tensor, "batch pos"]:
+        """The log-probability of each right item and its label, under teacher forcing.
+
+        Gradients flow through it. A row's mean over its items is `evaluate`'s `log_prob`.
+
+        Args:
+            logits: From `model(batch.tokens)`.
+
+        Returns:
+            A value at each position that predicts an answer item, and 0 at the others.
+
+        Raises:
+            InputError: For logits of another shape.
+        """
+        if not isinstance(logits, Tensor) or logits.shape[:-1] != self.tokens.shape:
+            raise InputError(
+                f"Pass the logits of this batch's tokens, which have shape "
+                f"{tuple(self.tokens.shape)}. These have shape {tuple(np.shape(logits))}."
+            )
+        is_wanted = self.mask("output").roll(-1, dims=1)
+        wanted = self.tokens.roll(-1, dims=1).masked_fill(~is_wanted, self.suite.vocab.eos)
+        by_field = self.suite.vocab.log_probs(logits, wanted.to(logits.device))
+        return by_field[..., :-1].sum(-1)  # the last field is the kind, and EOS has no other
 
     def deciding_keys(self) -> pd.DataFrame:
         """Which sort key decides each step of each answer.

@@ -4,13 +4,17 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
-from jaxtyping import Bool, Int
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
 
 from interp.errors import InputError
 from interp.seeds import stream
 from interp.tasks.batch import Batch, check_compatible
 from interp.tasks.held_out import held_out_mask
 from interp.tasks.sequences import Sequences
+from interp.tasks.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from interp.tasks.suite import Suite
@@ -40,6 +44,43 @@ class Pairs:
             check_compatible(batch, self.base.suite)
         if not np.array_equal(self.base.lengths, self.source.lengths):
             raise InputError("The batches of a pair need equal lengths, row by row.")
+
+    def log_probs(
+        self, logits: Float[Tensor, "batch pos d_out"]
+    ) -> tuple[Float[Tensor, " batch"], Float[Tensor, " batch"]]:
+        """The log-probability of each answer's item, at the first step where the two part.
+
+        Gradients flow through them. The second less the first is the logit difference.
+
+        Args:
+            logits: From `model(pairs.base.tokens)`, usually under a patch.
+
+        Returns:
+            `evaluate_pairs`'s `base_log_prob` and `source_log_prob`. They are NaN for a row whose
+            answers are the same, so average them with `nanmean`.
+
+        Raises:
+            InputError: For logits of another shape.
+        """
+        parts = parting_steps(self.base.suite.vocab, self.base.tokens, self.source.tokens)
+        parts = F.pad(parts, (0, 1)).to(logits.device)
+        base, source = (
+            batch.log_probs(logits).where(parts, 0.0).sum(1).where(parts.any(1), torch.nan)
+            for batch in (self.base, self.source)
+        )
+        return base, source
+
+
+def parting_steps(
+    vocab: Vocabulary,
+    base: Int[Tensor, "batch pos"],
+    source: Int[Tensor, "batch pos"],
+    at: str = "first",
+) -> Bool[Tensor, "batch pos-1"]:
+    """Where the next answer item differs: the "first" such position of each row, or "every"."""
+    is_in_answer = (base[:, :-1] == vocab.eos).cumsum(1) > 0
+    differs = is_in_answer & (base[:, 1:] >= vocab.first_item) & (base != source)[:, 1:]
+    return differs & (differs.cumsum(1) == 1) if at == "first" else differs
 
 
 def make_pairs(batch: Batch, change: str, seed: int, to: int | None) -> Pairs:

@@ -7,52 +7,17 @@ from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Int, Shaped
+from jaxtyping import Bool, Int
 
 from interp.errors import InputError, check_choice, check_choices, check_type, is_collection
-from interp.tasks.columns import Column
 from interp.tasks.layout import Layout
 from interp.tasks.rules import POSITION, function_name
+from interp.tasks.selection import Positions
 from interp.tasks.sort_keys import check_can_compare, column_of, compare, sort_keys
 from interp.tasks.suite import Suite
 from interp.tasks.vocabulary import NA, Roles
 
 _LATER = "later_"
-
-
-class Positions:
-    """The queries or the keys, as arrays that broadcast to [batch, query, key].
-
-    `positions[name]` is a column of `batch.meta`, with -1 for NA. A relation's test is given these.
-    """
-
-    def __init__(self, layout: Layout, select: Callable[[np.ndarray], np.ndarray]) -> None:
-        self._layout, self._select = layout, select
-        self.read_answer = False
-
-    def __getitem__(self, name: str) -> Shaped[np.ndarray, "batch _query _key"]:
-        self.read_answer |= self._layout.needs_answer(name)
-        column, names = self._select(self._layout[name]), self._layout.names(name)
-        if names is not None:
-            return Column.of(np.array([*names, ""])[column], name, names)
-        values = self._layout.suite.vocab.value_names
-        return Column.of(column, name, values.get(name.removeprefix("next_"), ()))
-
-    def has_role(self, role: Roles) -> Bool[np.ndarray, "batch _query _key"]:
-        """Mark the queries or keys that have a role.
-
-        Args:
-            role: One role, or a list. None stands for every token but padding.
-
-        Returns:
-            Booleans that broadcast to [batch, query, key].
-        """
-        return self._select(self._layout.mask(role))
-
-    @property
-    def suite(self) -> Suite:
-        """The suite that the tokens belong to."""
-        return self._layout.suite
 
 
 RelationTest = Callable[[Positions, Positions], np.ndarray]

@@ -292,6 +292,25 @@ class Suite(Settings):
         """
         return self.vocab.encode(self.vocab.best_values(logits))
 
+    def kl_divergence(
+        self, logits: Float[Tensor, "*shape d_out"], reference: Float[Tensor, "*shape d_out"]
+    ) -> Float[Tensor, "*shape"]:
+        """KL(reference || logits) in nats, summed over the fields. Gradients flow through it.
+
+        Every field counts at every position, so select with `batch.mask("predicting")`.
+
+        Args:
+            logits: From a model of this suite, usually under an intervention.
+            reference: The logits to compare with, in the same shape.
+
+        Returns:
+            A value for each position.
+
+        Raises:
+            InputError: For logits of another width, or of two shapes.
+        """
+        return self.vocab.kl_divergence(logits, reference)
+
     def feature_values(self, items: Integer[np.ndarray, "*shape"]) -> dict[str, np.ndarray]:
         """Look up items' features.
 

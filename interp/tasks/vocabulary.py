@@ -157,9 +157,22 @@ class Vocabulary:
         self, logits: Float[Tensor, "*shape unit"], tokens: Int[Tensor, "*shape"]
     ) -> Float[Tensor, "*shape field"]:
         """The log-probability of each token's value in each field, and 0 where it has none."""
-        normalised = torch.cat([part.log_softmax(-1) for part in self.split(logits).values()], -1)
         units = self.units(tokens)
-        return normalised.gather(-1, units.clamp(min=0)).masked_fill(units == NA, 0.0)
+        chosen = self.log_softmax(logits).gather(-1, units.clamp(min=0))
+        return chosen.masked_fill(units == NA, 0.0)
+
+    def log_softmax(self, logits: Float[Tensor, "*shape unit"]) -> Float[Tensor, "*shape unit"]:
+        """Within each field."""
+        return torch.cat([part.log_softmax(-1) for part in self.split(logits).values()], -1)
+
+    def kl_divergence(self, logits: Tensor, reference: Tensor) -> Tensor:
+        if logits.shape != reference.shape:
+            shapes = f"{tuple(logits.shape)} and {tuple(reference.shape)}"
+            raise InputError(f"The logits and the reference need one shape, not {shapes}.")
+        # A narrow type would round a small divergence away.
+        wide = torch.promote_types(logits.dtype, torch.float32)
+        log_q, log_p = self.log_softmax(logits.to(wide)), self.log_softmax(reference.to(wide))
+        return (log_p.exp() * (log_p - log_q).masked_fill(log_p.isneginf(), 0.0)).sum(-1)
 
     @property
     def unit_names(self) -> list[tuple[str, str]]:

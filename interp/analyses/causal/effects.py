@@ -1,6 +1,6 @@
 """What ablating or patching each component does to the answer."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,28 +8,22 @@ import pandas as pd
 import torch
 
 from interp.analyses.causal.gradients import estimate_rises
-from interp.errors import InputError, check_choice, check_choices
+from interp.analyses.causal.targets import EdgeTargets, SiteTargets, Targets, columns_of
+from interp.errors import InputError, check_choice, check_choices, is_collection
 from interp.evaluation.answers import MODES, decode_answers
 from interp.evaluation.intervals import UNBOUNDED
 from interp.evaluation.pairs import LOG_PROBS, PAIR_METRICS, differing_steps, pair_scores
 from interp.evaluation.provenance import with_provenance
 from interp.evaluation.scores import evaluate
 from interp.evaluation.summary import summarize
-from interp.interventions.ablation import ablate
-from interp.interventions.patching import (
-    check_is_patched_from,
-    check_pairs,
-    find_receivers,
-    find_senders,
-    patch,
-    patch_note,
-    patch_path,
-)
-from interp.interventions.replacing import chosen_roles
+from interp.interventions.ablation import Ablation
+from interp.interventions.edges import find_edges, find_paths
+from interp.interventions.patching import check_is_patched_from, check_pairs
+from interp.interventions.replacing import Units, each_unit, find_units
 from interp.limits import check_whole
-from interp.model.sites import Site, SiteNames, components, find_components, find_sites
+from interp.model.sites import Site, SiteNames, components
 from interp.model.transformer import Transformer
-from interp.tasks import Batch, Pairs, Roles
+from interp.tasks import Batch, Pairs, Roles, Selection, Where
 
 _STEPS = 8
 
@@ -40,16 +34,20 @@ def ablation_effects(
     sites: SiteNames | None = None,
     *,
     mode: str | Iterable[str] = "teacher",
+    units: Units = None,
+    by_unit: bool = False,
     seed: int = 0,
     **options: Any,
 ) -> pd.DataFrame:
-    """The drop in each score when one head or MLP at a time is ablated.
+    """The drop in each score when one head, MLP or neuron at a time is ablated.
 
     Args:
         model: The model. Interventions that are on stay on.
         batch: The rows to score.
-        sites: Heads and MLPs. By default, all.
+        sites: What `ablate` takes. By default, every head and MLP.
         mode: One of `evaluate`'s modes, or several.
+        units: Ablate only these coordinates of each site.
+        by_unit: Ablate one coordinate at a time, and give its number in a column `unit`.
         seed: For the ablation and the intervals.
         **options: Passed to `ablate`.
 
@@ -60,17 +58,27 @@ def ablation_effects(
     Raises:
         InputError: For an unknown site or mode, or an option that `ablate` refuses.
     """
-    ablated = find_components(model, components(model) if sites is None else sites)
+    ablated = _find_sites(model, sites, units, by_unit)
+    ablation = Ablation(model, ablated, seed=seed, **options)
     summaries = []
     for mode_name in check_choices("mode", mode, MODES):
         intact = evaluate(model, batch, mode_name)
         metrics = list(intact.filter(["item_accuracy", "label_accuracy", "exact", "log_prob"]))
+        changes = []
         for site in ablated:
-            with ablate(model, site.name, seed=seed, **options):
-                drops = evaluate(model, batch, mode_name).assign(component=site.name)
+            with ablation.of([site]):
+                drops = evaluate(model, batch, mode_name)
             drops[metrics] = intact[metrics].astype(float) - drops[metrics].astype(float)
-            summaries.append(_summarize_changes(drops, intact, metrics, seed))
+            changes.append((columns_of(site, by_unit), drops))
+        summaries.append(_summarize_changes(changes, intact, metrics, seed))
     return _labelled(summaries, "drop")
+
+
+def _find_sites(
+    model: Transformer, names: SiteNames | None, units: Units, by_unit: bool
+) -> list[Site]:
+    sites = find_units(model, components(model) if names is None else names, units)
+    return each_unit(model, sites) if by_unit else sites
 
 
 def evaluate_pairs(
@@ -138,13 +146,16 @@ def patching_effects(
     *,
     to: SiteNames | None = None,
     role: Roles = None,
+    where: Where = None,
+    units: Units = None,
+    by_unit: bool = False,
     at: str = "first",
     method: str = "exact",
     steps: int | None = None,
     along: str | None = None,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """The rise in each of `evaluate_pairs`'s scores when one site at a time is patched.
+    """The rise in each of `evaluate_pairs`'s scores when one site or edge at a time is patched.
 
     docs/interventions.md says how well the estimates rank the exact effects, and at what cost.
 
@@ -152,12 +163,16 @@ def patching_effects(
         model: The model. Interventions that are on stay on.
         pairs: From `model.suite.pairs`.
         sites: What `patch` takes, or with `to`, what `patch_path` takes as senders. By default,
-            every head and MLP, or every sender that comes before a receiver.
+            every head and MLP, or every sender that comes before a receiver. "edges" stands for all
+            of `model.edges`, and some of those can be named.
         to: Patch only each site's direct path to these receivers.
         role: Patch only the positions with this role, or with any of several.
+        where: Patch only the tokens that pass a test, or are true in booleans.
+        units: Patch only these coordinates of each site.
+        by_unit: Patch one coordinate at a time, and give its number in a column `unit`.
         at: The steps to score, as in `evaluate_pairs`.
-        method: "exact" runs each patch. "gradient" estimates them all from the slope at the base.
-            "integrated" averages that slope over several points between base and source.
+        method: "exact" runs each patch. "gradient" is attribution patching, from the slope at the
+            base. "integrated" is integrated gradients, over several points between base and source.
         steps: For "integrated", the number of points. By default 8.
         along: For "integrated", what moves from base to source. With "site", the default, each
             site does in turn, and the estimate tends to the exact effect as `steps` grows. With
@@ -165,10 +180,10 @@ def patching_effects(
         seed: For the intervals.
 
     Returns:
-        A line per `component`, `task` and `metric`. `mean`, `low` and `high` describe the rise,
-        taken row by row, and `baseline` is the score without patching. An estimate says that it is
-        one in `effect`, `intervention` and `method`. It has no accuracies, which have no gradient,
-        and its interval covers the choice of sequences but not its own error.
+        A line per `component` or `edge`, `task` and `metric`. `mean`, `low` and `high` describe the
+        rise, taken row by row, and `baseline` is the score without patching. An estimate says that
+        it is one in `effect`, `intervention` and `method`. It has no accuracies, which have no
+        gradient, and its interval covers the choice of sequences but not its own error.
 
     Raises:
         InputError: For an unknown site, receiver or method; for `steps` or `along` with another
@@ -183,23 +198,46 @@ def patching_effects(
         ({'estimated rise'}, ['base_log_prob', 'source_log_prob', 'log_prob_diff'])
     """
     along, steps = _check_method(method, along, steps)
-    if to is None:
-        patched = find_sites(model, components(model) if sites is None else sites)
-    else:
-        patched = find_senders(model, sites, to)
-    check_pairs(model, pairs)
+    tokens = Selection.of(model.suite, role, where)
+    targets = _find_targets(model, pairs, tokens, sites, to, units, by_unit)
+    tokens.check_batch(pairs.base)
     intact = _pair_table(model, pairs, at)
     if intact["log_prob_diff"].isna().all():
         raise InputError("The two answers are the same in every pair. Sample longer sequences.")
 
     if method == "exact":
         metrics, effect = PAIR_METRICS, "rise"
-        rises = _exact_rises(model, pairs, patched, to, role, at, intact)
+        rises = _exact_rises(targets, pairs, at, intact)
     else:
         metrics, effect = LOG_PROBS, "estimated rise"
-        rises = _estimated_rises(model, pairs, patched, to, role, at, intact, along, steps)
-    summaries = [_summarize_changes(table, intact, metrics, seed) for table in rises]
-    return _labelled(summaries, effect).assign(method=method)
+        rises = _estimated_rises(targets, pairs, at, intact, along, steps)
+    summary = _summarize_changes(
+        list(zip(targets.columns, rises, strict=True)), intact, metrics, seed
+    )
+    return _labelled([summary], effect).assign(method=method)
+
+
+def _find_targets(
+    model: Transformer,
+    pairs: Pairs,
+    tokens: Selection,
+    sites: SiteNames | None,
+    to: SiteNames | None,
+    units: Units,
+    by_unit: bool,
+) -> Targets:
+    if isinstance(sites, Iterator):  # which can be read only once
+        sites = list(sites)
+    names = [str(name) for name in sites] if is_collection(sites) else [str(sites)]
+    has_edges = names == ["edges"] or any("->" in name for name in names)
+    if to is None and not has_edges:
+        return SiteTargets(model, pairs, tokens, _find_sites(model, sites, units, by_unit), by_unit)
+    if units is not None or by_unit:
+        raise InputError("An edge carries a sender's whole output. Drop units and by_unit.")
+    if to is not None:
+        return EdgeTargets(model, pairs, tokens, find_paths(model, sites, to), "component")
+    edges = model.edges if names == ["edges"] else find_edges(model, names)
+    return EdgeTargets(model, pairs, tokens, {edge: [edge] for edge in edges}, "edge")
 
 
 def _check_method(method: str, along: str | None, steps: int | None) -> tuple[str | None, int]:
@@ -215,56 +253,38 @@ def _check_method(method: str, along: str | None, steps: int | None) -> tuple[st
 
 
 def _exact_rises(
-    model: Transformer,
-    pairs: Pairs,
-    sites: Sequence[Site],
-    to: SiteNames | None,
-    role: Roles,
-    at: str,
-    intact: pd.DataFrame,
+    targets: Targets, pairs: Pairs, at: str, intact: pd.DataFrame
 ) -> Iterator[pd.DataFrame]:
-    for site in sites:
-        with (
-            patch(model, pairs, site.name, role=role)
-            if to is None
-            else patch_path(model, pairs, site.name, to, role=role)
-        ):
-            rises = evaluate_pairs(model, pairs, at=at).assign(component=site.name)
+    for number in range(len(targets.columns)):
+        with targets.patched(number):
+            rises = _pair_table(targets.model, pairs, at)
         rises[PAIR_METRICS] -= intact[PAIR_METRICS]
         yield rises
 
 
 def _estimated_rises(
-    model: Transformer,
-    pairs: Pairs,
-    sites: Sequence[Site],
-    to: SiteNames | None,
-    role: Roles,
-    at: str,
-    intact: pd.DataFrame,
-    along: str | None,
-    steps: int,
+    targets: Targets, pairs: Pairs, at: str, intact: pd.DataFrame, along: str | None, steps: int
 ) -> Iterator[pd.DataFrame]:
-    estimates = estimate_rises(model, pairs, sites, to, role, along, steps, at)
+    estimates = estimate_rises(targets, pairs, along, steps, at)
     estimates[:, intact["log_prob_diff"].isna()] = np.nan
     estimator = f"{steps} gradients along the {along}" if along else "the gradient"
-    roles = chosen_roles(model.suite, role)
-    receivers = [] if to is None else find_receivers(model, to)
-    already_on = [] if model.intervention == "none" else [model.intervention]
-    for site, by_row in zip(sites, estimates, strict=True):
+    already_on = [] if targets.model.intervention == "none" else [targets.model.intervention]
+    for note, by_row in zip(targets.notes, estimates, strict=True):
         # A name of its own, so that `summarize` never pools an estimate with an exact effect.
-        note = f"{patch_note(pairs, [site], roles, receivers)}, estimated from {estimator}"
-        rises = intact.assign(component=site.name, intervention="; ".join([*already_on, note]))
+        notes = [*already_on, f"{note}, estimated from {estimator}"]
+        rises = intact.assign(intervention="; ".join(notes))
         rises[LOG_PROBS] = by_row
         yield rises
 
 
 def _summarize_changes(
-    changes: pd.DataFrame, intact: pd.DataFrame, metrics: list[str], seed: int
+    changes: list[tuple[dict, pd.DataFrame]], intact: pd.DataFrame, metrics: list[str], seed: int
 ) -> pd.DataFrame:
+    """`changes` has a table of rows for each target, after the columns that name it."""
+    table = pd.concat([rows.assign(**columns) for columns, rows in changes])
     # A change can have either sign, though a sample may show only one.
     bounds = {name: UNBOUNDED if "log_prob" in name else (-1.0, 1.0) for name in metrics}
-    summary = summarize(changes, ["component", "task"], metrics, bounds=bounds, seed=seed)
+    summary = summarize(table, [*changes[0][0], "task"], metrics, bounds=bounds, seed=seed)
     baseline = intact.groupby("task")[metrics].mean().rename_axis(columns="metric").stack()
     return summary.join(baseline.rename("baseline"), on=["task", "metric"])
 

@@ -1,149 +1,118 @@
-"""Estimate what patching does from gradients, for many sites in one pass.
+"""Attribution patching and integrated gradients: estimate many patches from one pass.
 
-Each site is patched by an amount: 0 leaves it alone, and 1 is the exact patch. A score's slope in
-that amount comes from autograd, through the same edits that make the exact patch. So every norm is
-differentiated as the model computes it, and the stream is never taken for a plain sum.
+A score's slope in how far a target is patched comes from autograd, through the same edits that make
+the exact patch. So every norm is differentiated as the model computes it, and the stream is never
+taken for a plain sum.
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from interp.analyses.causal.targets import Amounts, Targets
 from interp.errors import InputError
 from interp.evaluation.pairs import LOG_PROBS, pair_scores
-from interp.interventions.patching import EMBED, find_receivers, from_source, path_edits
-from interp.interventions.replacing import chosen_roles, replacing
-from interp.interventions.source_runs import SourceRunner
-from interp.model.hook_points import Edit, editing
+from interp.model.hook_points import editing
 from interp.model.passes import Pass
 from interp.model.running.capture import Captured
 from interp.model.running.routes import answer_logits, choose_route
-from interp.model.sites import Site, SiteNames, positions_first
-from interp.model.transformer import Transformer
-from interp.tasks import Pairs, Roles
+from interp.model.sites import EMBED, positions_first
+from interp.tasks import Pairs
 
 Rows = Int[np.ndarray, " row"]
-Slopes = Float[Tensor, "site row metric"]
 
 
 @torch.inference_mode(False)
 def estimate_rises(
-    model: Transformer,
-    pairs: Pairs,
-    sites: Sequence[Site],
-    to: SiteNames | None,
-    role: Roles,
-    along: str | None,
-    steps: int,
-    at: str,
-) -> Float[np.ndarray, "site batch metric"]:
+    targets: Targets, pairs: Pairs, along: str | None, steps: int, at: str
+) -> Float[np.ndarray, "target batch metric"]:
     """The rise in each of `LOG_PROBS`, from the slope at the base or its mean `along` a line."""
-    patches = _PartialPatches(model, pairs, sites, to, role, at)
+    numbers = range(len(targets.columns))
     midpoints = [(step + 0.5) / steps for step in range(steps)]
-    rises = np.empty((len(sites), len(pairs.base), len(LOG_PROBS)))
-    for rows, _ in choose_route(model, "score").split(pairs.base):
+    rises = np.empty((len(numbers), len(pairs.base), len(LOG_PROBS)))
+    for rows, _ in choose_route(targets.model, "score").split(pairs.base):
+        slopes = _Slopes(targets, pairs, at, rows)
         if along == "site":
-            slopes = torch.cat([patches.along_site(rows, site, midpoints) for site in sites])
+            estimates = torch.cat([slopes.along_site(number, midpoints) for number in numbers])
         elif along == "input":
-            slopes = patches.along_input(rows, midpoints)
+            estimates = slopes.along_input(numbers, midpoints)
         else:
-            slopes = patches.at_base(rows)
-        rises[:, rows] = slopes.numpy()
+            estimates = slopes.at_amount(numbers, 0.0)
+        rises[:, rows] = estimates.numpy()
     return rises
 
 
-class _PartialPatches:
-    """Slopes of the scores in how far sites, or their direct paths, are patched."""
+@dataclass
+class _Slopes:
+    """Of some rows' scores, in how far targets are patched. Each is [target, row, metric]."""
 
-    def __init__(
-        self,
-        model: Transformer,
-        pairs: Pairs,
-        sites: Sequence[Site],
-        to: SiteNames | None,
-        role: Roles,
-        at: str,
-    ) -> None:
-        self.model, self.pairs, self.sites, self.at = model, pairs, sites, at
-        self.roles = chosen_roles(model.suite, role)
-        self.receivers = None if to is None else find_receivers(model, to)
-        self.runner = SourceRunner(model, [site.hook for site in (EMBED, *sites)])
-        self.source = from_source(self.runner, pairs, raw=to is not None)
+    targets: Targets
+    pairs: Pairs
+    at: str
+    rows: Rows
 
-    def at_base(self, rows: Rows) -> Slopes:
-        return self._slopes(rows, self.sites, 0.0)
+    def along_site(self, number: int, amounts: Sequence[float]) -> Tensor:
+        """The mean slope as one target goes from the base's activation to the source's."""
+        return torch.stack([self.at_amount([number], amount) for amount in amounts]).mean(0)
 
-    def along_site(self, rows: Rows, site: Site, amounts: Sequence[float]) -> Slopes:
-        """The mean slope as one site goes from the base's activation to the source's."""
-        return torch.stack([self._slopes(rows, [site], amount) for amount in amounts]).mean(0)
-
-    def along_input(self, rows: Rows, amounts: Sequence[float]) -> Slopes:
-        """The mean slope towards each site's whole change, as the embeddings go to the source's."""
+    def along_input(self, numbers: Sequence[int], amounts: Sequence[float]) -> Tensor:
+        """The mean slope towards each whole change, as the embeddings go to the source's."""
+        runner, tokens = self.targets.runner, self.pairs.base[self.rows].tokens
         with torch.no_grad():
-            tokens, hooks = self.pairs.base[rows].tokens, self.runner.hooks
-            raw_hooks = [] if self.receivers is None else hooks
-            base = self.runner.run(tokens, rows, hooks, raw_hooks, row_specific=True)
+            base = runner.run(tokens, self.rows, runner.hooks, row_specific=True)
         slopes = []
         for amount in amounts:
-            moved = self._moved(EMBED, None, torch.tensor([amount]), base)
-            with editing(self.model, moved, row_specific=True):
-                slopes.append(self._slopes(rows, self.sites, 0.0, base))
+            moved = {EMBED.hook: partial(self._moved_input, amount, base)}
+            with editing(self.targets.model, moved, row_specific=True):
+                slopes.append(self.at_amount(numbers, 0.0, base))
         return torch.stack(slopes).mean(0)
 
     @torch.enable_grad()
-    def _slopes(
-        self, rows: Rows, sites: Sequence[Site], amount: float, base: Captured | None = None
-    ) -> Slopes:
-        model, tokens = self.model, self.pairs.base[rows].tokens
+    def at_amount(
+        self, numbers: Sequence[int], amount: float, base: Captured | None = None
+    ) -> Tensor:
+        model, tokens = self.targets.model, self.pairs.base[self.rows].tokens
         # An amount for each row, so that one backward pass gives every row its own slope.
-        amounts = {site: torch.full([len(rows)], amount, requires_grad=True) for site in sites}
-        moves = [self._moved(site, self.roles, amounts[site], base) for site in sites]
-        if self.receivers is not None:
-            moves = [path_edits(self.runner, moves, self.receivers)]
-        with ExitStack() as stack:
-            for edits in moves:
-                stack.enter_context(editing(model, edits, runner=self.runner, row_specific=True))
+        amounts = {n: torch.full([len(self.rows)], amount, requires_grad=True) for n in numbers}
+        with self.targets.patched_by(amounts, partial(self._change, base)):
             route = choose_route(model, "score")
-            logits = answer_logits(model, route, tokens.to(model.cfg.device), rows).float().cpu()
-
-        scores = pair_scores(model, logits, tokens, self.pairs.source[rows].tokens, self.at)
-        of_base, of_source = (_gradient(scores[name], amounts) for name in LOG_PROBS[:2])
+            logits = answer_logits(model, route, tokens.to(model.cfg.device), self.rows)
+        source = self.pairs.source[self.rows].tokens
+        scores = pair_scores(model, logits.float().cpu(), tokens, source, self.at)
+        of_base, of_source = (self._gradient(scores[name], amounts) for name in LOG_PROBS[:2])
         return torch.stack([of_base, of_source, of_source - of_base], dim=-1)
 
-    def _moved(
-        self,
-        site: Site,
-        roles: Sequence[str] | None,
-        amounts: Float[Tensor, " #row"],
-        base: Captured | None = None,
-    ) -> dict[str, Edit]:
-        """Add a share of the way to the source: from the activation as it comes, or from `base`."""
+    def _change(
+        self, base: Captured | None, hook: str, activation: Tensor, forward_pass: Pass
+    ) -> Tensor:
+        """The way to the source: from the activation as it comes, or from `base`."""
+        start = activation if base is None else positions_first(hook, base[hook])
+        end = self.targets.source(hook, start, forward_pass).to(start)
+        # Masked attention scores are minus infinity in both.
+        return torch.where(end == start, 0.0, end - start)
 
-        def values(hook: str, activation: Tensor, forward_pass: Pass) -> Tensor:
-            start = activation if base is None else positions_first(hook, base[hook])
-            end = self.source(hook, start, forward_pass)
-            # Masked attention scores are minus infinity in both.
-            change = torch.where(end == start, 0.0, end - start)
-            return activation + amounts.to(change).view(-1, *[1] * (change.ndim - 1)) * change
+    def _moved_input(
+        self, amount: float, base: Captured, embedding: Tensor, forward_pass: Pass
+    ) -> Tensor:
+        return embedding + amount * self._change(base, EMBED.hook, embedding, forward_pass)
 
-        return replacing([site], roles, values)
-
-
-def _gradient(
-    scores: Float[Tensor, " row"], amounts: dict[Site, Tensor]
-) -> Float[Tensor, "site row"]:
-    total = scores.nansum().requires_grad_()
-    gradients = torch.autograd.grad(
-        total, [*amounts.values()], retain_graph=True, allow_unused=True
-    )
-    for site, gradient in zip(amounts, gradients, strict=True):
-        if gradient is None or not gradient.isfinite().all():
-            raise InputError(
-                f"No finite gradient reaches {site.name}. A hook or a module may detach or replace "
-                "what follows it. Leave that site out, or use method='exact'."
-            )
-    return torch.stack(gradients)
+    def _gradient(
+        self, scores: Float[Tensor, " row"], amounts: Amounts
+    ) -> Float[Tensor, "target row"]:
+        total = scores.nansum().requires_grad_()
+        gradients = torch.autograd.grad(
+            total, list(amounts.values()), retain_graph=True, allow_unused=True
+        )
+        for number, gradient in zip(amounts, gradients, strict=True):
+            if gradient is None or not gradient.isfinite().all():
+                name, *_ = self.targets.columns[number].values()
+                raise InputError(
+                    f"No finite gradient reaches {name}. A hook or a module may detach or replace "
+                    "what follows it. Leave that site out, or use method='exact'."
+                )
+        return torch.stack(gradients)

@@ -10,13 +10,13 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from interp.interventions.masks import USES_ANSWER
 from interp.interventions.replacing import name_of, take
 from interp.model.hook_points import Edit, editing
 from interp.model.passes import Pass
 from interp.model.sites import Site
 from interp.model.transformer import Transformer
 from interp.tasks import Batch
+from interp.tasks.selection import USES_ANSWER
 
 Scores = Float[Tensor, "row key"]
 

@@ -15,6 +15,7 @@ from transformer_lens.HookedRootModule import HookedRootModule
 from interp import limits
 from interp.errors import InputError, check_choice
 from interp.model import inputs
+from interp.model.hook_points import attached_edits
 from interp.model.inputs import Input, check_batch
 from interp.model.running.decoding import Choose, Decoder
 from interp.model.running.routes import TOKENS_PER_DECODING, choose_route
@@ -87,6 +88,9 @@ class GenerationMixin(HookedRootModule):
         stops = _stops(self, stop_at_eos, eos_token_id)
         prompts = _prompts(self, input)
         ends = _ends(self, prompts, max_new_tokens)
+        for _, attached in attached_edits(self):
+            if attached.tokens is not None:
+                attached.tokens.check_shape((len(prompts), int(ends.max())))
         route = choose_route(self, "generate")
         _check_size(self, not (route.chunked and use_past_kv_cache), ends)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from interp.errors import InputError
 from interp.model.hook_points import never_reached
-from interp.model.inputs import check_batch
+from interp.model.inputs import check_batch_to_run
 from interp.model.passes import Pass
 from interp.model.running.routes import choose_route, forward_logits
 from interp.model.sites import layer_of, positions_first
@@ -84,7 +84,7 @@ def capture_chunks(
     generated: Int[Tensor, "batch pos"] | None = None,
 ) -> Iterator[tuple[Int[np.ndarray, " row"], Batch, Captured]]:
     """Row numbers, those rows, and their activations on the CPU, on `generated` tokens if given."""
-    check_batch(model, batch)
+    check_batch_to_run(model, batch)
     names = list(hooks)
     for rows, part in choose_route(model, "capture").split(batch):
         tokens = part.tokens if generated is None else generated[rows, : part.tokens.shape[1]]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from interp.allocator import reuse_freed_memory
 from interp.errors import InputError
-from interp.model.hook_points import StepwiseEdit, attached_edits, has_user_hooks, reaching
+from interp.model.hook_points import attached_edits, has_user_hooks, reaching
 from interp.model.loss import is_scored
 from interp.model.passes import Pass, running
 from interp.model.running.packed import packed_logits, packed_stream
@@ -91,8 +91,8 @@ def choose_route(model: "Transformer", job: Job) -> Route:
     changes = model.changes()
     if any(change.code for change in changes):  # which may read padding, or later positions
         return Route(unpadded=job in ("rollout", "generate"))
-    edits = [attached.edit for _, attached in attached_edits(model)]
-    may_draft = job != "generate" and not any(isinstance(edit, StepwiseEdit) for edit in edits)
+    edits = [attached for _, attached in attached_edits(model)]
+    may_draft = job != "generate" and not any(edit.is_stepwise for edit in edits)
     may_pack = job in ("score", "rollout") and not (edits or changes) and _packed_agrees(model)
     return Route(chunked=True, drafted=may_draft, packed=may_pack)
 

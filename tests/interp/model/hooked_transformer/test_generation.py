@@ -111,7 +111,8 @@ def test_an_option_of_sampling_takes_effect(model, batch, options):
     generate = partial(model.generate, batch, 6, stop_at_eos=False)
     assert torch.equal(generate(seed=1, **options), generate(seed=1, do_sample=True, **options))
     assert not torch.equal(generate(seed=1, **options), generate())
-    assert not torch.equal(generate(**options), generate(**options))
+    with torch.random.fork_rng():
+        assert not torch.equal(generate(**options), generate(**options))
     with pytest.raises(interp.InputError, match="do nothing"):
         generate(do_sample=False, **options)
 
