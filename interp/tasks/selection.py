@@ -1,7 +1,7 @@
 """Choose tokens: by role, by a test of their columns, or by booleans."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -80,6 +80,21 @@ class Selection:
         if where is None or callable(where):
             return cls(suite, roles, test=where)
         return cls(suite, roles, booleans=_as_booleans(where))
+
+    @classmethod
+    def in_batch(cls, batch: "Batch", role: Roles = None, where: Where = None) -> "Selection":
+        selection = cls.of(batch.suite, role, where)
+        selection.check_batch(batch)
+        return selection
+
+    def of_rows(self, rows: Any) -> "Selection":
+        """For `batch[rows]`."""
+        return self if self.booleans is None else replace(self, booleans=self.booleans[rows])
+
+    @property
+    def uses_answer(self) -> bool:
+        """Whether the test reads a column that is computed from the true answer."""
+        return self.test is not None and _apply(self.test, _naming_layout(self.suite))[1]
 
     @property
     def is_everything(self) -> bool:

@@ -21,11 +21,17 @@ from interp.model.inputs import Lists, as_batch
 from interp.model.running.capture import capture
 from interp.model.sites import Site, SiteNames, find_sites, is_attention_map
 from interp.model.transformer import Transformer
-from interp.tasks import Batch, Layout, Roles
+from interp.tasks import Batch, Layout, Roles, Selection, Where
 
 
 def collect(
-    model: Transformer, batch: Lists, site: str, role: Roles = None, *, mode: str = "teacher"
+    model: Transformer,
+    batch: Lists,
+    site: str,
+    role: Roles = None,
+    *,
+    where: Where = None,
+    mode: str = "teacher",
 ) -> Activations:
     """Cache one site's activations at each token of a batch (`run_with_cache`), with a table.
 
@@ -35,6 +41,7 @@ def collect(
         site: A hook's name, or a component such as "L1H2", which gives that head's `hook_z`. A hook
             with a head axis gives its heads side by side.
         role: Keep only tokens with this role, or with any of a list. By default, all but padding.
+        where: Only the tokens that pass a test of their columns, or are true in booleans.
         mode: "teacher" reads the model on the true answers (teacher forcing), and "rollout" or
             "free" on its own, as in `evaluate`.
 
@@ -59,11 +66,17 @@ def collect(
         raise InputError(
             f"collect takes one site's name, not {site!r}. For several, use collect_many."
         )
-    return collect_many(model, batch, site, role, mode=mode)[site]
+    return collect_many(model, batch, site, role, where=where, mode=mode)[site]
 
 
 def collect_many(
-    model: Transformer, batch: Lists, sites: SiteNames, role: Roles = None, *, mode: str = "teacher"
+    model: Transformer,
+    batch: Lists,
+    sites: SiteNames,
+    role: Roles = None,
+    *,
+    where: Where = None,
+    mode: str = "teacher",
 ) -> dict[str, Activations]:
     """`collect` for several sites, from one pass.
 
@@ -72,6 +85,7 @@ def collect_many(
         batch: The rows to run, or text such as "copy: red circle solid, ...".
         sites: Names of hooks or components.
         role: Keep only tokens with this role, or with any of a list. By default, all but padding.
+        where: Only the tokens that pass a test of their columns, or are true in booleans.
         mode: As in `collect`.
 
     Returns:
@@ -85,17 +99,18 @@ def collect_many(
     for site in chosen_sites:
         if is_attention_map(site.hook):
             raise InputError(f"{site.name} has no fixed width. Use score_heads or attention_maps.")
-    n_tokens = _count_tokens(batch, role)
+    tokens = Selection.in_batch(batch, role, where)
+    n_tokens = _count_tokens(batch, role) if where is None else int(batch.mask(role, where).sum())
     if n_tokens == 0:
-        raise InputError(f"No token in this batch has role {role!r}. Choose another role.")
+        raise InputError(f"This batch has no {tokens.describe(['token'])}. Choose others.")
     clean = _copy_if_possible(model)
     example_model = untrained_like(model, seed=0) if clean is None else clean
     check_size(n_tokens, _total_width(example_model, batch, chosen_sites))
 
     run = Rows(batch, generated_tokens(model, batch, mode))
     layout = Layout(model.suite, run.tokens)
-    if not (mask := layout.mask(role)).any():
-        raise InputError(f"The model said no token with role {role!r}. Try mode='rollout'.")
+    if not (mask := tokens.mask(layout)).any():
+        raise InputError(f"The model said no {tokens.describe(['token'])}. Try mode='rollout'.")
     matrices = read_sites(model, run, chosen_sites, mask)
     meta = batch.meta if mode == "teacher" else generated_meta(batch, run.tokens)
     meta = meta[mask[layout.mask()]].reset_index(drop=True)

@@ -19,7 +19,7 @@ from interp.model.running.capture import Captured, capture, capture_chunks
 from interp.model.running.routes import choose_route
 from interp.model.sites import Site, SiteNames, find_heads, heads as all_heads
 from interp.model.transformer import Transformer
-from interp.tasks import NA, PAD, Batch, Layout, Relation, Roles
+from interp.tasks import NA, PAD, Batch, Layout, Relation, Roles, Selection, Where
 from interp.tasks.relations import Relations, find_relations
 
 
@@ -29,6 +29,7 @@ def score_heads(
     relations: Relations | None = None,
     *,
     role: Roles = "predicting",
+    where: Where = None,
     seed: int = 0,
 ) -> pd.DataFrame:
     """Measure the attention that each head gives to each relation, per task.
@@ -42,12 +43,13 @@ def score_heads(
         batch: The rows to run, under teacher forcing.
         relations: Relations, or their names. By default, every registered one.
         role: Which queries count.
+        where: Only the queries that pass a test of their columns, or are true in booleans.
         seed: For the intervals.
 
     Returns:
         The columns of `summarize`, with a line per `task`, `head` and `relation`. `uniform` is what
         a head would score by attending evenly to all that it can see, and `uses_answer` says
-        whether the relation is computed from the true answer.
+        whether the relation or `where` is computed from the true answer.
 
     Raises:
         InputError: For an unknown relation, or if no query has a key in any of them.
@@ -61,11 +63,12 @@ def score_heads(
     """
     chosen_relations = find_relations(relations)
     heads = find_heads(model, all_heads(model))
-    tables = []
+    check_batch(model, batch)
+    queries, tables = Selection.in_batch(batch, role, where), []
     for rows, part, captured in capture_chunks(model, batch, map(_pattern_hook, heads)):
-        patterns = _patterns(captured, heads)
+        patterns, counts = _patterns(captured, heads), queries.mask(part.layout, rows)
         for relation in chosen_relations:
-            mask = torch.from_numpy(relation.mask(part.layout)) & part.mask(role)[:, :, None]
+            mask = torch.from_numpy(relation.mask(part.layout) & counts[:, :, None])
             by_head, uniform = _mean_attention(patterns, mask)
             lines = part.rows.set_axis(rows).assign(relation=relation.name, uniform=uniform.numpy())
             for site, attention in zip(heads, by_head, strict=True):
@@ -78,13 +81,19 @@ def score_heads(
     summary = summarize(with_provenance(table, model, batch), keys, "attention", seed=seed)
     summary = summary[summary["sequences"] > 0].join(table.groupby(keys)["uniform"].mean(), on=keys)
     uses_answer = {
-        relation.name: relation.uses_answer(model.suite) for relation in chosen_relations
+        relation.name: relation.uses_answer(model.suite) or queries.uses_answer
+        for relation in chosen_relations
     }
     return summary.assign(uses_answer=summary["relation"].map(uses_answer)).reset_index(drop=True)
 
 
 def attention_to(
-    model: Transformer, batch: Batch, relation: str | Relation, *, role: Roles = "predicting"
+    model: Transformer,
+    batch: Batch,
+    relation: str | Relation,
+    *,
+    role: Roles = "predicting",
+    where: Where = None,
 ) -> pd.DataFrame:
     """Measure each head's attention on one relation, at each token.
 
@@ -96,6 +105,7 @@ def attention_to(
         batch: The rows to run, under teacher forcing.
         relation: A relation, or its name.
         role: Which queries to give lines for.
+        where: Only the queries that pass a test of their columns, or are true in booleans.
 
     Returns:
         The lines of `batch.meta` with `role`, and a column per head. That is NaN where no key
@@ -119,10 +129,11 @@ def attention_to(
         on_keys = on_keys.masked_fill(~mask.any(-1)[:, None], torch.nan)
         sums[rows, : mask.shape[1]] = on_keys.mT.float()
 
-    has_role = batch.mask(role)
-    table = batch.meta[has_role[batch.mask()].numpy()].reset_index(drop=True)
-    table[[site.name for site in heads]] = sums[has_role].numpy()
-    table["uses_answer"] = chosen_relation.uses_answer(model.suite)
+    is_chosen = batch.mask(role, where)
+    table = batch.meta[is_chosen[batch.mask()].numpy()].reset_index(drop=True)
+    table[[site.name for site in heads]] = sums[is_chosen].numpy()
+    queries = Selection.of(model.suite, role, where)
+    table["uses_answer"] = chosen_relation.uses_answer(model.suite) or queries.uses_answer
     return with_provenance(table, model, batch)
 
 

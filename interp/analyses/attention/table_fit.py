@@ -13,7 +13,7 @@ from interp.analyses.attention.terms import TermFit, Terms
 from interp.model.running.capture import Captured, capture_chunks, widened
 from interp.model.sites import heads as all_heads
 from interp.model.transformer import Transformer
-from interp.tasks import Batch, Layout, Roles
+from interp.tasks import Batch, Layout, Selection
 
 Scores = Float[Tensor, "batch head query key"]
 
@@ -64,9 +64,10 @@ def fit_tables(
     batch: Batch,
     layer: int,
     interactions: tuple[tuple[str, ...], ...] = (),
-    role: Roles = "predicting",
+    chosen: Selection | None = None,
 ) -> HeadTables:
     """Fit each head's query, key and value as a sum over terms, on a batch of one task."""
+    chosen = chosen or Selection.of(model.suite, "predicting")
     attn = model.blocks[layer].attn
     heads = _heads(model, layer)
     query_terms = Terms(model.suite, interactions)
@@ -75,11 +76,12 @@ def fit_tables(
     keys_and_values = TermFit(key_terms)
     gains = []
     hooks = [f"blocks.{layer}.attn.hook_{name}" for name in "qkv"]
-    for _, part, captured in capture_chunks(model, batch, hooks + _scale_hooks(model, layer)):
+    for rows, part, captured in capture_chunks(model, batch, hooks + _scale_hooks(model, layer)):
         q, k, v = (captured[hook][:, :, : len(heads)].numpy() for hook in hooks)
-        queries.add(part.layout, part.layout.mask(role), q)
+        is_query = chosen.mask(part.layout, rows)
+        queries.add(part.layout, is_query, q)
         keys_and_values.add(part.layout, part.layout.mask(), np.stack([k, v], axis=2))
-        gains.append(_gain(model, layer, captured, part.mask(role)))
+        gains.append(_gain(model, layer, captured, torch.from_numpy(is_query)))
 
     q = queries.solve().swapaxes(0, 1)  # [head, term, d_head], as k and v are
     k, v = keys_and_values.solve().transpose(1, 2, 0, 3)
@@ -97,14 +99,15 @@ def fit_tables(
 
 
 def scores_explained(
-    tables: HeadTables, model: Transformer, batch: Batch, layer: int, role: Roles = "predicting"
+    tables: HeadTables, model: Transformer, batch: Batch, layer: int, queries: Selection
 ) -> Float[np.ndarray, " head"]:
     """R squared of the real scores, each less its query's mean, which softmax ignores."""
     hook = f"blocks.{layer}.attn.hook_attn_scores"
     residual = total = torch.zeros(len(tables.heads), dtype=torch.float64)
-    for _, part, captured in capture_chunks(model, batch, [hook]):
-        real = captured[hook][:, : len(tables.heads)].transpose(1, 2)[part.mask(role)]
-        fitted = tables.attention_scores(part.layout).transpose(1, 2)[part.mask(role)]
+    for rows, part, captured in capture_chunks(model, batch, [hook]):
+        chosen = torch.from_numpy(queries.mask(part.layout, rows))
+        real = captured[hook][:, : len(tables.heads)].transpose(1, 2)[chosen]
+        fitted = tables.attention_scores(part.layout).transpose(1, 2)[chosen]
         real = real.masked_fill(real.isinf(), torch.nan)
         residual = residual + _squares_about_mean(real - fitted)
         total = total + _squares_about_mean(real)
@@ -112,16 +115,17 @@ def scores_explained(
 
 
 def logits_explained(
-    tables: HeadTables, model: Transformer, batch: Batch, layer: int, role: Roles = "predicting"
+    tables: HeadTables, model: Transformer, batch: Batch, layer: int, queries: Selection
 ) -> Float[np.ndarray, " head"]:
     """R squared of what each head really adds to the logits, given its real attention."""
     z_hook, pattern_hook = (f"blocks.{layer}.attn.hook_{name}" for name in ("z", "pattern"))
     hooks = [z_hook, pattern_hook, *_scale_hooks(model, layer)]
     to_logits = _to_logits(model, layer)
-    n_heads = len(tables.heads)
+    n_heads, n_queries = len(tables.heads), 0
     residual = squares = sums = torch.zeros((), dtype=torch.float64)
-    for _, part, captured in capture_chunks(model, batch, hooks):
-        chosen = part.mask(role)
+    for rows, part, captured in capture_chunks(model, batch, hooks):
+        chosen = torch.from_numpy(queries.mask(part.layout, rows))
+        n_queries += int(chosen.sum())
         z = captured[z_hook][chosen][:, :n_heads]
         gain = _gain(model, layer, captured, chosen)
         real = (torch.einsum("thd,hdu->thu", z, to_logits.to(z)) * gain[:, None]).double()
@@ -129,7 +133,7 @@ def logits_explained(
         residual = residual + (real - fitted).square().sum((0, 2))
         squares = squares + real.square().sum((0, 2))
         sums = sums + real.sum(0)
-    about_the_mean = squares - sums.square().sum(1) / batch.mask(role).sum()
+    about_the_mean = squares - sums.square().sum(1) / n_queries
     return _r_squared(residual, about_the_mean)
 
 

@@ -23,7 +23,7 @@ from interp.model.parameters import check_scores_are_dot_products
 from interp.model.running.capture import widened
 from interp.model.sites import heads
 from interp.model.transformer import Transformer
-from interp.tasks import Batch, Roles
+from interp.tasks import Batch, Roles, Selection, Where
 
 _FITTED_SHARE = 0.75
 _PARTS_READ = {
@@ -40,6 +40,7 @@ def attention_tables(
     of: str = "scores",
     interactions: Iterable[Sequence[str]] = (),
     role: Roles = "predicting",
+    where: Where = None,
     seed: int = 0,
 ) -> pd.DataFrame:
     """A head's QK or OV circuit: what each value of a token adds to its scores, or to the logits.
@@ -60,6 +61,7 @@ def attention_tables(
         interactions: Groups of fields, such as [("shape", "label")], whose combinations get lines
             of their own, for what the fields do not add separately.
         role: The queries to fit and to check on.
+        where: Only the queries that pass a test of their columns, or are true in booleans.
         seed: Decides which sequences are held out.
 
     Returns:
@@ -109,17 +111,24 @@ def attention_tables(
     require_unchanged(model, "attention_tables", _PARTS_READ[of])
     _check_size(model, batch, layer, groups)
 
-    fitted, held_out = batch.split(_FITTED_SHARE, seed)
+    queries = Selection.in_batch(batch, role, where)
+    has_query = batch.mask(role, where).any(1).numpy()
+    is_fitted = np.isin(batch.sequence, batch.split(_FITTED_SHARE, seed)[0].sequence)
     share_explained = scores_explained if of == "scores" else logits_explained
     parts = []
     for task in np.unique(batch.task):
         name = model.suite.task_names[task]
-        if task not in fitted.task or not fitted[fitted.task == task].mask(role).any():
-            raise InputError(f"Task {name!r} has no query with role {role!r} to fit on. Add rows.")
-        tables = fit_tables(model, fitted[fitted.task == task], layer, groups, role)
+        fitted, held_out = (batch.task == task) & is_fitted, (batch.task == task) & ~is_fitted
+        if not has_query[fitted].any():
+            raise InputError(
+                f"Task {name!r} has no {queries.describe(['query'])} to fit on. Add rows."
+            )
+        tables = fit_tables(model, batch[fitted], layer, groups, queries.of_rows(fitted))
         shares = np.full(len(tables.heads), np.nan)
-        if task in held_out.task:
-            shares = share_explained(tables, model, held_out[held_out.task == task], layer, role)
+        if has_query[held_out].any():
+            shares = share_explained(
+                tables, model, batch[held_out], layer, queries.of_rows(held_out)
+            )
         lines = _score_lines(tables) if of == "scores" else _logit_lines(tables)
         lines.insert(0, "task", name)
         parts.append(lines.join(pd.Series(shares, tables.heads, name="explained"), on="head"))

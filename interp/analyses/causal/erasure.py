@@ -19,7 +19,7 @@ from interp.errors import InputError
 from interp.evaluation.provenance import with_provenance
 from interp.evaluation.scores import evaluate
 from interp.evaluation.summary import summarize
-from interp.interventions.replacing import describe, name_of
+from interp.interventions.replacing import name_of
 from interp.interventions.source_runs import SourceRunner
 from interp.limits import check_whole
 from interp.model.hook_points import attached_edits, editing, hook_tables
@@ -29,7 +29,7 @@ from interp.model.transformer import Transformer
 from interp.model.user_hooks import writing_hooks
 from interp.runs.fingerprints import model_name
 from interp.seeds import stream
-from interp.tasks import Batch, Roles
+from interp.tasks import Batch, Roles, Selection, Where
 
 Concepts = dict[TaskAndLength, Concept]
 Erasers = dict[TaskAndLength, LeaceEraser]
@@ -68,12 +68,7 @@ def erase(
         raise InputError(
             "An eraser is fitted on this model's own activations, as interp.collect gives them."
         )
-    for _, lines in acts.meta.groupby(["task", "length"]):
-        if len(lines) != lines["row"].nunique() * lines["pos"].nunique():
-            raise InputError(
-                "An eraser acts on every token at its positions, and these activations lack some. "
-                "Select whole rows or whole positions."
-            )
+    _check_has_whole_positions(acts)
     concepts = concepts_of(acts, target, seed)
     return _Erasure(model, acts, concepts, {key: c.checked_eraser() for key, c in concepts.items()})
 
@@ -85,6 +80,7 @@ def erasure_effects(
     target: Target,
     *,
     role: Roles = "input",
+    where: Where = None,
     controls: int = 19,
     seed: int = 0,
 ) -> pd.DataFrame:
@@ -102,6 +98,7 @@ def erasure_effects(
         site: A hook's name, or a component.
         target: What to erase, as for `fit_probe`.
         role: The tokens to erase it at.
+        where: Only the tokens that pass a test, or are true in booleans. Choose whole positions.
         controls: How many random targets to erase. A meaningless target costs more than all of
             them with a chance of 1 in `controls + 1`.
         seed: For the split, the probes, the controls and the intervals.
@@ -119,7 +116,8 @@ def erasure_effects(
         InputError: If the sequences are too few to erase the target in new ones.
     """
     check_whole("controls", controls)
-    acts = collect(model, batch, site, role)
+    acts = collect(model, batch, site, role, where=where)
+    _check_has_whole_positions(acts)
     concepts = concepts_of(acts, target, seed)
     erasers = {key: concept.checked_eraser() for key, concept in concepts.items()}
     readings = {key: _readings(concept, erasers[key]) for key, concept in concepts.items()}
@@ -159,6 +157,15 @@ def erasure_effects(
     return with_provenance(table[[*first, *table.columns.drop(first)]], model, batch, "teacher")
 
 
+def _check_has_whole_positions(acts: Activations) -> None:
+    for _, lines in acts.meta.groupby(["task", "length"]):
+        if len(lines) != lines["row"].nunique() * lines["pos"].nunique():
+            raise InputError(
+                "An eraser acts on every token at its positions, and these activations lack some. "
+                "Select whole rows or whole positions."
+            )
+
+
 def _readings(concept: Concept, eraser: LeaceEraser) -> dict[str, Any]:
     """What a probe reads in the held-out sequences, and how much the eraser changes them."""
     values, meta = concept.values[concept.is_held_out], concept.meta[concept.is_held_out]
@@ -188,7 +195,7 @@ class _Erasure(editing):
         self._positions = {key: concept.meta["pos"].unique() for key, concept in concepts.items()}
         self._runner = SourceRunner(model, [self._site.hook])
         code = name_of(*(eraser.proj_right for eraser in erasers.values()))
-        where = describe([acts.site], acts.meta["role"].unique().tolist())
+        where = Selection.of(model.suite, acts.meta["role"].unique().tolist()).describe([acts.site])
         note = f"the erasure of {self._target} ({code}) from {where}"
         super().__init__(model, {self._site.hook: self._erase}, note, self._runner)
 

@@ -1,5 +1,6 @@
 """Cosine similarity between the items of a sequence that share a feature."""
 
+import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
@@ -9,10 +10,11 @@ from interp.errors import InputError
 from interp.evaluation.intervals import UNBOUNDED
 from interp.evaluation.provenance import with_provenance
 from interp.evaluation.summary import summarize
+from interp.model.inputs import check_batch
 from interp.model.running.capture import capture_chunks
 from interp.model.sites import Site, SiteNames, find_sites, is_attention_map
 from interp.model.transformer import Transformer
-from interp.tasks import Batch, Roles
+from interp.tasks import Batch, Roles, Selection, Where
 
 
 def group_similarity(
@@ -21,6 +23,7 @@ def group_similarity(
     sites: SiteNames | None = None,
     *,
     role: Roles = "input",
+    where: Where = None,
     seed: int = 0,
 ) -> pd.DataFrame:
     """The mean cosine between different items of a sequence that share a feature's value.
@@ -30,6 +33,7 @@ def group_similarity(
         batch: The rows to run.
         sites: Where to look. By default, the stream before the first layer and after each.
         role: Which items to compare.
+        where: Only the items that pass a test of their columns, or are true in booleans.
         seed: For the intervals.
 
     Returns:
@@ -46,10 +50,11 @@ def group_similarity(
     if any(is_attention_map(site.hook) for site in chosen_sites):
         raise InputError("An attention map has no direction per token. Choose another site.")
 
-    tables = []
+    check_batch(model, batch)
+    items, tables = Selection.in_batch(batch, role, where), []
     for rows, part, captured in capture_chunks(model, batch, [site.hook for site in chosen_sites]):
         lines = part.rows.set_axis(rows)
-        sharing = _pairs_that_share(part, role)
+        sharing = _pairs_that_share(part, items.mask(part.layout, rows))
         for site in chosen_sites:
             cosines = _cosines(site, captured[site.hook])
             for name, mask in sharing.items():
@@ -63,10 +68,12 @@ def group_similarity(
     return summarize(table, keys, bounds={"cosine": UNBOUNDED}, seed=seed)
 
 
-def _pairs_that_share(part: Batch, role: Roles) -> dict[str, Bool[torch.Tensor, "batch pos pos"]]:
+def _pairs_that_share(
+    part: Batch, is_chosen: Bool[np.ndarray, "batch pos"]
+) -> dict[str, Bool[torch.Tensor, "batch pos pos"]]:
     """By feature, the pairs of different items with one value of it. "item" has every pair."""
     rank = torch.from_numpy(part.layout["rank"])  # which tells even equal items apart
-    chosen = part.mask(role) & (rank >= 0)
+    chosen = torch.from_numpy(is_chosen) & (rank >= 0)
     pairs = chosen[:, :, None] & chosen[:, None] & (rank[:, :, None] != rank[:, None])
     sharing = {"item": pairs}
     for name in part.suite.feature_names:

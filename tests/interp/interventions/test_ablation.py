@@ -109,9 +109,8 @@ def test_an_error_leaves_nothing_attached(model):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"components": "L0H0.k"}, "Change it with interp.edit"),
-        ({"components": "blocks.0.hook_resid_mid"}, "Change it with interp.edit"),
-        ({"components": "L0H1"}, "Unknown head or MLP 'L0H1'"),
+        ({"components": "blocks.0.attn.hook_pattern"}, "interp.knock_out"),
+        ({"components": "L0H1"}, "Unknown site 'L0H1'"),
         ({"components": []}, "at least one"),
         ({"components": "L0H0", "method": "zeros"}, "Did you mean 'zero'"),
         ({"components": "L0H0", "role": "outputs"}, "Did you mean 'output'"),

@@ -173,3 +173,23 @@ def test_the_gradients_of_units_sum_to_that_of_their_site(model, batch):
         for by_unit in (False, True)
     )
     pd.testing.assert_series_equal(whole, by_unit, atol=1e-4)
+
+
+ANALYSES = {
+    "collect": lambda m, b, **chosen: pd.DataFrame(interp.collect(m, b, "L1H0", **chosen).values),
+    "score_heads": lambda m, b, **chosen: interp.score_heads(m, b, "eos", **chosen),
+    "attention_to": lambda m, b, **chosen: interp.attention_to(m, b, "eos", **chosen),
+    "attention_tables": interp.attention_tables,
+    "group_similarity": interp.group_similarity,
+}
+
+
+@pytest.mark.parametrize("name", ANALYSES)
+def test_analyses_choose_by_where_as_by_role(model, small_chunks, name):
+    batch = model.suite.sample(8, (3, 6), task=["copy", "sort_color"])
+    expected = ANALYSES[name](model, batch, role="output")
+    for where in (lambda token: token["role"] == "output", batch.mask("output")):
+        table = ANALYSES[name](model, batch, role=None, where=where)
+        pd.testing.assert_frame_equal(table, expected)
+    with pytest.raises(InputError, match="booleans of shape"):
+        ANALYSES[name](model, batch[1:], where=batch.mask("output"))

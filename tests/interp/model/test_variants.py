@@ -233,7 +233,7 @@ def split(model):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda m, c: interp.ablate(m, "L0MLP"), "Unknown head or MLP"),
+        (lambda m, c: interp.ablate(m, "L0MLP"), "Unknown site"),
         (lambda m, c: m.add_hook("blocks.0.hook_resid_mid", print), "no MLPs"),
         (lambda m, c: m.set_use_hook_mlp_in(True), "no MLPs"),
         (lambda m, c: m.W_in, "no MLPs"),
