@@ -10,7 +10,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from interp.digests import digest
-from interp.errors import InputError, is_collection
+from interp.errors import InputError
 from interp.model.hook_points import Edit
 from interp.model.passes import Pass
 from interp.model.running.capture import capture_with_graph
@@ -51,7 +51,7 @@ def find_units(model: Transformer, names: SiteNames, units: Units) -> list[Site]
     if units is None:
         return sites
     listed = units.tolist() if isinstance(units, Tensor | np.ndarray) else units
-    numbers = np.array(list(listed) if is_collection(listed) else [listed])
+    numbers = np.array(list(listed) if isinstance(listed, Iterable) else [listed])
     if numbers.size == 0 or numbers.ndim > 1 or numbers.dtype.kind not in "iu":
         raise InputError(
             f"units= takes the numbers of coordinates, such as [3, 17], not {units!r}."

@@ -9,7 +9,7 @@ import torch
 
 from interp.analyses.causal.gradients import estimate_rises
 from interp.analyses.causal.targets import EdgeTargets, SiteTargets, Targets, columns_of
-from interp.errors import InputError, check_choice, check_choices, is_collection
+from interp.errors import InputError, check_choice, check_choices
 from interp.evaluation.answers import MODES, decode_answers
 from interp.evaluation.intervals import UNBOUNDED
 from interp.evaluation.pairs import LOG_PROBS, PAIR_METRICS, differing_steps, pair_scores
@@ -228,7 +228,7 @@ def _find_targets(
 ) -> Targets:
     if isinstance(sites, Iterator):  # which can be read only once
         sites = list(sites)
-    names = [str(name) for name in sites] if is_collection(sites) else [str(sites)]
+    names = [sites or ""] if isinstance(sites, str | None) else list(map(str, sites))
     has_edges = names == ["edges"] or any("->" in name for name in names)
     if to is None and not has_edges:
         return SiteTargets(model, pairs, tokens, _find_sites(model, sites, units, by_unit), by_unit)

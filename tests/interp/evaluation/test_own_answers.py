@@ -76,7 +76,7 @@ def test_a_row_that_stops_early_has_a_map_of_its_own_size(model, batch):
     with model.hooks([("hook_embed", lambda x, hook: x)]):
         maps = interp.attention_maps(model, batch, 7, mode="free")
     assert maps.tokens[batch.lengths[7] + 2 :] == ["<eos> (wanted <reverse>)"]
-    with pytest.raises(InputError, match="said no token with role 'output'"):
+    with pytest.raises(InputError, match="said no token at output"):
         interp.collect(model, batch, SITE, "output", mode="free")
 
 
