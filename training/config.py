@@ -38,8 +38,8 @@ class Config(Settings):
         decoded_rows: The same for rollout and free decoding.
         start_from: A shipped model's name, a run folder or a model to fine-tune. It is read at
             once. What is not given of the suite and the architecture is taken from it.
-        data: Lists to train on beside fresh ones: a `Batch`, or texts as `suite.parse` takes them.
-            They are kept as texts. The recipe's `own_rows` and `own_share` set the mix.
+        data: Lists to train on beside fresh ones: a `Batch`, or texts as `suite.parse` takes them,
+            such as a file's lines. The recipe's `own_rows` and `own_share` set the mix.
 
     Raises:
         InputError: For an unknown key, a value out of range, or parts that do not fit together.

@@ -37,7 +37,8 @@ def model_settings(record: Record) -> dict[str, Any]:
 
 
 def data_name(texts: Sequence[str]) -> str:
-    return f"{len(texts)} lists ({digest(json.dumps(list(texts)))})" if texts else "none"
+    lists = [text for text in texts if text.strip()]
+    return f"{len(lists)} lists ({digest(json.dumps(lists))})" if lists else "none"
 
 
 def recipe_settings(record: Record) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import interp
 import training
 from interp import InputError
 from interp.runs.records import read_record
+from interp.runs.run_settings import data_name
 from training.learner import Learner
 from training.replay import ReplayBuffer
 
@@ -98,3 +99,4 @@ def test_lists_from_an_open_file_outlast_later_changes(tmp_path):
             "copy",
             "reverse",
         ]
+        assert data_name(config.data) == data_name(config.data[:2]) != data_name(config.data[:1])
