@@ -90,7 +90,7 @@ def experiment(function: Callable[..., Any]) -> Experiment:
         function: Takes any of `model`, `runs`, `seed` and `full`, by name. Its docstring becomes
             the title and the text of its section. It returns a table, a number, a figure, a view,
             a verdict or text, or a dict of those by name. In that dict, text named "finding" opens
-            the section, text named "source" says what was read from a record, and another dict
+            the section, text named "source" says where the numbers come from, and another dict
             folds away. What follows a line break in a name is a caption.
 
     Returns:

@@ -56,12 +56,14 @@ class Outcome:
     @property
     def count(self) -> str:
         """Such as "3 of 4 seeds", or "0 of 1 seed, and 1 of 1 seed that took only some tests"."""
-        counts = [
-            f"{sum(passes)} of {len(passes)} seed{'s' * (len(passes) > 1)}{extent}"
-            for passes, extent in ((self.whole, ""), (self.partial, " that took only some tests"))
-            if passes
-        ]
+        counts = [_passing(self.whole)] if self.whole else []
+        if self.partial:
+            counts.append(f"{_passing(self.partial)} that took only some tests")
         return ", and ".join(counts) or "no runs"
+
+
+def _passing(passes: tuple[bool, ...]) -> str:
+    return f"{sum(passes)} of {len(passes)} {'seeds' if len(passes) > 1 else 'seed'}"
 
 
 def outcome(
@@ -125,6 +127,17 @@ class Replication(Verdict):
             f"{recipe}: {outcome.verdict}, {outcome.count}"
             for recipe, outcome in self.deciding.items()
         )
+
+    @property
+    def outcomes(self) -> list[dict[str, object]]:
+        """Those of the recipes that have runs, as a report stores them."""
+        return [
+            {"recipe": recipe, "decides": recipe in self.deciding, "verdict": outcome.verdict}
+            | {"count": outcome.count, "failed": outcome.failed, "partial": bool(outcome.partial)}
+            | {"weak": [(size.name, size.weakness) for size in outcome.weak]}
+            for recipe, outcome in (self.deciding | self.others).items()
+            if outcome.whole or outcome.partial
+        ]
 
     @property
     def summary(self) -> dict[str, object]:

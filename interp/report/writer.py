@@ -3,19 +3,19 @@
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
-from interp.digests import checksum
+from interp.digests import checksum, digest
 from interp.errors import InputError
 from interp.files import PathLike, as_path, claim
 from interp.limits import check_whole
 from interp.model.transformer import Transformer
 from interp.report.experiment import Experiment, check_unhooked
-from interp.report.folder import PAGE, read_manifest
-from interp.report.parts import Part, make_parts
-from interp.report.site import Section, publish
+from interp.report.folder import open_report, update_report
+from interp.report.parts import make_parts
+from interp.report.sections import FIRST_PAGE, RUNS, SHIPPED, SWEEP, Part, Provenance, Section
 from interp.runs.collection import Runs
 from interp.runs.fingerprints import weight_bytes
+from interp.runs.folders import SHIPPED_RUNS
 from interp.runs.records import library_versions
 from interp.workers import worker_pool
 
@@ -44,8 +44,9 @@ def write_report(
         experiments: Functions marked with `interp.experiment`, in the page's order. A dict of
             those by title makes a site: a page for each, and a first page with their findings.
         model: For those that take one. Each gets its own copy.
-        out: The folder. Of a report that is already there, the sections that are not run again
-            stay. A file that you have edited is first copied, as to "heads.kept-1.csv".
+        out: The folder, which holds one subject: this model, or these runs. Of a report that is
+            already there, the sections that are not run again stay. A file that you have edited is
+            first copied, as to "heads.kept-1.csv".
         runs: For those that take them. By default, the shipped ones.
         seed: For their samples.
         full: For those that take it: whether to run their slow parts too.
@@ -56,8 +57,8 @@ def write_report(
         The path of `index.html`.
 
     Raises:
-        InputError: If `out` holds other files, if a result is of a kind that no page can show, or
-            if the model is under hooks or interventions. Intervene inside the experiment.
+        InputError: If `out` holds other files or a report on another subject, if a result is of a
+            kind that no page can show, or if the model is under hooks or interventions.
     """
     by_page = experiments if isinstance(experiments, Mapping) else {"": experiments}
     placed = [
@@ -72,31 +73,34 @@ def write_report(
     if model is None and "model" in needs:
         raise InputError("An experiment takes a model. Pass one.")
 
-    model = model if "model" in needs else None
-    if model is not None:
+    if model is not None and "model" in needs:
         check_unhooked(model)
     runs = (runs or Runs()) if "runs" in needs else None
-    folder = as_path(out)
+    folder, made_from = as_path(out), _provenance(model, runs, seed, full)
     processes = min(check_whole("processes", processes), len(chosen))
-    read_manifest(folder)  # before the lock adds a file to someone's folder
+    open_report(folder, made_from)  # before the lock adds a file to someone's folder
 
-    inputs, sections = (model, runs, seed, full), []
+    inputs, ran = (model if "model" in needs else None, runs, seed, full), []
     with claim(folder), closing(_run_in_order(chosen, inputs, processes)) as results:
-        about = _about(*inputs)
+        earlier = open_report(folder, made_from)
         try:
             for experiment, page in placed:
                 if on_start:
                     on_start(experiment)
                 title, *paragraphs = experiment.paragraphs
-                parts = next(results)
-                sections.append(
-                    Section(experiment.name, title.rstrip("."), page, paragraphs, parts)
+                section = Section(
+                    name=experiment.name,
+                    title=title.rstrip("."),
+                    page="" if experiment.name == "introduction" else page,
+                    paragraphs=paragraphs,
+                    parts=next(results),
+                    made_from=made_from,
                 )
+                ran.append(section)
         finally:
-            if sections:
-                left_out = [experiment.name for experiment in chosen[len(sections) :]]
-                publish(folder, sections, left_out, about)
-    return folder / PAGE
+            if ran:
+                update_report(folder, earlier, ran, [left.name for left in chosen[len(ran) :]])
+    return folder / FIRST_PAGE
 
 
 def _run_in_order(
@@ -120,25 +124,21 @@ def _run_in_a_worker(inputs: tuple, experiment: Experiment) -> list[Part]:
     return _run(_INPUTS[0], experiment)
 
 
-def _about(model: Transformer | None, runs: Runs | None, seed: int, full: bool) -> dict[str, Any]:
-    return {
-        "model": model and _name(model),
-        "weights_sha256": model and checksum(weight_bytes(model)),
-        "runs": runs and len(runs.records),
-        "recipes": _recipes(runs) if runs else [],
-        "unfinished_runs": [path.name for path in runs.unfinished] if runs else [],
-        "seed": seed,
-        "full": full,
-        "versions": library_versions(),
-    }
-
-
-def _name(model: Transformer) -> str:
-    """The weights' checksum does not show a change to the code, so the name does."""
-    changes = "; ".join(map(str, model.changes()))
-    return f"{model.cfg.model_name} ({changes})" if changes else model.cfg.model_name
-
-
-def _recipes(runs: Runs) -> list[str]:
-    budgets = runs.table[["recipe", "steps"]].drop_duplicates().sort_values("steps")
-    return [f"{recipe} for {steps:,} steps" for recipe, steps in budgets.to_numpy()]
+def _provenance(model: Transformer | None, runs: Runs | None, seed: int, full: bool) -> Provenance:
+    made_from = Provenance(subject=[], seed=seed, full=full, versions=library_versions())
+    if model is not None:
+        # The weights' checksum shows neither a change to the code, nor every setting.
+        name, changes = model.cfg.model_name, "; ".join(map(str, model.changes()))
+        settings = digest(changes, model.architecture.model_dump_json(exclude_defaults=True))
+        made_from.model = f"{name} ({changes})" if changes else name
+        made_from.weights_sha256 = weights = checksum(weight_bytes(model))
+        made_from.subject += [f"weights {weights[:12]}", f"settings {settings}"]
+    if runs is not None:
+        budgets = runs.table[["recipe", "steps"]].drop_duplicates().sort_values("steps")
+        made_from.recipes = [f"{name} for {steps:,} steps" for name, steps in budgets.to_numpy()]
+        made_from.runs = len(runs.records)
+        made_from.unfinished_runs = [path.name for path in runs.unfinished]
+        each = [record["weights_sha256"][:12] for record in runs.records.values()]
+        is_shipped = runs.folder.resolve() == SHIPPED_RUNS.resolve()
+        made_from.subject += [RUNS, SHIPPED] if is_shipped else [RUNS, SWEEP, *each]
+    return made_from

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 
 import interp
 from interp import InputError
+from interp.runs.folders import SHIPPED_RUNS
 
 RELEASED = Path(__file__).parents[2] / "fixtures/released-report"
 
@@ -64,6 +66,67 @@ def test_a_section_that_is_not_run_again_stays_on_the_page(tmp_path):
     page = interp.write_report(second, None, tmp_path, seed=4).read_text()
     assert page.count("Kept from an earlier report") == 1
     assert contents(tmp_path)["first/first.csv"].split() == ["first", "3"]
+
+
+@interp.experiment
+def of_a_model(model):
+    return model.cfg.d_model
+
+
+@interp.experiment
+def of_runs(runs):
+    return len(runs.records)
+
+
+def sweep(folder, *names):
+    for name in names:
+        shutil.copytree(SHIPPED_RUNS / name, folder / name)
+    return interp.Runs(folder)
+
+
+def test_a_folder_holds_one_model(model, tmp_path):
+    retrained = model.copy()
+    retrained.W_U.data += 1
+    scaled = interp.Transformer(model.suite, model.architecture.replace(length_scaling=True))
+    scaled.load_state_dict(model.state_dict())
+    interp.write_report(of_a_model, model, tmp_path)
+    interp.write_report(first, None, tmp_path)
+    interp.write_report(of_a_model, model.copy(), tmp_path, seed=1)
+    before = contents(tmp_path)
+    for other in (retrained, scaled):
+        with pytest.raises(InputError, match="another subject"):
+            interp.write_report(of_a_model, other, tmp_path, on_start=pytest.fail)
+    assert contents(tmp_path) == before
+
+
+def test_a_folder_holds_one_sweep_which_may_grow(model, tmp_path):
+    out = tmp_path / "report"
+    interp.write_report(of_runs, None, out, runs=sweep(tmp_path / "a", "copy-fast-0"))
+    interp.write_report(of_runs, None, out, runs=sweep(tmp_path / "a", "copy-fast-1"))
+    before = contents(out)
+    assert before["of_runs/of_runs.csv"].split() == ["of_runs", "2"]
+    for runs in (sweep(tmp_path / "b", "copy-fast-0", "copy-fast-2"), interp.Runs()):
+        with pytest.raises(InputError, match="holds a report on a sweep"):
+            interp.write_report(of_runs, None, out, runs=runs)
+    with pytest.raises(InputError, match="holds a report on a sweep"):
+        interp.write_report(of_a_model, model, out)
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize(
+    ("stored", "subject"),
+    [
+        ({"runs": 147}, "the shipped runs"),
+        ({"runs": 12}, "a sweep"),
+        ({"model": "mine", "weights_sha256": "a" * 64}, "mine"),
+    ],
+)
+def test_an_old_report_keeps_its_subject(model, tmp_path, stored, subject):
+    folder = shutil.copytree(RELEASED, tmp_path / "report")
+    manifest = folder / "report.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | stored))
+    with pytest.raises(InputError, match=f"holds a report on {subject}"):
+        interp.write_report(of_a_model, model, folder)
 
 
 def test_a_file_that_was_edited_outlives_the_next_report(tmp_path):

@@ -1,4 +1,6 @@
+import base64
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -44,7 +46,7 @@ def test_a_dict_makes_a_site_whose_first_page_sums_it_up(tmp_path, browser):
     assert page.inner_text("h1") == "The title"
     assert page.locator("dt").all_inner_texts() == ["Index", "<b>Claims"]
     assert page.inner_text("dd") == "<Seed> 0 is so."
-    page.click(".chips a")
+    page.click(".verdicts >> text=So.")
     assert "So." in page.inner_text("#claim-7:target")
     page.click("header >> text=Index")
     page.wait_for_function("document.querySelector('img')?.naturalWidth > 0")
@@ -58,8 +60,9 @@ def test_only_a_page_with_a_view_has_circuitsvis(tmp_path, model):
     ]
 
 
-def test_a_section_that_is_run_again_keeps_its_page_in_a_stored_site(tmp_path):
-    folder = shutil.copytree(FIXTURES / "report-2", tmp_path / "site")
+@pytest.mark.parametrize("fixture", ["report-2", "report-3"])
+def test_a_section_that_is_run_again_keeps_its_page_in_a_stored_site(tmp_path, fixture):
+    folder = shutil.copytree(FIXTURES / fixture, tmp_path / "site")
     (folder / "b-claims.html").write_text((folder / "b-claims.html").read_text() + "my note")
     index = interp.write_report(drawn, None, folder, seed=4).read_text()
     assert "&lt;Seed&gt; 4 is so." in index and 'href="b-claims.html#claim-7"' in index
@@ -82,9 +85,53 @@ def test_a_site_keeps_a_released_reports_section_and_a_users_page(tmp_path):
     assert not (folder / "mine_.html").exists()
 
 
+def test_pages_are_drawn_from_the_stored_data_alone(tmp_path, model):
+    site = SITE | {"Heads": viewed}
+    interp.write_report(site, model, tmp_path)
+    interp.write_report(introduction, model, tmp_path)
+    pages = {path: path.read_text() for path in tmp_path.glob("*.html")}
+    for path in [*pages, tmp_path / "verdicts/all.csv"]:
+        path.unlink()
+    interp.write_report(introduction, model, tmp_path)
+    assert len(pages) == 4 and pages == {path: path.read_text() for path in pages}
+    assert pd.read_csv(tmp_path / "verdicts/all.csv")["verdict"].tolist() == ["holds"]
+
+
+def test_a_single_page_still_holds_a_kept_figure(tmp_path):
+    interp.write_report(drawn, None, tmp_path)
+    image = base64.b64encode((tmp_path / "drawn/figure.png").read_bytes()).decode()
+    assert image in interp.write_report(judged, None, tmp_path).read_text()
+
+
+@pytest.mark.parametrize("table", ["claim,verdict\n7,mine", "my notes", '\0\r"', ""])
+def test_an_old_reports_claims_outlive_an_edit_of_its_table(tmp_path, table):
+    folder = shutil.copytree(FIXTURES / "report-2", tmp_path / "site")
+    (folder / "verdicts/all.csv").write_text(table)
+    assert "Of 1 claim:" in interp.write_report(drawn, None, folder).read_text()
+    assert pd.read_csv(folder / "verdicts/all.csv")["verdict"].tolist() == ["holds"]
+    assert (folder / "verdicts/all.kept-1.csv").read_bytes() == table.encode()
+
+
+@pytest.mark.parametrize("file", ["../mine.html", "/mine.html", "drawn/../../mine.html"])
+def test_a_report_that_lists_a_file_outside_its_folder_is_refused(tmp_path, file):
+    folder = shutil.copytree(FIXTURES / "report-3", tmp_path / "site")
+    stored = json.loads((folder / "report.json").read_text())
+    stored["sha256"][file] = ""
+    (folder / "report.json").write_text(json.dumps(stored))
+    with pytest.raises(InputError, match="that this release can read"):
+        interp.write_report(judged, None, folder)
+
+
+def test_a_cell_is_never_rounded_to_zero_or_one(tmp_path):
+    values = [1e-5, 3e-5, -0.00125, 0.0, 0.123456, 0.99999, 1.0]
+    page = interp.write_report(interp.experiment(lambda: pd.Series(values)), None, tmp_path)
+    cells = re.findall(r"<td[^>]*>([^<]*)<", page.read_text())
+    assert cells == ["1e-05", "3e-05", "-0.00125", "0.0000", "0.1235", "0.9999900", "1.0000"]
+
+
 def test_a_later_format_is_left_alone(tmp_path):
     interp.write_report(judged, None, tmp_path)
     manifest = tmp_path / "report.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 4}))
     with pytest.raises(InputError, match="that this release can read"):
         interp.write_report(judged, None, tmp_path)
