@@ -138,13 +138,14 @@ def _by_metric(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
         table = table.assign(scoring=has_score.idxmax(axis=1).where(has_score.any(axis=1)))
     parts: dict[str, list[pd.DataFrame]] = {}
     for scoring, lines in table.groupby("scoring", sort=False):
-        names, lines = scoring.split(", "), lines.dropna(axis=1, how="all")
+        names = scoring.split(", ")
         endings = [column.removeprefix(f"{names[0]}_") for column in lines] if names[1:] else []
         shared = [end for end in endings if any(f"{name}_{end}" in lines for name in names[1:])]
         for name in names:
             own = {end: lines[f"{name}_{end}"] for end in shared if f"{name}_{end}" in lines}
             taken = {*names, *(f"{other}_{end}" for other in names for end in shared)} - {name}
             part = lines.drop(columns=list(taken), errors="ignore").assign(**own)
+            part = part.dropna(axis=1, how="all")
             parts.setdefault(name, []).append(
                 part.reindex(columns=[*dict.fromkeys([*part, name, "low", "high"])])
             )

@@ -204,4 +204,10 @@ def test_an_undefined_score_is_not_a_number():
     perfect = Activations.from_arrays(acts.meta[["is_last"]].astype(float), acts.meta)
     table = interp.probe(perfect, "is_last", scoring="positive_likelihood_ratio")
     assert table[["positive_likelihood_ratio", "low", "high"]].isna().all(axis=None)
-    plt.close(interp.plot_probes(table))
+
+    both = interp.probe(perfect, "is_last", scoring=["accuracy", "positive_likelihood_ratio"])
+    figure = interp.plot_probes(both)
+    plt.close(figure)
+    drawn = [[y for line in axes.lines for y in np.ravel(line.get_ydata())] for axes in figure.axes]
+    assert both["accuracy_chance"].item() in drawn[0]
+    assert pd.isna(drawn[1]).all()
