@@ -1,12 +1,12 @@
 """Selecting lines, averaging over seeds, and writing numbers for people to read."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pandas as pd
 
-Form = Callable[[float], str]
+Formatter = Callable[[float], str]
 MISSING = "\N{EN DASH}"
 
 
@@ -18,6 +18,11 @@ def pick(table: pd.DataFrame, **columns: Any) -> pd.DataFrame:
     if not isinstance(names, list):
         return table
     return table.sort_values("name", key=lambda column: column.map(names.index), kind="stable")
+
+
+def stacked(tables: Mapping[Any, pd.DataFrame], *names: str) -> pd.DataFrame:
+    """One table, with the keys in columns of these names."""
+    return pd.concat(tables, names=list(names)).reset_index(list(names)).reset_index(drop=True)
 
 
 def wrong_steps(scores: pd.DataFrame) -> pd.Series:
@@ -51,7 +56,7 @@ def span(shares: pd.Series) -> str:
     return low if low == high else f"{low} to {high}"
 
 
-def _form(pattern: str, scale: float = 1) -> Form:
+def _formatter(pattern: str, scale: float = 1) -> Formatter:
     def write(value: float) -> str:
         if math.isnan(value):
             return MISSING
@@ -60,13 +65,13 @@ def _form(pattern: str, scale: float = 1) -> Form:
     return write
 
 
-accuracy = _form("{:.2%}")
-tenths = _form("{:.1%}")
-percent = _form("{:z.0%}")
-points = _form("{:z.1f} points", 100)
-fine_points = _form("{:z.2f} points", 100)
-plain = _form("{:z.2f}")
-signed = _form("{:+z.2f}")
-count = _form("{:.2g}")
-times = _form("{:.1f} times")
-steps = _form("{:z,.0f} steps")
+accuracy = _formatter("{:.2%}")
+tenths = _formatter("{:.1%}")
+percent = _formatter("{:z.0%}")
+points = _formatter("{:z.1f} points", 100)
+fine_points = _formatter("{:z.2f} points", 100)
+plain = _formatter("{:z.2f}")
+signed = _formatter("{:+z.2f}")
+count = _formatter("{:.2g}")
+times = _formatter("{:.1f} times")
+steps = _formatter("{:z,.0f} steps")

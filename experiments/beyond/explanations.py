@@ -1,3 +1,5 @@
+"""Circuits found by ablating attention, and mean ablation of the first layer's heads."""
+
 import pandas as pd
 
 import interp

@@ -30,8 +30,8 @@ def smallest_failures(runs: interp.Runs, seed: int) -> dict:
         return {"finding": f"None of {found.climbs} climbs broke six-task-exact."}
 
     smallest = found[:_PICTURES]
-    said, tasks = model.generate(smallest), smallest.rows["task"]
-    pictures = [(task, answer_lines(smallest[row], said[row])) for row, task in tasks.items()]
+    generated, tasks = model.generate(smallest), smallest.rows["task"]
+    pictures = [(task, answer_lines(smallest[row], generated[row])) for row, task in tasks.items()]
     traits = shared_traits(model, found, model.suite.sample(200, stress.LENGTH, seed=seed))
     ours, usual = traits.loc[_MISTAKES], traits.loc[_ORDINARY]
     counts = stress.stored_for(runs)

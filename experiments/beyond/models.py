@@ -15,7 +15,7 @@ def first_seeds(runs: interp.Runs, name: str) -> dict[str, interp.Transformer]:
 
 
 def leading_model(runs: interp.Runs) -> tuple[str, interp.Transformer] | None:
-    """The six-task model that the account of the carry begins with, and its recipe."""
+    """The six-task model on which the carry is shown, and its recipe."""
     models = first_seeds(runs, "six-task")
     return min(models.items(), key=lambda item: item[0] != "fast", default=None)
 

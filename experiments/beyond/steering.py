@@ -1,3 +1,5 @@
+"""Activation patching of a feature's subspace, in the last layer's queries and keys."""
+
 import numpy as np
 import pandas as pd
 import torch

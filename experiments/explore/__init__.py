@@ -1,4 +1,4 @@
-"""The live page: `app.py` lays it out, and `scene.py` works out what is on it."""
+"""The live page: `app.py` lays it out, and `content.py` works out what is on it."""
 
 import os
 import runpy

@@ -11,11 +11,11 @@ with app.setup:
     import marimo as mo
 
     import interp
-    from experiments.explore.scene import (
+    from experiments.explore.content import (
         EXAMPLE,
         SAMPLE_LISTS,
-        Lab,
-        Scene,
+        AblatedModel,
+        LoadedModel,
         as_text,
         first_list,
         items_of,
@@ -42,8 +42,8 @@ def start():
 @app.cell
 def load(last_shown, model_name):
     with mo.status.spinner("Loading the model"):
-        lab = Lab(model_name.value, interp.load(model_name.value))
-    suite = lab.model.suite
+        loaded = LoadedModel(model_name.value, interp.load(model_name.value))
+    suite = loaded.model.suite
     _row, _note = first_list(suite, last_shown["text"])
     batch, _set_batch = mo.state(_row)
     message, set_message = mo.state(as_text(_note, "quiet"))
@@ -53,9 +53,9 @@ def load(last_shown, model_name):
         _set_batch(row)
         set_message(as_text(note, "quiet"))
 
-    _head = "L1H2, the head that orders textures," if lab.name == "six-task" else "a head"
+    _head = "L1H2, the head that orders textures," if loaded.name == "six-task" else "a head"
     mo.md(f"# sortlens\nTry switching off {_head} and watch the model's answer change.")
-    return batch, lab, message, set_message, show, suite
+    return batch, loaded, message, set_message, show, suite
 
 
 @app.cell
@@ -122,9 +122,9 @@ def say(message):
 
 
 @app.cell
-def switch(lab):
+def switch(loaded):
     switches = mo.ui.dictionary(
-        {part: mo.ui.switch(True, label=part) for part in components(lab.model)}
+        {part: mo.ui.switch(True, label=part) for part in components(loaded.model)}
     )
     method = mo.ui.radio(
         ["zero", "mean"], "zero", label="A part that is off gives its", inline=True
@@ -134,62 +134,72 @@ def switch(lab):
 
 
 @app.cell
-def set_the_scene(lab, method, switches):
-    scene = Scene(lab, [part for part, is_on in switches.value.items() if not is_on], method.value)
-    return (scene,)
+def ablate(loaded, method, switches):
+    ablated = AblatedModel(
+        loaded, [part for part, is_on in switches.value.items() if not is_on], method.value
+    )
+    return (ablated,)
 
 
 @app.cell
-def find_a_failure(scene, search, set_message, show):
+def find_a_failure(ablated, search, set_message, show):
     mo.stop(not search.value)
     with mo.status.spinner("Searching. This takes a few seconds."):
-        _found, _note = scene.smallest_failure()
+        _found, _note = ablated.smallest_failure()
     show(_found, _note) if _found else set_message(as_text(_note, "quiet"))
     return
 
 
 @app.cell
-def answer(batch, scene):
-    mo.Html(f'<div id="answer">{scene.answer(batch())}</div>')
+def answer(batch, ablated):
+    mo.Html(f'<div id="answer">{ablated.answer(batch())}</div>')
     return
 
 
 @app.cell
-def accuracy(lab, scene):
-    _about = f"Whole answers that are right, on {SAMPLE_LISTS} random lists of {lab.sample_length}:"
-    mo.Html(as_text(_about, "quiet") + scene.accuracy())
+def accuracy(loaded, ablated):
+    _about = (
+        f"Whole answers that are right, on {SAMPLE_LISTS} random lists of {loaded.sample_length}:"
+    )
+    mo.Html(as_text(_about, "quiet") + ablated.accuracy())
     return
 
 
 @app.cell
-def choose_step(batch, scene):
+def choose_step(batch, ablated):
     _steps = range(int(batch().lengths[0]))
     step = mo.ui.slider(
-        steps=_steps, value=scene.first_step(batch()), label="Step", show_value=True, debounce=True
+        steps=_steps,
+        value=ablated.first_step(batch()),
+        label="Step",
+        show_value=True,
+        debounce=True,
     )
     mo.vstack([mo.md("## One step\nWhere each head looks, given the right answer so far."), step])
     return (step,)
 
 
 @app.cell
-def explain(batch, scene, step):
-    _heads, _explanation = scene.step(batch(), step.value)
+def explain(batch, ablated, step):
+    _heads, _explanation = ablated.step(batch(), step.value)
     _words = f'<div class="explanation">{mo.as_html(_explanation)}</div>'
     mo.hstack([mo.Html(f'<div id="step">{_heads}</div>'), mo.Html(_words)], widths=[5, 4])
     return
 
 
 @app.cell
-def python(batch, scene, step):
-    _code = mo.ui.code_editor(scene.code(batch(), step.value), disabled=True, show_copy_button=True)
+def python(batch, ablated, step):
+    _code = mo.ui.code_editor(
+        ablated.code(batch(), step.value), disabled=True, show_copy_button=True
+    )
     mo.vstack([mo.md("## The same in Python"), _code])
     return
 
 
 @app.cell
-def heads(batch, scene):
+def heads(batch, ablated):
     mo.vstack(
-        [mo.md("## Every head, on the model's own answer"), mo.iframe(scene.attention(batch()))]
+        [mo.md("## Every head, on the model's own answer"), mo.iframe(ablated.attention(batch()))]
     )
     return
 

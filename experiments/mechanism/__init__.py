@@ -1,4 +1,4 @@
-"""How the six-task model sorts: an account that reads no answer, and its tests."""
+"""How the six-task model sorts: a carry between attention heads, and tests of it."""
 
 from experiments.mechanism import sections
 from experiments.mechanism.division import division_of_labor, verdicts

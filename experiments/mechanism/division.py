@@ -13,10 +13,10 @@ _LEAST_ATTENTION = 1 / 3
 # The most that may be left of a key's own steps without its heads, and the least of any other's.
 RULES = {"divided": (0.5, 0.5), "clean": (0.1, 0.9)}
 
-Serving = dict[str, list[str]]
+HeadsByKey = dict[str, list[str]]
 
 
-def serving_heads(model: interp.Transformer, steps: Steps) -> Serving:
+def serving_heads(model: interp.Transformer, steps: Steps) -> HeadsByKey:
     """The last layer's heads by the key that they serve, the most attentive first.
 
     A head serves the key whose candidates get most of its attention at the steps that this key
@@ -70,7 +70,7 @@ def division_of_labor(
     for task in tasks_with_keys(model.suite) if tasks is None else tasks:
         choosing = choosing_steps(model, task, seed, lengths)
         steps = Steps.sample(model.suite, task, n, lengths, seed, "division")
-        ablations: Serving = {"nothing": []}
+        ablations: HeadsByKey = {"nothing": []}
         for key, heads in (ablations | serving_heads(model, choosing)).items():
             with _at_mean(model, heads, choosing.batch):
                 by_key = steps.table.assign(right=steps.right(model)).groupby("decided_by")

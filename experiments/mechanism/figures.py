@@ -1,4 +1,4 @@
-"""The account's other figures."""
+"""Plots of the carry's tests: ablations by key, attention edits, AUCs and training snapshots."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -105,15 +105,15 @@ def draw_aucs(aucs: pd.DataFrame) -> Figure:
     return figure
 
 
-def draw_forming(record: pd.DataFrame, tasks: list[str]) -> Figure:
+def draw_forming(snapshots: pd.DataFrame, tasks: list[str]) -> Figure:
     """A row for each task and a column for each part, with a line for each key and seed."""
-    keys = list(record["key"].unique())
+    keys = list(snapshots["key"].unique())
     with style.for_a_page():
         figure = Figure(figsize=(7, 0.9 + 1.1 * len(tasks)), layout="constrained")
         axes = figure.subplots(len(tasks), len(PARTS), sharex=True, sharey="col", squeeze=False)
         lines = {}
         for row, task in zip(axes, tasks, strict=True):
-            shown = record[(record["task"] == task) & (record["step"] >= 10)]
+            shown = snapshots[(snapshots["task"] == task) & (snapshots["step"] >= 10)]
             for (key, _), run in shown.groupby(["key", "seed"], sort=False):
                 for axis, part in zip(row, PARTS, strict=True):
                     ink = style.color(keys.index(key))

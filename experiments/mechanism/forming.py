@@ -8,7 +8,7 @@ import pandas as pd
 import interp
 import training
 from experiments.measurements import Arguments, measurement
-from experiments.mechanism.division import LENGTHS, Serving, choosing_steps, serving_heads
+from experiments.mechanism.division import LENGTHS, HeadsByKey, choosing_steps, serving_heads
 from experiments.mechanism.steps import Steps, last_heads, tasks_with_keys
 from experiments.mechanism.successors import read_tables, successor_lines
 
@@ -16,7 +16,7 @@ SEEDS = (0, 1, 2)
 _PARTS = ["right", "finds", "successor", "rests", "loudness"]
 
 
-def parts(model: interp.Transformer, steps: Steps, serving: Serving) -> pd.DataFrame:
+def parts(model: interp.Transformer, steps: Steps, serving: HeadsByKey) -> pd.DataFrame:
     """A line per key that has heads, with a column for each part of the carry.
 
     `right` is the share of the key's steps that are wholly right. `finds` is its heads' attention
@@ -41,11 +41,22 @@ def parts(model: interp.Transformer, steps: Steps, serving: Serving) -> pd.DataF
     return table[["task", "key", *_PARTS]]
 
 
-def follow(
-    run: Path, seed: int = 0, n: int = 40, lengths: tuple[int, int] = LENGTHS
+def _subjects() -> dict[str, Arguments]:
+    configs = [training.preset("six-task").replace(seed=seed) for seed in SEEDS]
+    return {config.run_name: {"config": config} for config in configs}
+
+
+@measurement("forming", _subjects)
+def train_and_follow(
+    config: training.Config,
+    folder: Path,
+    seed: int = 0,
+    n: int = 40,
+    lengths: tuple[int, int] = LENGTHS,
 ) -> pd.DataFrame:
-    """`parts` at each snapshot of a run, for the heads that serve each key at its end."""
-    final = interp.load(run)
+    """`parts` at each snapshot of a new run, for the heads that serve each key at its end."""
+    run = folder / config.run_name
+    final = training.train(config, out=run, resume=True, threads=1, snapshot_every="log")
     samples = [
         (
             Steps.sample(final.suite, task, n, lengths, seed, "forming"),
@@ -59,7 +70,7 @@ def follow(
         by_task = [parts(model, steps, serving) for steps, serving in served]
         return pd.concat(by_task, ignore_index=True)
 
-    return interp.over_training(run, measure)
+    return interp.over_training(run, measure).assign(seed=config.seed)
 
 
 def half_way_steps(snapshots: pd.DataFrame) -> pd.DataFrame:
@@ -76,21 +87,3 @@ def half_way_steps(snapshots: pd.DataFrame) -> pd.DataFrame:
             line[part] = run["step"].iloc[below[-1] + 1] if values[-1] > values[0] else np.nan
         lines.append(line)
     return pd.DataFrame(lines)
-
-
-def _subjects() -> dict[str, Arguments]:
-    configs = [training.preset("six-task").replace(seed=seed) for seed in SEEDS]
-    return {config.run_name: {"config": config} for config in configs}
-
-
-@measurement("forming", _subjects)
-def train_and_follow(
-    config: training.Config,
-    folder: Path,
-    seed: int = 0,
-    n: int = 40,
-    lengths: tuple[int, int] = LENGTHS,
-) -> pd.DataFrame:
-    run = folder / config.run_name
-    training.train(config, out=run, resume=True, threads=1, snapshot_every="log")
-    return follow(run, seed, n, lengths).assign(seed=config.seed)

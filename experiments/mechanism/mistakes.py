@@ -1,4 +1,4 @@
-"""Rank steps by how likely a mistake is, from the tables alone."""
+"""Predict the model's mistakes from its heads' QK and OV tables, and score that by AUC."""
 
 from collections.abc import Sequence
 
@@ -115,11 +115,6 @@ def second_gaps(steps: Steps) -> Float[np.ndarray, " step"]:
         nearest = np.sort(np.where(steps.candidates[key][is_decided], ahead, np.nan), axis=1)
         gaps[is_decided] = nearest[:, 1] - nearest[:, 0]
     return gaps
-
-
-def auc(scores: Float[np.ndarray, " step"], wrong: Bool[np.ndarray, " step"]) -> float:
-    """The chance that a wrong step scores above a right one. Ties count half."""
-    return float(_aucs(scores, wrong, np.zeros(len(wrong), dtype=int), np.ones((1, 1)))[0])
 
 
 def auc_table(ranked: pd.DataFrame, predictors: Sequence[str], seed: int) -> pd.DataFrame:

@@ -1,4 +1,4 @@
-"""How the model picks among its heads.
+"""Which head the model follows, tested by editing the last layer's attention patterns.
 
 The hypothesis is that the loudest wins. Every head copies what it attends to, a finer key's heads
 write more loudly, and a head without a candidate rests on a token that writes little. Its rival is
@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 import interp
-from experiments.mechanism.division import Serving
+from experiments.mechanism.division import HeadsByKey
 from experiments.mechanism.steps import Steps, last_heads, last_hook
 from interp.seeds import torch_stream
 
@@ -25,7 +25,7 @@ Change = Callable[[Float[Tensor, "step head key"]], Float[Tensor, "step head key
 
 
 def interventions(
-    model: interp.Transformer, steps: Steps, serving: Serving, gains: Sequence[float], seed: int
+    model: interp.Transformer, steps: Steps, serving: HeadsByKey, gains: Sequence[float], seed: int
 ) -> pd.DataFrame:
     """A line per `test` and step: whether the output `follows` the item below, or `stays` right.
 
@@ -54,7 +54,7 @@ def without_last_mlp(model: interp.Transformer, steps: Steps, reference: Steps) 
 
 
 def _tests(
-    model: interp.Transformer, steps: Steps, serving: Serving, gains: Sequence[float], seed: int
+    model: interp.Transformer, steps: Steps, serving: HeadsByKey, gains: Sequence[float], seed: int
 ) -> Iterator[pd.DataFrame]:
     # The true order only scores the outcomes, and keeps the random item from being the right one.
     right = steps.where("next_item")

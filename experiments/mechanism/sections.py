@@ -1,4 +1,4 @@
-"""The account, as four sections of the report."""
+"""The report's four sections on the carry, by which the six-task model sorts."""
 
 from collections.abc import Iterable
 
@@ -19,7 +19,7 @@ from experiments.mechanism.steps import Steps, tasks_with_keys
 from experiments.mechanism.successors import read_tables, successor_lines, value_table
 from experiments.paper.sections import NOT_RUN
 from experiments.paper.study import PAPERS_RECIPES
-from experiments.presenting import MISSING, percent, pick, plain, span
+from experiments.presenting import MISSING, percent, pick, plain, span, stacked
 from interp.tasks.rules import POSITION
 from training.presets import TABLE_S3
 
@@ -45,18 +45,20 @@ def six_task_runs(runs: interp.Runs) -> dict[str, tuple[str, str, int]]:
     return {"{}, {} recipe, seed {}".format(*key): key for key in keys}
 
 
-def six_task_models(runs: interp.Runs, every: bool) -> dict[str, interp.Transformer]:
-    chosen = list(six_task_runs(runs).items())[: None if every else 1]
-    return {title: interp.load(runs.folders[key]) for title, key in chosen}
+def six_task_models(runs: interp.Runs, only_seeds: bool = False) -> dict[str, interp.Transformer]:
+    """Those of `six_task_runs`, or only the seeds of the first one's name and recipe."""
+    keys = six_task_runs(runs)
+    first = [key[:2] for key in keys.values()][:1]
+    chosen = {title: key for title, key in keys.items() if key[:2] in first or not only_seeds}
+    return {title: interp.load(runs.folders[key]) for title, key in chosen.items()}
 
 
-def _as_subjects(models: dict[str, interp.Transformer]) -> dict[str, Arguments]:
+def _subjects(only_seeds: bool = False) -> dict[str, Arguments]:
+    models = six_task_models(interp.Runs(), only_seeds)
     return {title: {"model": model} for title, model in models.items()}
 
 
-divisions_of_labor = measurement(
-    "division", lambda: _as_subjects(six_task_models(interp.Runs(), every=True))
-)(division_of_labor)
+divisions_of_labor = measurement("division", _subjects)(division_of_labor)
 
 
 @interp.experiment
@@ -72,8 +74,7 @@ def carry(runs: interp.Runs, seed: int, full: bool) -> dict:
     each key keeps at most half of its steps without its own heads, and at least half without any
     other key's. It is "clean" at 10% and 90%. Copy and reverse have one key, so nothing to divide.
     """
-    models = six_task_models(runs, every=True)
-    if not models:
+    if not (models := six_task_models(runs)):
         return {"finding": NOT_RUN}
     title, model = next(iter(models.items()))
     found = {
@@ -81,7 +82,7 @@ def carry(runs: interp.Runs, seed: int, full: bool) -> dict:
         for name, tested in models.items()
     }
     divisions = {name: table for name, (table, _) in found.items()}
-    judged = _stacked({name: verdicts(table) for name, table in divisions.items()})
+    judged = stacked({name: verdicts(table) for name, table in divisions.items()}, "model")
     divided = judged.groupby("model", sort=False)["divided"].all()
     by_the_paper = [name for name, key in six_task_runs(runs).items() if key[1] in PAPERS_RECIPES]
     lead = judged[judged["model"] == title]
@@ -105,7 +106,7 @@ def carry(runs: interp.Runs, seed: int, full: bool) -> dict:
         "Steps kept without their own heads (at most) / without another key's (at least)": (
             _verdict_table(judged)
         ),
-        "More figures, and the data": dict(rest) | {"Ablations: data": _stacked(divisions)},
+        "More figures, and the data": dict(rest) | {"Ablations: data": stacked(divisions, "model")},
         "source": f"The finding and the figures are of {title}. {found[title][1]}",
     }
 
@@ -134,8 +135,7 @@ def loudest_head(runs: interp.Runs, seed: int, full: bool) -> dict:
     heads at a wrong item, only the first says that it will output that item. Last, we amplify the
     coarser heads, which should then win. We test 60 fresh sequences a task, of 15 to 25 items.
     """
-    models = six_task_models(runs, every=full)
-    if not models:
+    if not (models := six_task_models(runs, only_seeds=not full)):
         return {"finding": NOT_RUN}
     (title, model), *others = models.items()
     successors, tests, no_mlp, label_tables = _successors_and_tests(model, _GAINS, seed)
@@ -163,7 +163,7 @@ def loudest_head(runs: interp.Runs, seed: int, full: bool) -> dict:
         more[caption] = figures.draw_label_tables(label_tables)
     more["Interventions: data"] = summary
     more["Steps right with the last MLP at its mean"] = without_mlp
-    if others:
+    if full and others:
         more["Other models: share of steps that follow the item"] = _other_models(others, seed)
     caption = (
         "Picking among heads\nA marker is a task and two adjacent keys. Bars are 95% intervals."
@@ -239,16 +239,16 @@ def predicting_mistakes(runs: interp.Runs, seed: int, full: bool) -> dict:
     The rivals are boosted trees that are trained on the model's mistakes in the first sample. They
     know the task, the deciding key, the length, the step, the number of candidates, the gap to the
     nearest, the gap from that to the second, and the current item's values. The model's own
-    confidence needs the model to be run, so it is a ceiling, and no account.
+    confidence needs the model to be run, so it is a ceiling, and no explanation.
     """
-    if not (models := leading_seeds(runs)):
+    if not (models := six_task_models(runs, only_seeds=True)):
         return {"finding": NOT_RUN}
     title = next(iter(models))
     found = {
         name: mistake_aucs.read_or_measure(model, seed, afresh=full)
         for name, model in models.items()
     }
-    aucs = _stacked({name: table for name, (table, _) in found.items()})
+    aucs = stacked({name: table for name, (table, _) in found.items()}, "model")
     overall = pick(aucs, task=mistakes.ALL_TASKS)
     by_model = overall.pivot(index="model", columns="predictor", values="auc").loc[list(models)]
     if by_model.loc[title].isna().any():
@@ -272,16 +272,7 @@ def predicting_mistakes(runs: interp.Runs, seed: int, full: bool) -> dict:
     }
 
 
-def leading_seeds(runs: interp.Runs) -> dict[str, interp.Transformer]:
-    """The first of `six_task_runs`, and the other seeds of its name and recipe."""
-    keys = six_task_runs(runs)
-    leading = [key[:2] for key in keys.values()][:1]
-    return {
-        name: interp.load(runs.folders[key]) for name, key in keys.items() if key[:2] in leading
-    }
-
-
-@measurement("mistakes", lambda: _as_subjects(leading_seeds(interp.Runs())))
+@measurement("mistakes", lambda: _subjects(only_seeds=True))
 def mistake_aucs(
     model: interp.Transformer,
     seed: int = 0,
@@ -329,7 +320,3 @@ def carry_forming() -> dict:
         },
         "source": forming.train_and_follow.source,
     }
-
-
-def _stacked(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    return pd.concat(tables, names=["model"]).reset_index("model").reset_index(drop=True)

@@ -1,4 +1,4 @@
-"""The steps of one task, with each sort key's candidates. Every part of the account reads these."""
+"""The teacher-forced answer steps of one task, with the input items that each sort key allows."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,4 +1,4 @@
-"""What the last layer's tables say: which value a head looks for, and how loudly it writes."""
+"""The last layer's QK and OV tables: which value a head attends to, and the logits it adds."""
 
 import numpy as np
 import pandas as pd
@@ -6,7 +6,7 @@ from jaxtyping import Bool, Float
 from scipy.special import softmax
 
 import interp
-from experiments.mechanism.division import Serving
+from experiments.mechanism.division import HeadsByKey
 from experiments.mechanism.steps import Steps
 from interp.analyses.attention.table_fit import HeadTables, fit_tables
 from interp.tasks.sort_keys import column_of, sort_keys
@@ -38,7 +38,7 @@ def loudest(tables: HeadTables, heads: list[str]) -> str:
     return str(loudness(tables)[heads].idxmax())
 
 
-def successor_lines(tables: HeadTables, task: interp.Task, serving: Serving) -> pd.DataFrame:
+def successor_lines(tables: HeadTables, task: interp.Task, serving: HeadsByKey) -> pd.DataFrame:
     """A line per key that has heads.
 
     Of the `values` that have a next one, `best_head` counts those for which one head scores the

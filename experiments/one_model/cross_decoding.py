@@ -1,6 +1,5 @@
-from sklearn.linear_model import LogisticRegression
-
 import interp
+from experiments.paper.shared_code import UNSCALED
 from experiments.presenting import percent
 from experiments.samples import of_length_30
 
@@ -22,9 +21,7 @@ def cross_decoding(model: interp.Transformer, seed: int) -> dict:
     acts = interp.collect(model, batch, "blocks.0.hook_resid_post", role="output")
     task, feature = next(iter(grouping.items()))
     tests = [(name, target) for target in dict.fromkeys(grouping.values()) for name in grouping]
-    # The authors' estimator, on the activations as they are. Our default would standardise them.
-    unscaled = LogisticRegression(C=1.0, max_iter=2_000)
-    scores = interp.cross_decode(acts, (task, feature), tests, estimator=unscaled, seed=seed)
+    scores = interp.cross_decode(acts, (task, feature), tests, estimator=UNSCALED, seed=seed)
     accuracies = scores.set_index(["task", "target"])["accuracy"]
     transfers = [
         f"{percent(accuracies[name, target])} for {target} under {name}"

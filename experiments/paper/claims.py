@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from experiments.paper.study import PAPERS_RECIPES, MissingRun, SeedRuns, Study
-from experiments.presenting import MISSING, Form
+from experiments.presenting import MISSING, Formatter
 from interp.report.claims import Claim
 from interp.report.replication import Replication, Size, Subject, outcome
 
@@ -26,7 +26,7 @@ class Shown(NamedTuple):
     """How a number reads in the report, and what the paper has in its place."""
 
     words: str
-    form: Form
+    form: Formatter
     in_the_paper: str = MISSING
 
 
@@ -35,7 +35,7 @@ class Effect(NamedTuple):
 
     words: str
     formula: str
-    form: Form
+    form: Formatter
     published: float = math.nan
 
 
@@ -182,7 +182,7 @@ def _comparison(
     return pd.DataFrame(columns)
 
 
-def _with_uncertainty(size: Size, form: Form) -> str:
+def _with_uncertainty(size: Size, form: Formatter) -> str:
     if math.isnan(size.ours) or math.isnan(size.uncertainty):
         return form(size.ours)
     return f"{form(size.ours)} (± {form(size.uncertainty).lstrip('+')})"

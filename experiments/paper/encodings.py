@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import pandas as pd
 
 import interp
-from experiments.measurements import RECOMPUTED
 from experiments.paper.claims import Effect, Numbers, Shown, claim
 from experiments.paper.sections import RECORDED, Panel, section
 from experiments.paper.study import SeedRuns, Study
@@ -142,7 +141,7 @@ def labels_are_ordered(runs: SeedRuns) -> Numbers:
     }
 
 
-@section(labels_are_ordered, source=RECOMPUTED)
+@section(labels_are_ordered)
 def label_embeddings(study: Study) -> Iterator[Panel]:
     """Does the model learn the labels' order?
 

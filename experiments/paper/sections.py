@@ -69,7 +69,7 @@ class Panel(NamedTuple):
 Panels = Callable[[Study], Iterator[Panel]]
 
 
-def section(*claims: PaperClaim, source: str) -> Callable[[Panels], interp.Experiment]:
+def section(*claims: PaperClaim, source: str = RECOMPUTED) -> Callable[[Panels], interp.Experiment]:
     """Make an experiment of some claims, and of a function that draws one recipe's panels."""
     if source == RECOMPUTED:
         MEASURED_CLAIMS.extend(claims)

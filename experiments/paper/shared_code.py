@@ -1,12 +1,12 @@
 """Section 3.4: whether layer 0 draws a group together, and codes every grouping in one way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import Any
 
 import pandas as pd
 from sklearn.linear_model import LogisticRegression
 
 import interp
-from experiments.measurements import RECOMPUTED
 from experiments.paper.claims import Effect, Numbers, Shown, claim
 from experiments.paper.sections import Panel, section
 from experiments.paper.study import SeedRuns, Study
@@ -15,6 +15,8 @@ from experiments.presenting import percent, points, signed
 
 _GROUPED_BY = {task: key for task, key in FIRST_KEY.items() if key != "label"}
 _SECOND_KEY = {"sort_shape": "color", "sort_color": "shape"}
+# The authors' estimator, on the activations as they are. Our default would standardise them.
+UNSCALED = LogisticRegression(C=1.0, max_iter=2_000)
 
 
 def group_cosines(model: interp.Transformer, seed: int) -> pd.DataFrame:
@@ -72,7 +74,7 @@ second_key_grows_similar = claim(
 )(similarity_rises)
 
 
-@section(first_key_grows_similar, second_key_grows_similar, source=RECOMPUTED)
+@section(first_key_grows_similar, second_key_grows_similar)
 def group_similarity(study: Study) -> Iterator[Panel]:
     """Do the items of a group draw together?
 
@@ -85,16 +87,13 @@ def group_similarity(study: Study) -> Iterator[Panel]:
     yield Panel("Fig 6D", caption, interp.plot_group_similarity(cosines), cosines)
 
 
-def _decode(model: interp.Transformer, seed: int, baselines: Sequence[str] | None) -> pd.DataFrame:
+def _decode(model: interp.Transformer, seed: int, **options: Any) -> pd.DataFrame:
     tasks = list(_GROUPED_BY)
     batch = model.suite.sample(200, 30, seed=seed)
     acts = interp.collect(model, batch[batch.rows["task"].isin(tasks)], AFTER, role="output")
     tests = [(task, target) for target in ("shape", "color") for task in tasks]
-    # The authors' estimator, on the activations as they are. Our default would standardise them.
-    options: dict = {"estimator": LogisticRegression(C=1.0, max_iter=2_000), "seed": seed}
-    if baselines is not None:
-        options["baselines"] = baselines
-    return interp.cross_decode(acts, ("group_shape", "shape"), tests, **options)
+    training = ("group_shape", "shape")
+    return interp.cross_decode(acts, training, tests, estimator=UNSCALED, seed=seed, **options)
 
 
 def transfers(model: interp.Transformer, seed: int) -> pd.DataFrame:
@@ -133,7 +132,7 @@ def decoder_transfers(runs: SeedRuns) -> Numbers:
     return {f"{task}_{target}": scores[task, target] for task, target in tests}
 
 
-@section(decoder_transfers, source=RECOMPUTED)
+@section(decoder_transfers)
 def cross_decoding(study: Study) -> Iterator[Panel]:
     """Is there one code for "the thing to group by"?
 
@@ -143,6 +142,6 @@ def cross_decoding(study: Study) -> Iterator[Panel]:
     The baselines train the same decoder on the embeddings, on an untrained model, and on a control
     task, in which each item has a random answer.
     """
-    scores = _decode(study.best.model("six-task"), study.seed, baselines=None)
+    scores = _decode(study.best.model("six-task"), study.seed)
     caption = "That decoder's accuracy in our best model, by task and target, beside baselines."
     yield Panel("Section 3.4", caption, interp.plot_probes(scores), scores)

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 
 import interp
-from experiments.measurements import RECOMPUTED
 from experiments.paper.claims import Effect, Numbers, Shown, claim
 from experiments.paper.sections import Panel, section
 from experiments.paper.study import SeedRuns, Study
@@ -80,7 +79,7 @@ def group_then_item(runs: SeedRuns) -> Numbers:
     }
 
 
-@section(group_then_item, source=RECOMPUTED)
+@section(group_then_item)
 def single_task_attention(study: Study) -> Iterator[Panel]:
     """How a single-task model sorts
 
@@ -133,7 +132,7 @@ def eos_attention_rises(runs: SeedRuns) -> Numbers:
     return {"correlation": correlation, "rise": end - start, "start": start, "end": end}
 
 
-@section(eos_attention_rises, source=RECOMPUTED)
+@section(eos_attention_rises)
 def eos_attention(study: Study) -> Iterator[Panel]:
     """What happens at the end of a group
 

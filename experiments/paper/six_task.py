@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import pandas as pd
 
 import interp
-from experiments.measurements import RECOMPUTED
 from experiments.paper.claims import Effect, Numbers, Shown, claim
 from experiments.paper.sections import Panel, section
 from experiments.paper.study import SeedRuns, Study
@@ -101,7 +100,7 @@ def one_head_shifts_group(runs: SeedRuns) -> Numbers:
     }
 
 
-@section(heads_are_shared, one_head_shifts_group, source=RECOMPUTED)
+@section(heads_are_shared, one_head_shifts_group)
 def head_ablation(study: Study) -> Iterator[Panel]:
     """Do tasks share their heads?
 
@@ -152,7 +151,7 @@ def related_tasks_are_similar(runs: SeedRuns) -> Numbers:
     return {"related": pairs[_SAME_KEY].mean(), "others": pairs.drop(_SAME_KEY).mean()}
 
 
-@section(related_tasks_are_similar, source=RECOMPUTED)
+@section(related_tasks_are_similar)
 def task_embeddings(study: Study) -> Iterator[Panel]:
     """How the model represents a task
 
@@ -204,7 +203,7 @@ def task_then_item(runs: SeedRuns) -> Numbers:
     }
 
 
-@section(task_then_item, source=RECOMPUTED)
+@section(task_then_item)
 def six_task_attention(study: Study) -> Iterator[Panel]:
     """What the six-task model attends to
 

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import pandas as pd
 
 import interp
-from experiments.measurements import RECOMPUTED
 from experiments.paper.claims import Effect, Numbers, Shown, claim
 from experiments.paper.sections import Panel, section
 from experiments.paper.study import SeedRuns, Study
-from experiments.presenting import count, percent, pick, points, tenths
+from experiments.presenting import count, percent, pick, points, stacked, tenths
 
 BEFORE, AFTER = "blocks.0.hook_resid_pre", "blocks.0.hook_resid_post"
 FIRST_KEY = {
@@ -71,7 +70,7 @@ def embeddings_favour_sort_keys(runs: SeedRuns) -> Numbers:
     return numbers | {"sort_top_features": runs.number(embedding_shares, "sort", "top_features")}
 
 
-@section(embeddings_favour_sort_keys, source=RECOMPUTED)
+@section(embeddings_favour_sort_keys)
 def input_embeddings(study: Study) -> Iterator[Panel]:
     """What the embeddings make room for
 
@@ -132,7 +131,7 @@ def layer_0_reweights(runs: SeedRuns) -> Numbers:
     return {"over_other_tasks": min(leads), "over_embedding": min(gains)}
 
 
-@section(layer_0_reweights, source=RECOMPUTED)
+@section(layer_0_reweights)
 def layer_0_variance(study: Study) -> Iterator[Panel]:
     """What the first layer makes room for
 
@@ -225,7 +224,7 @@ def two_items_are_harder(runs: SeedRuns) -> Numbers:
     }
 
 
-@section(next_item_dominates, two_items_are_harder, source=RECOMPUTED)
+@section(next_item_dominates, two_items_are_harder)
 def last_layer(study: Study) -> Iterator[Panel]:
     """What the last layer holds
 
@@ -238,7 +237,7 @@ def last_layer(study: Study) -> Iterator[Panel]:
         "Fig S5",
         "Our best model's last layer, as explained by the current item and by the next.",
         interp.plot_partition(partitions),
-        pd.concat(dimensions, names=["item"]).reset_index("item").reset_index(drop=True),
+        stacked(dimensions, "item"),
     )
     caption = f"By the item that is predicted. {_AS_ITEMS}"
     yield Panel("Fig S5, items", caption, _plot_items(items), items)

@@ -8,6 +8,7 @@ import training
 from experiments.measurements import Arguments, measurement
 from experiments.mechanism import division_of_labor, verdicts
 from experiments.mechanism.division import LENGTHS
+from experiments.presenting import stacked
 from training.api import resolve_config
 
 ARCHITECTURES = {
@@ -21,9 +22,8 @@ TASKS = ("group_shape", "group_color", "sort_shape", "sort_color")
 
 def judged(ablations: pd.DataFrame) -> pd.DataFrame:
     """`verdicts`, with a line per name, seed and task."""
-    keys = ["name", "seed"]
-    by_run = {run: verdicts(lines) for run, lines in ablations.groupby(keys, sort=False)}
-    return pd.concat(by_run, names=keys).reset_index(keys).reset_index(drop=True)
+    runs = ablations.groupby(["name", "seed"], sort=False)
+    return stacked({run: verdicts(lines) for run, lines in runs}, "name", "seed")
 
 
 def _subjects() -> dict[str, Arguments]:

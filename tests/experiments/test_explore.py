@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 
 import interp
 from experiments import explore
-from experiments.explore.scene import EXAMPLE
+from experiments.explore.content import EXAMPLE
 
 pytestmark = pytest.mark.slow
 PATIENCE = 90_000  # milliseconds, for a busy machine

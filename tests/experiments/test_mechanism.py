@@ -158,7 +158,7 @@ def test_doubt_finds_a_planted_confusion():
     fresh = Steps(model.suite.sample(30, 12, task="copy", seed=1))
     wrong = ~fresh.right(model)
     assert 5 < wrong.sum() < 40
-    assert mistakes.auc(mistakes.doubt(tables, fresh), wrong) > 0.95
+    assert roc_auc_score(wrong, mistakes.doubt(tables, fresh)) > 0.95
 
 
 def test_aucs_match_scikit_learn_and_resample_whole_sequences():

@@ -50,7 +50,7 @@ def items_of(suite: interp.Suite, batch: interp.Batch) -> str:
 
 
 @dataclass(frozen=True)
-class Lab:
+class LoadedModel:
     """A model of one tab's own, and a fixed sample to score it on."""
 
     name: str
@@ -70,31 +70,31 @@ class Lab:
 
 
 @dataclass(frozen=True)
-class Scene:
-    """A lab's model, with the parts in `off` ablated."""
+class AblatedModel:
+    """The model with the parts in `off` ablated."""
 
-    lab: Lab
+    loaded: LoadedModel
     off: list[str]
     method: str
 
     @cached_property
     def ablation(self) -> AbstractContextManager[None]:
         """One for all that is shown, so that a mean is measured once."""
-        reference = self.lab.sample if self.method == "mean" else None
+        reference = self.loaded.sample if self.method == "mean" else None
         if not self.off:
             return nullcontext()
-        return interp.ablate(self.lab.model, self.off, self.method, reference=reference)
+        return interp.ablate(self.loaded.model, self.off, self.method, reference=reference)
 
     def answer(self, batch: interp.Batch) -> str:
         with self.ablation:
-            (said,) = self.lab.model.generate(batch)
-        return ListsView(self.lab.model.suite, [("", answer_lines(batch, said))]).html()
+            (generated,) = self.loaded.model.generate(batch)
+        return ListsView(self.loaded.model.suite, [("", answer_lines(batch, generated))]).html()
 
     def accuracy(self) -> str:
         """Whole answers that are right, by task."""
-        scores = {"intact": self.lab.intact}
+        scores = {"intact": self.loaded.intact}
         with self.ablation:
-            scores["now"] = interp.evaluate(self.lab.model, self.lab.sample, "free")
+            scores["now"] = interp.evaluate(self.loaded.model, self.loaded.sample, "free")
         shares = {
             name: table.groupby("task", sort=False)["exact"].mean()
             for name, table in scores.items()
@@ -107,19 +107,19 @@ class Scene:
 
     def attention(self, batch: interp.Batch) -> str:
         with self.ablation:
-            return interp.view_attention(self.lab.model, batch, mode="free").page()
+            return interp.view_attention(self.loaded.model, batch, mode="free").page()
 
     def first_step(self, batch: interp.Batch) -> int:
         """The first wrong step, or else the least sure one."""
         with self.ablation:
-            steps = interp.evaluate_tokens(self.lab.model, batch)
+            steps = interp.evaluate_tokens(self.loaded.model, batch)
         is_wrong = wrong_steps(steps)
         return int(is_wrong.argmax() if is_wrong.any() else steps["log_prob"].argmin())
 
     def step(self, batch: interp.Batch, step: int) -> tuple[str, Explanation]:
         """Each head's attention on the input items, and the explanation."""
         with self.ablation:
-            explanation = interp.explain(self.lab.model, batch, step=step)
+            explanation = interp.explain(self.loaded.model, batch, step=step)
         inputs, outputs = (batch.tokens[batch.mask(role)].tolist() for role in ("input", "output"))
         lines = [Line("so far", outputs[:step])] if step else []
         lines.append(Line("wanted", outputs[step : step + 1], _deciding(batch, step)))
@@ -127,19 +127,19 @@ class Scene:
             weights = keys.query("role == 'input'")["attention"]
             note = "switched off" if head in self.off else f"{1 - weights.sum():z.0%} elsewhere"
             lines.append(Line(str(head), inputs, note, weights=weights.tolist()))
-        return ListsView(self.lab.model.suite, [("", lines)]).html(), explanation
+        return ListsView(self.loaded.model.suite, [("", lines)]).html(), explanation
 
     def smallest_failure(self) -> tuple[interp.Batch | None, str]:
         with self.ablation:
-            found = interp.find_failures(self.lab.model, climbs=60, progress=False)
+            found = interp.find_failures(self.loaded.model, climbs=60, progress=False)
         outcome = f"{found.broken} of {found.climbs} searches ended in a wrong answer"
         if not found:
             return None, f"{outcome}. That is no proof that the model is always right."
         return found[0], f"{outcome}. This is the smallest list that they found."
 
     def code(self, batch: interp.Batch, step: int) -> str:
-        sample = f"sample = model.suite.sample({SAMPLE_LISTS}, {self.lab.sample_length})"
-        setup = ["import interp", "", f"model = interp.load({self.lab.name!r})"]
+        sample = f"sample = model.suite.sample({SAMPLE_LISTS}, {self.loaded.sample_length})"
+        setup = ["import interp", "", f"model = interp.load({self.loaded.name!r})"]
         setup += [f"text = {batch.texts[0]!r}", sample]
         body = [
             "print(model.generate(text))",
