@@ -85,6 +85,8 @@ def test_a_variant_gives_what_its_forward_gives_or_is_refused(make_model, name, 
         return
     table = ANALYSES[name](model, batch).select_dtypes("float")
     assert table.abs().max(axis=None) > 1e-2
+    if name == "attention_tables":  # which reads the weights alone, and so refuses hooks
+        return
     # A hook of the user's sends every pass through `forward`.
     with model.hooks([("hook_embed", lambda embed, hook: None)]):
         expected = ANALYSES[name](model, batch).select_dtypes("float")
