@@ -91,7 +91,8 @@ def experiment(function: Callable[..., Any]) -> Experiment:
             the title and the text of its section. It returns a table, a number, a figure, a view,
             a verdict or text, or a dict of those by name. In that dict, text named "finding" opens
             the section, text named "source" says where the numbers come from, and another dict
-            folds away. What follows a line break in a name is a caption.
+            folds away. What follows a line break in a name is a caption. A pair (figure, table)
+            is a figure that links to the table of what it draws.
 
     Returns:
         The experiment, which can still be called like the function.

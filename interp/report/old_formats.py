@@ -42,7 +42,7 @@ def upgraded(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
                 name=name,
                 title=unescape(title[1]) if title else name,
                 page=page,
-                parts=_parts(html, own, lines),
+                parts=_parts(name, html, own, lines),
                 made_from=_provenance(stored, html),
             )
             sections.append(section)
@@ -50,13 +50,13 @@ def upgraded(stored: dict[str, Any], folder: Path) -> dict[str, Any]:
     return {"format": 3, "sections": sections, "sha256": checksums}
 
 
-def _parts(html: str, files: list[str], lines: list[dict[str, str]]) -> list[Part]:
+def _parts(name: str, html: str, files: list[str], lines: list[dict[str, str]]) -> list[Part]:
     """The finding, and the rest as it was drawn, with its files and its claims' verdicts."""
     parts = [Part(kind="finding", name="", content=unescape(x)) for x in _FINDING.findall(html)]
     verdicts = [_verdict(lines, *map(unescape, found)) for found in _CLAIM.findall(html)]
     for drawn_anew in (_TITLE, _FINDING, _KEPT):
         html = drawn_anew.sub("", html)
-    content = {"html": html.strip(), "circuitsvis": "CircuitsVis" in html}
+    content = {"html": html.strip(), "id": name, "circuitsvis": "CircuitsVis" in html}
     links = {file: file for file in files}
     return [*parts, Part(kind="html", name="", content=content, links=links, parts=verdicts)]
 

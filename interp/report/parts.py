@@ -50,9 +50,14 @@ def _make_part(place: str, name: str, result: Any) -> Part:
     if isinstance(result, Figure):
         files = style.render_all(result, ["png", "pdf"])
         return Part(kind="figure", name=name, content=float(result.get_figwidth()), files=files)
+    match result:
+        case (Figure() as figure, pd.DataFrame() as table):
+            part = _make_part(place, name, figure)
+            part.files["csv"] = csv_bytes(table)
+            return part
     if isinstance(result, View):
         html = render("view_body.html", view=result, id=place)
-        content = {"html": html, "circuitsvis": result.uses_circuitsvis}
+        content = {"html": html, "id": place, "circuitsvis": result.uses_circuitsvis}
         return Part(kind="html", name=name, content=content, files={"csv": csv_bytes(result.table)})
     raise InputError(
         f"{place.partition('-')[0]} returned a {type(result).__name__} as {name!r}. Return tables, "

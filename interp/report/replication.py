@@ -27,6 +27,7 @@ class Size(NamedTuple):
     ours: float
     uncertainty: float
     published: float = math.nan
+    borrowed_from: str = ""  # the recipe whose spread over seeds gave the uncertainty
 
     @property
     def weakness(self) -> str:
@@ -35,7 +36,11 @@ class Size(NamedTuple):
             return "absent or reversed"
         if self.ours < self.published / 2:
             return "under half of the paper's"
-        return "within our uncertainty" if self.ours <= self.uncertainty else ""
+        if not self.ours <= self.uncertainty:
+            return ""
+        if self.borrowed_from:
+            return f"within an uncertainty borrowed from the {self.borrowed_from} recipe"
+        return "within our uncertainty"
 
 
 @dataclass(frozen=True)

@@ -74,8 +74,9 @@ class Section(BaseModel):
         return next((part.content for part in self.parts if part.kind == "finding"), "")
 
     @property
-    def uses_circuitsvis(self) -> bool:
-        return any(part.content["circuitsvis"] for part in self.every_part if part.kind == "html")
+    def circuitsvis_views(self) -> list[Part]:
+        views = [part for part in self.every_part if part.kind == "html"]
+        return [view for view in views if view.content["circuitsvis"]]
 
 
 class Report(BaseModel):

@@ -33,7 +33,7 @@ def draw_pages(report: Report, files: dict[str, str], verdicts_link: str) -> dic
             verdicts_link=verdicts_link,
             counts={name: counts[name] for name in (*_VERDICT_ORDER, *counts) if counts[name]},
             image=_linked if len(files) > 1 else _embedded,
-            bundle=any(section.uses_circuitsvis for section in sections) and circuitsvis_bundle(),
+            bundle=any(section.circuitsvis_views for section in sections) and circuitsvis_bundle(),
         )
     return pages
 

@@ -35,8 +35,15 @@ class AttentionView(View):
 
     @property
     def table(self) -> pd.DataFrame:
-        """`maps.table`. A comparison adds `against`, and the `difference` from that."""
-        table = self.maps.table
+        """`maps.table`, with each cell's `row` and `column` as drawn, and their tokens.
+
+        A comparison adds `against`, and the `difference` from that.
+        """
+        _, row, column = np.indices(self.maps.patterns.shape).reshape(3, -1)
+        tokens = np.array(self.maps.tokens)
+        table = self.maps.table.assign(
+            row=row, column=column, query_token=tokens[row], key_token=tokens[column]
+        )
         if self.against is None:
             return table
         against = self.against.patterns.ravel()

@@ -58,6 +58,17 @@ def test_only_a_page_with_a_view_has_circuitsvis(tmp_path, model):
     assert [path.name for path in tmp_path.glob("*.html") if path.stat().st_size > 1e5] == [
         "heads.html"
     ]
+    (anchor,) = re.findall(r'href="heads.html#(.*?)"', (tmp_path / "index.html").read_text())
+    assert f'<div id="{anchor}" class="view">' in (tmp_path / "heads.html").read_text()
+
+
+def test_a_figure_links_to_the_table_that_comes_with_it(tmp_path):
+    @interp.experiment
+    def paired():
+        return {"both": (drawn(0)["figure"], pd.DataFrame({"mean": [1]}))}
+
+    assert 'href="paired/both.csv"' in interp.write_report(paired, None, tmp_path).read_text()
+    assert (tmp_path / "paired/both.csv").read_text().split() == ["mean", "1"]
 
 
 @pytest.mark.parametrize("fixture", ["report-2", "report-3"])
