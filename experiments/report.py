@@ -34,7 +34,7 @@ def introduction(runs: interp.Runs, seed: int) -> dict:
     if not (measured := chosen and measure_carry(chosen[1], seed)):
         return {}
     caption = "The carry\nEach key's loudest head, in a sort by shape, then color, then texture."
-    return {caption: draw_carry(measured)}
+    return {caption: (draw_carry(measured), measured.table)}
 
 
 def built_in(model: str | None, runs: Path | None) -> Pages:
@@ -45,7 +45,7 @@ def built_in(model: str | None, runs: Path | None) -> Pages:
         return {"": one_model.EXPERIMENTS}
     return {
         "": [introduction],
-        "The paper": paper.EXPERIMENTS,
+        **paper.PAGES,
         "The mechanism": (*mechanism.EXPERIMENTS, *beyond.EXPLANATIONS),
         "Lengths and failures": beyond.LENGTHS,
         "Variants": variants.EXPERIMENTS,

@@ -4,9 +4,10 @@ import pandas as pd
 
 import interp
 from experiments.beyond.models import leading_model
+from experiments.findings import draw_summary
 from experiments.measurements import RECOMPUTED, measurement, shipped
 from experiments.paper.sections import NOT_RUN
-from experiments.presenting import percent, pick, span
+from experiments.presenting import percent, pick, plain_means, span
 
 _COLUMNS = {
     ("circuit", "teacher"): "circuit",
@@ -48,23 +49,36 @@ def circuits(runs: interp.Runs, seed: int, full: bool) -> dict:
     tasks = model.suite.task_names
     by_task = {task: interp.Circuit([], pick(links, task=task)) for task in tasks}
     sizes = links.groupby("task")["kept"].sum()
+    by_condition = {
+        "share of label accuracy": shares[["circuit", "even"]],
+        "parts": sizes.to_frame("circuit"),
+    }
+    by_condition["whole answers right"] = whole[["circuit", "even", "model"]]
+    drawn = pd.concat(_as_summary(cells.loc[tasks], name) for name, cells in by_condition.items())
     return {
         "finding": f"A circuit of at most {sizes.max()} parts keeps {span(shares['circuit'])} of "
         "the model's teacher-forced label accuracy, but its masks alone keep "
         f"{span(shares['even'])}, "
         f"and it gets {span(whole['circuit'])} of whole answers right where the model gets "
         f"{span(whole['model'])}.",
-        "Circuits\nA line joins a head to each relation that it keeps.": interp.plot_circuit(
-            by_task
+        "What the circuits keep\nTeacher-forced. Even attention is the masks alone.": draw_summary(
+            drawn, "task", "condition", bars=True
+        ),
+        "Circuits\nA line joins a head to each relation that it keeps.": (
+            interp.plot_circuit(by_task),
+            links,
         ),
         "Share of the model's label accuracy": shares.map(percent).assign(parts=sizes).loc[tasks],
         "Whole answers": whole.loc[tasks, ["model", "circuit", "even"]].map(percent),
-        "The data": {
-            "Scores": scores.reset_index(drop=True),
-            "Links": links.reset_index(drop=True),
-        },
+        "The data": {"Scores": scores.reset_index(drop=True)},
         "source": f"This is the first seed of the {recipe} recipe. {source}",
     }
+
+
+def _as_summary(cells: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """For `plot_summary`, from a line per task and a column per condition."""
+    lines = cells.rename_axis(index="task", columns="condition").stack().reset_index(name=metric)
+    return plain_means(lines, ["task", "condition"], [metric])
 
 
 @measurement("circuits", shipped("six-task"))
@@ -111,9 +125,10 @@ def attention_weights(runs: interp.Runs, seed: int) -> dict:
     caption = "The first layer's scores\nThey are read from the weights alone."
     return {
         "finding": finding,
-        caption: interp.plot_attention_tables(tables),
-        "Label accuracy under teacher forcing": accuracies.map(percent).reset_index(),
-        "The data": {"The first layer's scores: data": tables},
+        "With a constant first layer\nUnder teacher forcing.": draw_summary(
+            _as_summary(accuracies, "label_accuracy"), "task", "condition", bars=True
+        ),
+        caption: (interp.plot_attention_tables(tables), tables),
         "source": f"This is the first seed of the {recipe} recipe. {RECOMPUTED}",
     }
 

@@ -5,6 +5,7 @@ import pandas as pd
 import interp
 from experiments.beyond import stress
 from experiments.beyond.models import first_seeds
+from experiments.findings import Number, draw_numbers
 from experiments.paper.sections import NOT_RUN
 from experiments.presenting import percent, pick, tenths, wrong_steps
 from interp.views.pages.lists import ListsView, answer_lines
@@ -35,9 +36,14 @@ def smallest_failures(runs: interp.Runs, seed: int) -> dict:
     traits = shared_traits(model, found, model.suite.sample(200, stress.LENGTH, seed=seed))
     ours, usual = traits.loc[_MISTAKES], traits.loc[_ORDINARY]
     counts = stress.stored_for(runs)
+    broken = _second_search(counts)
+    tries = f"six-task-exact, find_failures: {found.broken} of {found.climbs}"
+    numbers = [Number(tries, found.broken / found.climbs, tenths)]
+    numbers += [Number(f"{name}, second search", share, tenths) for name, share in broken.items()]
     return {
         "finding": f"A search breaks six-task-exact in {found.broken} of {found.climbs} tries, on "
-        f"lists as short as {found.lengths[0]} items{_after_mending(counts)}.",
+        f"lists as short as {found.lengths[0]} items{_after_mending(broken)}.",
+        "Searches that end in a wrong answer": draw_numbers(numbers),
         "The smallest failures": ListsView(model.suite, pictures),
         "in common": f"Those are the smallest of {len(found)} failures. Of the {ours['count']:.0f} "
         "that have a wrong item, the labels decide the first such step in "
@@ -81,9 +87,12 @@ def _steps(batch: interp.Batch) -> pd.DataFrame:
     return batch.deciding_keys().assign(has_neighbour=has_neighbour)
 
 
-def _after_mending(counts: pd.DataFrame) -> str:
+def _second_search(counts: pd.DataFrame) -> pd.Series:
     searched = pick(counts, kind=stress.SEARCHED).groupby("model")[["wrong", "lists"]].sum()
-    shares = (searched["wrong"] / searched["lists"]).reindex(stress.CLOSE_TO_EXACT)
+    return (searched["wrong"] / searched["lists"]).reindex(stress.CLOSE_TO_EXACT)
+
+
+def _after_mending(shares: pd.Series) -> str:
     if shares.isna().any():
         return ""
     before, after = map(tenths, shares)

@@ -7,6 +7,7 @@ import pandas as pd
 
 import interp
 from experiments.beyond.models import first_seeds
+from experiments.findings import draw_summary
 from experiments.paper.sections import NOT_RUN
 from experiments.presenting import accuracy, pick, plain_means, tenths, wrong_steps
 from interp.runs.collection import RUN_KEYS
@@ -42,10 +43,9 @@ def exact_answers(runs: interp.Runs, seed: int) -> dict:
     return {
         "finding": f"six-task-exact gets {accuracy(tables[0]['exact'].mean())} of "
         f"{len(tables[0]):,} whole answers right, at lengths that it was never trained on.",
-        f"Whole answers\n{caption}": interp.plot_summary(summary, "task", "lengths"),
-        "What each ingredient adds, and the data": {
+        f"Whole answers\n{caption}": draw_summary(summary, "task", "lengths"),
+        "What each ingredient adds": {
             "ingredients, under free decoding": ingredients.reset_index(drop=True),
-            "Whole answers: data": summary,
         },
         "source": "The figure was computed from the stored weights for this report. The table of "
         "ingredients is read from the records of the training runs.",
@@ -66,10 +66,7 @@ def long_sequences(runs: interp.Runs, seed: int, full: bool) -> dict:
     scores = interp.evaluate(model, batch, "free")
     with_all = pd.concat([scores.assign(task="all"), scores])
     by_length = _recorded_by_length(runs)
-    more = {
-        "at length 100": interp.summarize(with_all, "task", "exact", seed=seed),
-        "By length: data": by_length,
-    }
+    at_100, more = interp.summarize(with_all, "task", "exact", seed=seed), {}
     is_hard = scores.groupby("task")["item_accuracy"].transform("min") < 1
     if full:
         more["Mistakes\nWhere the teacher-forced mistakes fall."] = _mistakes(model, batch)
@@ -82,10 +79,13 @@ def long_sequences(runs: interp.Runs, seed: int, full: bool) -> dict:
     return {
         "finding": "At length 100, writing freely, six-task-long gets "
         f"{tenths(scores['exact'].mean())} of {len(scores)} whole answers right.",
-        f"By length\n{caption}": interp.plot_summary(by_length, "length", "task", shade=shade),
-        "The data": more,
+        "Whole answers at length 100\nWriting freely, with 95% intervals.": draw_summary(
+            at_100, "task"
+        ),
+        f"By length\n{caption}": draw_summary(by_length, "length", "task", shade=shade),
+        "Where the mistakes come from": more,
         "source": "The finding was computed from the stored weights for this report. The figure "
-        "is read from the record of the training run.",
+        "by length is read from the record of the training run.",
     }
 
 

@@ -6,6 +6,7 @@ import torch
 
 import interp
 from experiments.beyond.models import first_seeds_of_the_papers_model
+from experiments.findings import Drawn, draw_summary
 from experiments.measurements import measurement, shipped
 from experiments.paper.sections import NOT_RUN
 from experiments.presenting import pick, span
@@ -47,11 +48,10 @@ def _steer(model: interp.Transformer, recipe: str, seed: int, full: bool) -> dic
     return {
         "finding": _finding(model.suite, recipe, swapped),
         f"Swapping, {recipe} recipe\n{caption}": _plot(swapped),
-        "More figures, and the data": {
+        "More figures": {
             f"Removing, {recipe} recipe\nLabel accuracy with a subspace projected out.": _plot(
                 removed
             ),
-            f"Steering, {recipe} recipe: data": table,
         },
         "source": f"This is the first seed of the {recipe} recipe. {source}",
     }
@@ -88,8 +88,8 @@ def _summarize(tables: list[pd.DataFrame], metric: str, seed: int) -> pd.DataFra
     return interp.summarize(table, ["task", "subspace"], seed=seed)
 
 
-def _plot(summary: pd.DataFrame) -> object:
-    return interp.plot_summary(summary, "subspace", panel="task", sharey=True)
+def _plot(summary: pd.DataFrame) -> Drawn:
+    return draw_summary(summary, "subspace", panel="task", sharey=True)
 
 
 def _finding(suite: interp.Suite, recipe: str, swapped: pd.DataFrame) -> str:

@@ -9,8 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 from scipy.special import softmax
 
+from experiments.findings import Drawn
 from experiments.mechanism.mistakes import ALL_TASKS, TABLES
 from experiments.mechanism.picking import AMPLIFY, DISTRACT, REST, WAKE
+from experiments.presenting import stacked
 from interp.views.figures import style
 from interp.views.figures.style import GREY, Figure
 
@@ -28,7 +30,7 @@ PARTS = {
 }
 
 
-def draw_division(division: pd.DataFrame) -> Figure:
+def draw_division(division: pd.DataFrame) -> Drawn:
     """One model's `division_of_labor`, with a panel for each task that has several keys."""
     ablations = division[division["ablated"] != "nothing"]
     tasks = {task: lines for task, lines in ablations.groupby("task", sort=False) if len(lines) > 1}
@@ -45,23 +47,25 @@ def draw_division(division: pd.DataFrame) -> Figure:
             axis.set_yticks(range(len(cells)), cells.index)
             axis.set(title=task, xlabel="steps decided by")
         axes[0].set_ylabel("without the heads for")
-    return figure
+    return figure, pd.concat(tasks.values())
 
 
-def draw_label_tables(tables: Mapping[str, np.ndarray]) -> Figure:
+def draw_label_tables(tables: Mapping[str, np.ndarray]) -> Drawn:
     """Each head's table of labels, as the attention that it would pay if all were present."""
+    weights = {}
     with style.for_a_page():
         figure = Figure(figsize=(7, 2.4), layout="constrained")
         axes = np.ravel(figure.subplots(1, len(tables), sharey=True))
         for axis, (head, cells) in zip(axes, tables.items(), strict=True):
+            weights[head] = pd.DataFrame(softmax(cells, axis=1)).reset_index(names="current_label")
             image = axis.imshow(softmax(cells, axis=1), cmap="Blues", vmin=0, vmax=1)
             axis.set(title=head, xlabel="label of an input item")
         axes[0].set_ylabel("current label")
         figure.colorbar(image, ax=axes, label="softmax of the scores", shrink=0.8)
-    return figure
+    return figure, stacked(weights, "head")
 
 
-def draw_picking(summary: pd.DataFrame) -> Figure:
+def draw_picking(summary: pd.DataFrame) -> Drawn:
     """`summarize` of the picking tests, by task, pair of keys, test and gain."""
     follows = summary[summary["metric"] == "follows"]
     with style.for_a_page():
@@ -82,10 +86,10 @@ def draw_picking(summary: pd.DataFrame) -> Figure:
         gains.set(xlabel="coarser heads' output, times", ylabel="outputs the coarser key's item")
         gains.yaxis.set_major_formatter(PercentFormatter(1))
         figure.legend(loc="outside lower center", ncols=3)
-    return figure
+    return figure, follows
 
 
-def draw_aucs(aucs: pd.DataFrame) -> Figure:
+def draw_aucs(aucs: pd.DataFrame) -> Drawn:
     with style.for_a_page():
         figure = Figure(figsize=(7, 2.5), layout="constrained")
         pooled, by_task = figure.subplots(1, 2)
@@ -102,32 +106,39 @@ def draw_aucs(aucs: pd.DataFrame) -> Figure:
             axis.axvline(0.5, color=GREY, lw=0.6, ls=":")
             axis.set_yticks(range(len(lines)), lines.index)
             axis.set(xlim=(0.4, 1), ylim=(len(lines) - 0.5, -0.5), xlabel="AUC", title=title)
-    return figure
+    return figure, pd.concat([overall.reset_index(), tasks.reset_index()])
 
 
-def draw_forming(snapshots: pd.DataFrame, tasks: list[str]) -> Figure:
-    """A row for each task and a column for each part, with a line for each key and seed."""
+def draw_forming(snapshots: pd.DataFrame, tasks: list[str], formed: pd.Series) -> Drawn:
+    """A row for each task and a column for each part, with a line for each key and seed.
+
+    A dashed line marks the step at which each part has `formed`.
+    """
     keys = list(snapshots["key"].unique())
     with style.for_a_page():
         figure = Figure(figsize=(7, 0.9 + 1.1 * len(tasks)), layout="constrained")
         axes = figure.subplots(len(tasks), len(PARTS), sharex=True, sharey="col", squeeze=False)
-        lines = {}
+        lines, drawn = {}, []
         for row, task in zip(axes, tasks, strict=True):
             shown = snapshots[(snapshots["task"] == task) & (snapshots["step"] >= 10)]
             for (key, _), run in shown.groupby(["key", "seed"], sort=False):
                 for axis, part in zip(row, PARTS, strict=True):
                     ink = style.color(keys.index(key))
                     (lines[key],) = axis.plot(run["step"], run[part], color=ink, lw=0.9)
+            for axis, part in zip(row, PARTS, strict=True):
+                axis.axvline(formed[part], color=GREY, lw=0.8, ls="--")
             row[0].set_ylabel(task)
+            drawn.append(shown.assign(**formed.add_suffix("_formed")))
         for axis, (part, title) in zip(axes[0], PARTS.items(), strict=True):
-            axis.set(title=title, xscale="log", xticks=[10, 100, 1000])
+            axis.set_title(f"{title}\n(step {formed[part]:,.0f})")
+            axis.set(xscale="log", xticks=[10, 100, 1000])
             axis.xaxis.set_major_formatter("{x:,.0f}")
             if part != "loudness":
                 axis.set_ylim(-0.03, 1.03)
         figure.supxlabel("training step", size="medium")
         names = [f"heads for {key}" for key in lines]
         figure.legend(lines.values(), names, loc="outside upper center", ncols=len(lines))
-    return figure
+    return figure, pd.concat(drawn)
 
 
 def _intervals(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import torch
 from jaxtyping import Float
 from matplotlib.axes import Axes
@@ -42,6 +43,19 @@ class Carry:
     outputs: list[list[str]]
     decided_by: list[str]
     attention: Float[np.ndarray, "step head item_or_rest"]
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """Each cell, bar and dot of the picture, by its panel, head, row and column."""
+        lines = []
+        for index, head in enumerate(self.heads):
+            panels = dict(zip(self.keys, self.tables[index], strict=True))
+            panels["loudness"] = self.loudness[index].reshape(1, 1)
+            for step in _SHOWN_STEPS:
+                panels[f"{self.decided_by[step]} decides"] = self.attention[step, [index]]
+            for panel, cells in panels.items():
+                lines += [(head, panel, *cell, value) for cell, value in np.ndenumerate(cells)]
+        return pd.DataFrame(lines, columns=["head", "panel", "row", "column", "value"])
 
 
 def measure_carry(model: interp.Transformer, seed: int) -> Carry | None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import pandas as pd
 
 import interp
+from experiments.findings import Number, draw_numbers
 from experiments.measurements import RECOMPUTED, Arguments, measurement
 from experiments.mechanism import figures, forming, mistakes, picking
 from experiments.mechanism.division import (
@@ -19,7 +20,7 @@ from experiments.mechanism.steps import Steps, tasks_with_keys
 from experiments.mechanism.successors import read_tables, successor_lines, value_table
 from experiments.paper.sections import NOT_RUN
 from experiments.paper.study import PAPERS_RECIPES
-from experiments.presenting import MISSING, percent, pick, plain, span, stacked
+from experiments.presenting import MISSING, percent, pick, plain, span, stacked, whole
 from interp.tasks.rules import POSITION
 from training.presets import TABLE_S3
 
@@ -94,19 +95,26 @@ def carry(runs: interp.Runs, seed: int, full: bool) -> dict:
         f"and {divided[by_the_paper].sum()} of the {len(by_the_paper)} that train as the paper did."
     )
 
-    ablations = "Ablations by key\nThe share of steps that stay right."
-    pictures = {ablations: figures.draw_division(divisions[title])}
+    groups = {"all models": divided, "trained as in the paper": divided[by_the_paper]}
+    counts = [
+        Number(f"{group}: {words}", number, whole)
+        for group, passes in groups.items()
+        for words, number in {"tested": len(passes), "divided in every task": passes.sum()}.items()
+    ]
+    picture = {}
     if measured := measure_carry(model, seed):
         caption = f"The carry\nThe loudest head of each key under {TASK}."
-        pictures = {caption: draw_carry(measured)} | pictures
-    (caption, figure), *rest = pictures.items()
+        picture[caption] = draw_carry(measured), measured.table
+    ablations = "Ablations by key\nThe share of steps that stay right."
     return {
         "finding": finding,
-        caption: figure,
+        ablations: figures.draw_division(divisions[title]),
+        "How many models divide the keys": draw_numbers(counts),
+        **picture,
         "Steps kept without their own heads (at most) / without another key's (at least)": (
             _verdict_table(judged)
         ),
-        "More figures, and the data": dict(rest) | {"Ablations: data": stacked(divisions, "model")},
+        "The data": {"Ablations: data": stacked(divisions, "model")},
         "source": f"The finding and the figures are of {title}. {found[title][1]}",
     }
 
@@ -307,14 +315,15 @@ def carry_forming() -> dict:
     )
     by_seed = formed.groupby("seed")[parts].median().map("{:,.0f}".format)
     names = {part: title.replace("\n", " ") for part, title in figures.PARTS.items()}
+    caption = "Each line is one seed. The dashed one is the median step of forming, over all tasks."
     shown = ["copy", "group_shape", "sort_shape"]
     rest = [task for task in snapshots["task"].unique() if task not in shown]
     return {
         "finding": finding,
-        "The carry during training\nEach line is one seed.": figures.draw_forming(snapshots, shown),
+        f"The carry during training\n{caption}": figures.draw_forming(snapshots, shown, medians),
         "The median step at which each part forms": by_seed.rename(columns=names).reset_index(),
         "The other tasks, and the data": {
-            "The other tasks": figures.draw_forming(snapshots, rest),
+            "The other tasks": figures.draw_forming(snapshots, rest, medians),
             "The step at which each part forms": formed,
             "Forming: data": snapshots,
         },

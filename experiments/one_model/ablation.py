@@ -1,4 +1,5 @@
 import interp
+from experiments.findings import Number, draw_numbers
 from experiments.presenting import pick, points
 from experiments.samples import lengths_from
 
@@ -21,6 +22,8 @@ def ablation(model: interp.Transformer, seed: int) -> dict:
         "finding": f"Under rollout, item accuracy falls most without {by_head.idxmax()}, by "
         f"{points(by_head.max())}, and least without {by_head.idxmin()}, by "
         f"{points(by_head.min())}.",
-        "drop in accuracy": figure,
-        "The data": {"drops": drops},
+        "drop in item accuracy under rollout, over all tasks": draw_numbers(
+            Number(str(head), drop, points) for head, drop in by_head.items()
+        ),
+        "drop in accuracy": (figure, drops),
     }

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 
 import interp
+from experiments.findings import Number, draw_numbers, draw_summary
 from experiments.presenting import pick, tenths
 from experiments.samples import lengths_from
 
@@ -41,18 +42,22 @@ def accuracy(model: interp.Transformer, seed: int) -> dict:
         f"On lengths {low} to {high}, the model gets {tenths(item_accuracy)} of item features "
         "right under teacher forcing."
     )
+    numbers = [Number(f"item features, lengths {low} to {high}", item_accuracy, tenths)]
     if further:
-        longest = pick(forced, length=further[-1])
+        last = further[-1]
+        items, exact = pick(forced, length=last)[["item_accuracy", "exact"]].mean()
         finding += (
-            f" At length {further[-1]} it gets {tenths(longest['item_accuracy'].mean())}, and "
-            f"{tenths(longest['exact'].mean())} of whole answers."
+            f" At length {last} it gets {tenths(items)}, and {tenths(exact)} of whole answers."
         )
+        numbers.append(Number(f"item features, length {last}", items, tenths))
+        numbers.append(Number(f"whole answers, length {last}", exact, tenths))
     return {
         "finding": finding,
-        "accuracy by length": interp.plot_summary(
+        "right under teacher forcing": draw_numbers(numbers),
+        "accuracy by length": draw_summary(
             by_length, "length", "task", shade=(low, min(25, high)), bands=False
         ),
-        "The data": {"overall": overall, "by length and task": by_length},
+        "The data": {"overall": overall},
     }
 
 

@@ -1,6 +1,5 @@
-import pandas as pd
-
 import interp
+from experiments.findings import Number, draw_attention, draw_numbers
 from experiments.presenting import percent, pick
 from experiments.samples import lengths_from, of_length_30
 
@@ -16,21 +15,18 @@ def attention(model: interp.Transformer, seed: int) -> dict:
     """
     batch = of_length_30(model, 100, seed)
     scores = interp.score_heads(model, batch, seed=seed)
-    maps = {
-        name: interp.attention_maps(model, batch, row)
-        for row, name in enumerate(model.suite.task_names)
-    }
+    maps = [interp.attention_maps(model, batch, row) for row in range(len(model.suite.tasks))]
     # The first of the tasks with the most sort keys has the most to show.
     task = max(model.suite.tasks, key=lambda task: len(task.keys or ())).name
     short = model.suite.sample(1, lengths_from(model, 10, 10), seed=seed, task=task)
-    table = pd.concat({name: row.table for name, row in maps.items()}, names=["task"])
-    attended = table.query("attention >= 0.001").reset_index("task").reset_index(drop=True)
     on_next_item = pick(scores, relation="next_item").groupby("head")["mean"].mean()
     return {
         "finding": f"{on_next_item.idxmax()} attends most to the next item of the answer, which "
         f"gets {percent(on_next_item.max())} of its attention.",
-        "attention by relation": interp.plot_head_scores(scores),
-        "maps": interp.plot_attention(*maps.values()),
+        "attention to the next item, over all tasks": draw_numbers(
+            Number(str(head), share, percent) for head, share in on_next_item.items()
+        ),
+        "attention by relation": (interp.plot_head_scores(scores), scores),
+        "maps": draw_attention(*maps),
         "heads": interp.view_attention(model, short, order="output"),
-        "The data": {"scores": scores, "maps: data": attended},
     }

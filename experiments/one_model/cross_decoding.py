@@ -29,6 +29,5 @@ def cross_decoding(model: interp.Transformer, seed: int) -> dict:
     ]
     return {
         "finding": f"A probe for {feature} under {task} has an accuracy of {', '.join(transfers)}.",
-        f"a probe for {feature}, trained under {task}": interp.plot_probes(scores),
-        "The data": {"scores": scores},
+        f"a probe for {feature}, trained under {task}": (interp.plot_probes(scores), scores),
     }

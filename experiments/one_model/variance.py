@@ -19,11 +19,7 @@ def variance(model: interp.Transformer, seed: int) -> dict:
     items = interp.project(acts)
     return {
         "finding": f"The factor with the most variance is {leaders}.",
-        "variance by dimension": interp.plot_partition(partition),
-        "items in the top components": interp.plot_projection(items),
-        "The data": {
-            "shares": partition.shares,
-            "dimensions": partition.dimensions,
-            "items": items,
-        },
+        "variance by dimension": (interp.plot_partition(partition), partition.dimensions),
+        "items in the top components": (interp.plot_projection(items), items),
+        "The data": {"shares": partition.shares},
     }

@@ -1,6 +1,6 @@
 """Section 3.2: what depth and heads do for accuracy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
@@ -92,7 +92,7 @@ def depth(study: Study) -> Iterator[Panel]:
     },
     effects=[Effect("the second layer's lead", "second_lead", points)],
     remark="Differences are taken within a seed, so they leave out a seed that only one of two "
-    "models has. The figure has every seed.",
+    "models has.",
 )
 def heads_belong_in_layer_1(runs: SeedRuns) -> Numbers:
     """Item accuracy under rollout on lengths 26 to 50, by the heads in each layer.
@@ -125,14 +125,26 @@ def head_placement(study: Study) -> Iterator[Panel]:
         heads=[f"[{first},{second}]" for first, second in heads],
         placement=[_placement(*counts) for counts in heads],
     )
-    summary = over_seeds(final, ["placement", "heads"], ["item_accuracy"])
-    summary = summary.sort_values(["placement", "heads"], ignore_index=True)
-    yield Panel(
-        "Fig 3B",
-        "Item accuracy under rollout, on lengths 26 to 50. Lines are standard errors over seeds.",
-        interp.plot_summary(summary, "heads", "placement", xlabel="heads in each layer"),
-        summary,
-    )
+    compared = final[[_is_compared(final, *run) for run in zip(heads, final["seed"], strict=True)]]
+    for name, subject, lines in [
+        ("Fig 3B", "the runs that claim 5 compares", compared),
+        ("Fig 3B, every seed", "every run", final),
+    ]:
+        if lines.empty:
+            continue
+        summary = over_seeds(lines, ["placement", "heads"], ["item_accuracy"])
+        summary = summary.sort_values(["placement", "heads"], ignore_index=True)
+        caption = f"Item accuracy under rollout on lengths 26 to 50, in {subject}."
+        figure = interp.plot_summary(summary, "heads", "placement", xlabel="heads in each layer")
+        yield Panel(name, f"{caption} Lines are standard errors over seeds.", figure, summary)
+
+
+def _is_compared(final: pd.DataFrame, heads: Sequence[int], seed: int) -> bool:
+    """Claim 5 sets [1,n] against [n,1] and [n,n] of the same seed."""
+    n = max(heads)
+    names = set(pick(final, seed=seed)["name"])
+    has_rival = not names.isdisjoint(map(six_task_name, [(n, 1), (n, n)]))
+    return six_task_name((1, n)) in names and has_rival
 
 
 def _placement(first: int, second: int) -> str:

@@ -7,12 +7,13 @@ those numbers are measured. The claims themselves stand beside their figures.
 import inspect
 import math
 import string
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pandas as pd
 
+from experiments.findings import SEED_DOTS, Drawn, Number, draw_numbers
 from experiments.paper.study import PAPERS_RECIPES, MissingRun, SeedRuns, Study
 from experiments.presenting import MISSING, Formatter
 from interp.report.claims import Claim
@@ -94,7 +95,7 @@ class Evidence:
     def by_seed(self, effect: Effect) -> pd.Series:
         return self.seeds.eval(effect.formula).dropna()
 
-    def size(self, effect: Effect, others: Iterable["Evidence"]) -> Size:
+    def size(self, effect: Effect, others: Mapping[str, "Evidence"]) -> Size:
         """Its uncertainty is two standard errors over seeds.
 
         One seed shows no spread, so it borrows that of whichever of `others` has the most seeds.
@@ -103,9 +104,11 @@ class Evidence:
         ours = values.mean()
         if self.claim.subject == "the best model":
             ours = self.best.reindex(self.seeds.columns).to_frame().T.eval(effect.formula).item()
-        most = max((other.by_seed(effect) for other in others), key=len)
-        spread = (values if len(values) > 1 else most).std()
-        return Size(effect.words, ours, 2 * spread / math.sqrt(len(values) or 1), effect.published)
+        if len(values) > 1:
+            return Size(effect.words, ours, 2 * values.sem(), effect.published)
+        lender = max(others, key=lambda recipe: len(others[recipe].by_seed(effect)))
+        spread = others[lender].by_seed(effect).std()
+        return Size(effect.words, ours, 2 * spread, effect.published, lender)
 
     @property
     def known_in_finding(self) -> int:
@@ -119,6 +122,18 @@ class Evidence:
             for name, value in self.headline.items()
         }
         return self.claim.finding.format_map(texts)
+
+    def figure(self, recipe: str) -> dict[str, Drawn]:
+        """The numbers that `finding` quotes from, by their caption."""
+        if self.headline.isna().all():
+            return {}
+        numbers = [
+            Number(shown.words, self.headline[name], shown.form, self.seeds.get(name))
+            for name, shown in self.claim.shown.items()
+        ]
+        bars = "our best model" if self.claim.subject == "the best model" else "the mean over seeds"
+        caption = f"A bar is {bars} under the {recipe} recipe. {SEED_DOTS}"
+        return {f"Claim {self.claim.label} in numbers\n{caption}": draw_numbers(numbers)}
 
     def cell(self, name: str) -> str:
         form = self.claim.shown[name].form
@@ -145,7 +160,7 @@ def judge(claim: PaperClaim, evidence: Mapping[str, Evidence]) -> Replication:
         recipe: measured for recipe, measured in evidence.items() if not measured.seeds.empty
     }
     sizes = {
-        recipe: [measured.size(effect, evidence.values()) for effect in claim.effects]
+        recipe: [measured.size(effect, evidence) for effect in claim.effects]
         for recipe, measured in evidence.items()
     }
     outcomes = {
@@ -185,4 +200,5 @@ def _comparison(
 def _with_uncertainty(size: Size, form: Formatter) -> str:
     if math.isnan(size.ours) or math.isnan(size.uncertainty):
         return form(size.ours)
-    return f"{form(size.ours)} (± {form(size.uncertainty).lstrip('+')})"
+    borrowed = f", borrowed from {size.borrowed_from}" if size.borrowed_from else ""
+    return f"{form(size.ours)} (± {form(size.uncertainty).lstrip('+')}{borrowed})"

@@ -104,7 +104,9 @@ def encodings(study: Study) -> Iterator[Panel]:
         for axis in figure.axes:
             axis.locator_params(axis="x", nbins=4)  # steps have five digits
         caption = (
-            f"The {metric} accuracy as training goes on. Bands are standard errors over seeds."
+            f"The {metric} accuracy on a validation sample as training goes on. Claim 1 scores the "
+            "checkpoint that was kept, on a test sample, so its numbers are not the curves' ends. "
+            "Bands are standard errors over seeds."
         )
         yield Panel(f"Fig 2A, {metric}s", caption, figure, summary)
 

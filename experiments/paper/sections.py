@@ -1,4 +1,4 @@
-"""A section of the report: its claims' findings, one figure, the verdicts, and the rest folded."""
+"""A section of the report: its claims' findings with their figures, and their verdicts."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +13,7 @@ from experiments.paper.claims import Evidence, PaperClaim, gather, judge
 from experiments.paper.study import PAPERS_RECIPES, MissingRun, SeedRuns, Study, studies
 from experiments.presenting import pick
 from interp.report.replication import DEPENDS
+from interp.views.pages.view import View
 
 NOT_RUN = "The runs that this section needs are missing."
 RECORDED = "The numbers are read from the records of the training runs."
@@ -57,7 +58,7 @@ def _stored_or_measured(claim: PaperClaim, runs: SeedRuns) -> pd.Series:
 
 
 class Panel(NamedTuple):
-    """A figure or a view, with the table that it was drawn from."""
+    """A figure with the table of what it draws, or a view, which has its own."""
 
     name: str
     caption: str
@@ -109,17 +110,18 @@ def write_section(
         else measured.finding
         for measured, result in zip(leading, verdicts.values(), strict=True)
     ]
-    results: dict[str, Any] = {
-        "finding": findings[0],
-        **notices(known),
-        **_pictures(panels[:1]),
-        **{f"finding {number}": finding for number, finding in enumerate(findings[1:], 2)},
-        **verdicts,
-        "More figures, and the data": _pictures(panels[1:]) | _data(panels),
-    }
+    # A view is of no use in a closed fold.
+    opened = panels[:1] + [panel for panel in panels[1:] if isinstance(panel.picture, View)]
+    results: dict[str, Any] = {"finding": findings[0], **notices(known)}
+    results |= leading[0].figure(lead.title) | _pictures(opened)
+    for index in range(1, len(claims)):
+        results |= {f"finding {index + 1}": findings[index], **leading[index].figure(lead.title)}
+    folded = [panel for panel in panels[1:] if not isinstance(panel.picture, View)]
+    results |= verdicts | {"More figures": _pictures(folded)}
     for study in known if lead.full else ():
         if study is not lead:
-            results[f"Under the {study.title} recipe"] = _under_another_recipe(draw, study)
+            suffix = f", {study.title} recipe"
+            results[f"Under the {study.title} recipe"] = _pictures(_panels(draw, study), suffix)
     if source == RECOMPUTED and not lead.full and claim_numbers.read(lead.best) is not None:
         source = _PARTLY_STORED
     return results | {
@@ -144,11 +146,6 @@ def _known(evidence: Sequence[Evidence]) -> int:
     return sum(measured.known_in_finding for measured in evidence)
 
 
-def _under_another_recipe(draw: Panels, study: Study) -> dict[str, Any]:
-    panels, suffix = _panels(draw, study), f", {study.title} recipe"
-    return _pictures(panels, suffix) | _data(panels, suffix)
-
-
 def _panels(draw: Panels, study: Study) -> list[Panel]:
     """Those that come before the first whose runs are missing."""
     panels: list[Panel] = []
@@ -159,8 +156,7 @@ def _panels(draw: Panels, study: Study) -> list[Panel]:
 
 
 def _pictures(panels: Sequence[Panel], suffix: str = "") -> dict[str, Any]:
-    return {f"{panel.name}{suffix}\n{panel.caption}": panel.picture for panel in panels}
-
-
-def _data(panels: Sequence[Panel], suffix: str = "") -> dict[str, Any]:
-    return {f"{panel.name}{suffix}: data": panel.data for panel in panels if panel.data is not None}
+    return {
+        f"{name}{suffix}\n{caption}": picture if data is None else (picture, data)
+        for name, caption, picture, data in panels
+    }

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 import interp
+from experiments.findings import draw_attention
 from experiments.paper.claims import Effect, Numbers, Shown, claim
 from experiments.paper.sections import Panel, section
 from experiments.paper.study import SeedRuns, Study
@@ -91,8 +92,7 @@ def single_task_attention(study: Study) -> Iterator[Panel]:
             model = study.best.model(name)
             maps = interp.attention_maps(model, model.suite.sample(1, 40, seed=study.seed))
             caption = f"Our best model of {subject}, on 40 items. Lines mark the shape groups."
-            attended = maps.table.query("attention >= 0.001")
-            yield Panel(panel, caption, interp.plot_attention(maps), attended)
+            yield Panel(panel, caption, *draw_attention(maps))
 
 
 def attention_to_eos(model: interp.Transformer, seed: int) -> pd.DataFrame:

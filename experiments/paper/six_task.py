@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 import interp
+from experiments.findings import draw_attention
 from experiments.paper.claims import Effect, Numbers, Shown, claim
 from experiments.paper.sections import Panel, section
 from experiments.paper.study import SeedRuns, Study
@@ -161,7 +162,7 @@ def task_embeddings(study: Study) -> Iterator[Panel]:
     cosines = study.measured_by_seed(task_cosines, "six-task")
     means = cosines.groupby(["task", "other"], sort=False, as_index=False)["cosine"].mean()
     caption = "The cosine between each two tasks' embeddings, as a mean over seeds."
-    yield Panel("Fig 5B", caption, interp.plot_task_similarity(means), cosines)
+    yield Panel("Fig 5B", caption, interp.plot_task_similarity(means), means)
 
 
 def task_and_item_attention(model: interp.Transformer, seed: int) -> pd.DataFrame:
@@ -216,17 +217,15 @@ def six_task_attention(study: Study) -> Iterator[Panel]:
         task: interp.attention_maps(model, batch, row)
         for row, task in enumerate(model.suite.task_names)
     }
-    table = pd.concat({task: maps[task].table for task in maps}, names=["task"])
-    yield Panel(
-        "Fig 5C",
-        "Each head of our best model, as it puts 30 items in order under two tasks.",
-        interp.plot_attention(maps["reverse"], maps["sort_shape"], size=(7.5, 4.2)),
-        table.query("attention >= 0.001").reset_index("task").reset_index(drop=True),
-    )
-    yield Panel("Fig S4", "The same, under every task.", interp.plot_attention(*maps.values()))
+    caption = "Each head of our best model, as it puts 30 items in order under two tasks."
+    two_tasks = draw_attention(maps["reverse"], maps["sort_shape"], size=(7.5, 4.2))
+    yield Panel("Fig 5C", caption, *two_tasks)
+    yield Panel("Fig S4", "The same, under every task.", *draw_attention(*maps.values()))
 
     scores = interp.score_heads(model, model.suite.sample(30, 30, seed=study.seed), seed=study.seed)
     caption = "Each head's mean attention to some kinds of token, on 30 sequences of length 30."
     yield Panel("Kinds of token", caption, interp.plot_head_scores(scores), scores)
     short = model.suite.sample(1, 10, seed=study.seed, task="sort_shape")
-    yield Panel("Heads", "", interp.view_attention(model, short, order="output"))
+    yield Panel(
+        "Heads", "The same model on ten items.", interp.view_attention(model, short, order="output")
+    )

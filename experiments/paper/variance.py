@@ -148,7 +148,7 @@ def layer_0_variance(study: Study) -> Iterator[Panel]:
     if study.full:
         centred = interp.partition_by_task(acts, permutations=3, seed=study.seed)
         caption = "The same partition, with a share of its own for the variance between tasks."
-        yield Panel("Fig 6C, centred", caption, interp.plot_partition(centred), centred.shares)
+        yield Panel("Fig 6C, centred", caption, interp.plot_partition(centred), centred.dimensions)
 
 
 class TwoItems(NamedTuple):

@@ -3,11 +3,20 @@
 from collections.abc import Mapping
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 import interp
+from experiments.findings import SEED_DOTS, Drawn, Number, draw_numbers, draw_summary
 from experiments.paper.sections import NOT_RUN, RECORDED
-from experiments.presenting import accuracy, mean_and_deviation, over_seeds, percent, pick, tenths
+from experiments.presenting import (
+    Formatter,
+    accuracy,
+    mean_and_deviation,
+    over_seeds,
+    percent,
+    pick,
+    tenths,
+    whole,
+)
 from experiments.variants import carry, tuning
 
 POSITIONS = {
@@ -27,6 +36,7 @@ _ITEMS: Columns = {
 }
 _LABELS: Columns = {"Labels, 26 to 50": ("longer", "teacher", "label_accuracy")}
 _SCORES = "In percent: the mean and standard deviation over seeds."
+_MEANS = f"On lengths 26 to 50\nTeacher-forced. A bar is the mean over seeds. {SEED_DOTS}"
 _BY_LENGTH = (
     "Teacher-forced. Bands are standard errors over seeds, and training lengths are shaded."
 )
@@ -46,19 +56,19 @@ def positions(runs: interp.Runs) -> dict:
     """
     if not _has_all(runs, POSITIONS):
         return {"finding": NOT_RUN}
-    means = _means(runs, POSITIONS, "item_accuracy")
-    labels, none, rope, alibi = (tenths(means[name]) for name in POSITIONS)
+    means = _means(runs, POSITIONS, "item", tenths)
+    labels, none, rope, alibi = (tenths(mean.value) for mean in means)
     by_length = _by_length(runs, POSITIONS, ["item_accuracy"])
     return {
         "finding": f"On lists longer than any in training, teacher-forced item accuracy is "
         f"{labels} with labels, against {none} with no positions, {rope} with RoPE and {alibi} "
         "with ALiBi.",
+        _MEANS: draw_numbers(means),
         f"Ways to show position\n{_BY_LENGTH}": _draw_by_length(by_length),
         f"Scores\n{_SCORES}": _scores(runs, POSITIONS, _ITEMS),
-        "By task, the learning rates, and the data": {
+        "By task, and the learning rates": {
             f"Items at lengths 26 to 50, by task\n{_SCORES}": _by_task(runs, POSITIONS),
             "Validation accuracy by learning rate": _rates(POSITIONS),
-            "By length: data": by_length,
         },
         "source": RECORDED,
     }
@@ -74,19 +84,17 @@ def shuffled_labels(runs: interp.Runs) -> dict:
     """
     if not _has_all(runs, LABELS):
         return {"finding": NOT_RUN}
-    items, labels = (_means(runs, LABELS, f"{score}_accuracy") for score in ("item", "label"))
+    means = _means(runs, LABELS, "item", accuracy) + _means(runs, LABELS, "label", accuracy)
+    items, shuffled_items, labels, shuffled = (accuracy(mean.value) for mean in means)
     by_length = _by_length(runs, LABELS, ["item_accuracy", "label_accuracy"])
     return {
         "finding": f"On lists longer than any in training, shuffled labels give "
-        f"{accuracy(items['sorts-shuffled'])} of items and {accuracy(labels['sorts-shuffled'])} of "
-        f"labels right, where ascending ones give {accuracy(items['sorts-ascending'])} and "
-        f"{accuracy(labels['sorts-ascending'])}.",
+        f"{shuffled_items} of items and {shuffled} of labels right, where ascending ones give "
+        f"{items} and {labels}.",
+        _MEANS: draw_numbers(means),
         f"Shuffled labels\n{_BY_LENGTH}": _draw_by_length(by_length),
         f"Scores\n{_SCORES}": _scores(runs, LABELS, {**_ITEMS, **_LABELS}),
-        "The learning rates, and the data": {
-            "Validation accuracy by learning rate": _rates(LABELS),
-            "By length: data": by_length,
-        },
+        "The learning rates": {"Validation accuracy by learning rate": _rates(LABELS)},
         "source": RECORDED,
     }
 
@@ -112,10 +120,14 @@ def carry_in_variants(runs: interp.Runs) -> dict:
     table = _scores(runs, carry.ARCHITECTURES, {**_ITEMS, **_LABELS}, seeds=list(carry.SEEDS))
     table = table.assign(Divided=divided.to_numpy(), Clean=clean.to_numpy())
 
+    counts = [
+        Number(f"{carry.ARCHITECTURES[name]}, of {len(lines)}", lines["divided"].sum(), whole)
+        for name, lines in cases
+    ]
     measures = {"served": "without a key's own heads", "others": "without another key's"}
     named = judged.rename(columns=measures).assign(model=judged["name"].map(carry.ARCHITECTURES))
     summary = over_seeds(named, ["model", "task"], list(measures.values()))
-    figure = interp.plot_summary(
+    figure = draw_summary(
         summary, "task", "model", bars=True, sharey=True, ylabel="steps that stay right"
     )
     caption = (
@@ -126,6 +138,7 @@ def carry_in_variants(runs: interp.Runs) -> dict:
         "finding": f"The heads divide the sort keys among them in {divided['six-task-prenorm']} "
         f"cases under pre-norm, and in {divided['six-task-attention-only']} without MLPs, against "
         f"{divided['six-task']} with the paper's architecture.",
+        "Cases that are divided": draw_numbers(counts),
         "intact": "With nothing ablated, a case's weakest key gets on average "
         f"{intact['six-task']} of its steps right with the paper's architecture, "
         f"{intact['six-task-prenorm']} under pre-norm and {intact['six-task-attention-only']} "
@@ -147,10 +160,16 @@ def _has_all(runs: interp.Runs, names: Mapping[str, str]) -> bool:
     return set(names) <= set(pick(runs.table, recipe="quick")["name"])
 
 
-def _means(runs: interp.Runs, names: Mapping[str, str], metric: str) -> pd.Series:
-    """By name: teacher-forced, on the longer lengths."""
-    final = pick(runs.metrics, name=list(names), recipe="quick", lengths="longer", mode="teacher")
-    return pick(final, task="all").groupby("name")[metric].mean()
+def _means(
+    runs: interp.Runs, names: Mapping[str, str], score: str, form: Formatter
+) -> list[Number]:
+    """Teacher-forced "item" or "label" accuracy on the longer lengths, as a mean over seeds."""
+    final = pick(runs.metrics, recipe="quick", lengths="longer", mode="teacher", task="all")
+    by_seed = final.pivot(index="seed", columns="name", values=f"{score}_accuracy")
+    return [
+        Number(f"{score}s right, with {words}", by_seed[name].mean(), form, by_seed[name])
+        for name, words in names.items()
+    ]
 
 
 def _scores(
@@ -182,8 +201,8 @@ def _by_length(runs: interp.Runs, names: Mapping[str, str], metrics: list[str]) 
     return over_seeds(scores, ["model", "length"], metrics)
 
 
-def _draw_by_length(by_length: pd.DataFrame) -> Figure:
-    return interp.plot_summary(by_length, "length", "model", shade=(5, 25), sharey=True)
+def _draw_by_length(by_length: pd.DataFrame) -> Drawn:
+    return draw_summary(by_length, "length", "model", shade=(5, 25), sharey=True)
 
 
 def _rates(names: Mapping[str, str]) -> pd.DataFrame:

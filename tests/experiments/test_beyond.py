@@ -55,7 +55,7 @@ def test_a_report_on_one_model_goes_as_far_as_the_model_can():
     small = interp.Architecture(d_model=8, d_mlp=8, heads=[1])
     model = interp.Transformer(interp.Suite(tasks=["copy"], n_labels=58), small)
     results = accuracy.function(model, 0)
-    lengths_tested = results["The data"]["by length and task"]["length"]
+    lengths_tested = results["accuracy by length"][1]["length"]
     assert set(lengths_tested) == {*range(5, 51), 52, 54, 56, 58}
     at_58 = interp.evaluate(model, model.suite.sample(12, 58))["item_accuracy"].mean()
     assert f"At length 58 it gets {at_58:.1%}" in results["finding"]

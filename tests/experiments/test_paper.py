@@ -93,7 +93,24 @@ def test_one_seed_borrows_the_spread_of_the_recipe_with_the_most():
     result = verdict_on(encodings.labels_generalise, planted_runs(metrics))
     (weak,) = result.deciding["paper"].weak
     assert (weak.ours, weak.uncertainty) == pytest.approx((0.29, 0.4))
+    assert weak.weakness == "within an uncertainty borrowed from the fast recipe"
+    paper, fast = result.comparison.iloc[-1, 2:]
+    assert paper == "29.0 points (± 40.0 points, borrowed from fast)" and "borrowed" not in fast
     assert result.verdict == "partly replicated"
+
+
+def test_the_figure_of_heads_has_the_runs_that_the_finding_compares():
+    scores = {"six-task-1-1": [0.6], "six-task-4-1": [0.7], "six-task": [0.9, 0.5, 0.4]}
+    metrics = [
+        line(name, score, seed=seed, mode="rollout")
+        for name, by_seed in scores.items()
+        for seed, score in enumerate(by_seed)
+    ]
+    results = architectures.head_placement(planted_runs(metrics), 0, False)
+    (_, numbers), (_, drawn) = (x for x in results.values() if isinstance(x, tuple))
+    assert "gain 20.0 points more" in results["finding"]
+    assert numbers["text"].tolist() == ["60%", "20.0 points"]
+    assert drawn.set_index("heads")["mean"].to_dict() == {"[1,1]": 0.6, "[4,1]": 0.7, "[1,4]": 0.9}
 
 
 def test_the_best_model_is_picked_on_validation_and_for_each_name():
