@@ -98,6 +98,15 @@ def cache() -> Iterator[str]:
     yield f"run_with_cache on 200 sequences: {_compared(medians(work, 9), 'peer')}"
 
 
+def edges() -> Iterator[str]:
+    """The exact effect of each edge, on 64 lists of 8."""
+    model = interp.load("six-task")
+    for name, task in {"sort_shape": "sort_shape", "every task": None}.items():
+        pairs = model.suite.pairs(model.suite.sample(64, 8, task=task, seed=0), "task")
+        times = medians({"ours": partial(interp.patching_effects, model, pairs, "edges")}, 3)
+        yield f"all {len(model.edges)} edges on 64 lists of 8 under {name}: {times['ours']:.1f} s"
+
+
 def memory() -> Iterator[str]:
     """Each size in a fresh process, whose peak includes Python and torch. Linux only."""
     script = """
@@ -159,7 +168,7 @@ def _compared(times: dict[str, float], other: str) -> str:
 
 
 if __name__ == "__main__":
-    every_row = (step, recipes, rollout, cache, memory, partition, startup)
+    every_row = (step, recipes, rollout, cache, edges, memory, partition, startup)
     rows = {row.__name__: row for row in every_row}
     instructions = torch.backends.cpu.get_cpu_capability()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, {instructions}")

@@ -41,7 +41,7 @@ def patch_edges(
     """Edge patching, as in ACDC: these edges carry the source's values, and all others the base's.
 
     Layer norms on the way are recomputed for each receiver. The source, and each receiver's stream,
-    are under the other interventions and hooks that are on.
+    are under the other interventions and hooks that are on. An MLP receives at its `hook_pre`.
 
     Args:
         model: The model to patch. Run it on `pairs.base`.
@@ -177,6 +177,7 @@ class EdgePatcher:
         self._pass: Pass | None = None
         self._outputs: dict[str, Tensor] = {}
         self._changes: dict[str, Tensor] = {}
+        self._held: dict[str, Tensor] = {}  # in the stream of the receiver that is being computed
         self._copy: tuple[int, Transformer] | None = None
 
     def ones_at(self, edges: Iterable[str]) -> Float[Tensor, " edge"]:
@@ -212,26 +213,38 @@ class EdgePatcher:
         if edges is None:
             is_live = weights.ne(0) | weights.requires_grad
             edges = [edge for edge, place in self.edges.items() if is_live[place]]
-        ends = {edge.split("->")[1] for edge in edges}
+        halves = [edge.split("->") for edge in edges]
+        starts, ends = {start for start, _ in halves}, {end for _, end in halves}
         receiving = [site for site in receivers(self.model).values() if site.name in ends]
         last = max(map(depth, receiving), default=0)
         sending = [site for site in self.senders.values() if depth(site) < last]
-        send = partial(self._send, change or self._to_source)
-        edits: dict[str, Edit] = {hook: partial(send, hook) for hook in by_hook(sending)}
+        edits = self._sending(sending, starts or ["embed"], change or self._to_source)
         for hook, sites in by_hook(with_gap_weights(self.model, receiving)).items():
             edits[hook] = partial(self._receive, weights, sites)
         return editing(self.model, edits, note, self.runner, row_specific=True, tokens=self.tokens)
 
+    def noting(self) -> editing:
+        """Patch nothing, but note every sender, so that a pass can go on under any `patching`."""
+        edits = self._sending(list(self.senders.values()), self.senders, self._to_source)
+        return editing(self.model, edits, "", self.runner, row_specific=True, tokens=self.tokens)
+
+    def _sending(self, sites: list[Site], moved: Iterable[str], change: Values) -> dict[str, Edit]:
+        """Only the senders that are `moved` need their `change`, which costs most."""
+        changes = {self.senders[name].hook: change for name in moved}
+        return {hook: partial(self._send, changes.get(hook), hook) for hook in by_hook(sites)}
+
     def _to_source(self, hook: str, output: Tensor, forward_pass: Pass) -> Tensor:
         return self.source(hook, output, forward_pass).to(output) - output
 
-    def _send(self, change: Values, hook: str, output: Tensor, forward_pass: Pass) -> Tensor:
+    def _send(self, change: Values | None, hook: str, output: Tensor, forward_pass: Pass) -> Tensor:
         """Note a sender's output, and leave it as it is."""
         if hook == self.senders["embed"].hook:
             if len({r for r in source_runners(self.model) if isinstance(r, _EdgeRunner)}) > 1:
                 raise InputError("Edge and path patches do not nest. List all in one patch_edges.")
             self._pass, self._outputs, self._changes = forward_pass, {}, {}
         self._outputs[hook] = output.clone()
+        if change is None:
+            return output
         self._changes[hook] = change(hook, output, forward_pass).to(output)
         if not self.tokens.is_everything:
             self._changes[hook] *= spread_over(output, forward_pass.chosen(self.tokens))
@@ -251,14 +264,10 @@ class EdgePatcher:
     def _own_stream(self, receiver: Site, weights: Weights, forward_pass: Pass) -> Tensor:
         """What reaches a receiver's hook, when each earlier sender's output is held at a blend."""
         earlier = [site for site in self.senders.values() if depth(site) < depth(receiver)]
-        held = {}
-        for hook, sites in by_hook(earlier).items():
-            output, change = self._outputs[hook], self._changes[hook]
-            shares = weights[:, [self.edges[f"{site.name}->{receiver.name}"] for site in sites]]
-            if sites[0].head is not None:  # the heads that only pad a layer come last
-                shares = F.pad(shares, (0, output.shape[2] - len(sites)))[:, :, None]
-            held[hook] = partial(_constant, output + shares[:, None].to(change) * change)
-
+        self._held = {
+            hook: self._blend(sites, receiver, weights) for hook, sites in by_hook(earlier).items()
+        }
+        held = {hook: partial(_constant, blend) for hook, blend in self._held.items()}
         copy = self._replica()
         capturing = self.runner.capturing(copy, [receiver.hook], row_specific=True, own=held)
         with capturing as captured, suppress(AllCaptured):
@@ -267,6 +276,16 @@ class EdgePatcher:
             else:
                 copy._run(forward_pass)
         return captured[receiver.hook]
+
+    def _blend(self, sites: Sequence[Site], receiver: Site, weights: Weights) -> Tensor:
+        """The output of the senders at one hook, as this receiver gets it."""
+        output, change = self._outputs[sites[0].hook], self._changes.get(sites[0].hook)
+        if change is None:
+            return output.clone()  # a later hook may work in place
+        shares = weights[:, [self.edges[f"{site.name}->{receiver.name}"] for site in sites]]
+        if sites[0].head is not None:  # the heads that only pad a layer come last
+            shares = F.pad(shares, (0, output.shape[2] - len(sites)))[:, :, None]
+        return torch.addcmul(output, shares[:, None].to(change), change)
 
     def _replica(self) -> Transformer:
         """The model without its hooks, which would record each receiver's stream as their own."""
@@ -282,7 +301,7 @@ class EdgePatcher:
         """In stock code, a head or an MLP whose output is about to be replaced need not run."""
 
         def output(hook: str, compute: Callable, *inputs: Any) -> Tensor:
-            return self._outputs[hook].clone() if hook in self._outputs else compute(*inputs)
+            return self._outputs[hook].clone() if hook in self._held else compute(*inputs)
 
         for layer, block in enumerate(copy.blocks):
             block.attn.attend = partial(output, f"blocks.{layer}.attn.hook_z", block.attn.attend)

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from jaxtyping import Float, Int
+from torch import Tensor
 
 from interp.analyses.causal.gradients import estimate_rises
 from interp.analyses.causal.targets import EdgeTargets, SiteTargets, Targets, columns_of
@@ -21,9 +23,16 @@ from interp.interventions.edges import find_edges, find_paths
 from interp.interventions.patching import check_is_patched_from, check_pairs
 from interp.interventions.replacing import Units, each_unit, find_units
 from interp.limits import check_whole
+from interp.model.loss import is_scored
+from interp.model.passes import Pass
+from interp.model.running.decoding import check_logits
+from interp.model.running.routes import choose_route
 from interp.model.sites import Site, SiteNames, components
 from interp.model.transformer import Transformer
 from interp.tasks import Batch, Pairs, Roles, Selection, Where
+
+# Each target's intervention in words, and what it does to each row's scores.
+Rises = tuple[list[str], Float[np.ndarray, "target batch metric"]]
 
 _STEPS = 8
 
@@ -60,7 +69,7 @@ def ablation_effects(
     """
     ablated = _find_sites(model, sites, units, by_unit)
     ablation = Ablation(model, ablated, seed=seed, **options)
-    summaries = []
+    names, summaries = [columns_of(site, by_unit) for site in ablated], []
     for mode_name in check_choices("mode", mode, MODES):
         intact = evaluate(model, batch, mode_name)
         metrics = list(intact.filter(["item_accuracy", "label_accuracy", "exact", "log_prob"]))
@@ -69,8 +78,8 @@ def ablation_effects(
             with ablation.of([site]):
                 drops = evaluate(model, batch, mode_name)
             drops[metrics] = intact[metrics].astype(float) - drops[metrics].astype(float)
-            changes.append((columns_of(site, by_unit), drops))
-        summaries.append(_summarize_changes(changes, intact, metrics, seed))
+            changes.append(drops)
+        summaries.append(_summarize_changes(pd.concat(changes), names, intact, metrics, seed))
     return _labelled(summaries, "drop")
 
 
@@ -207,13 +216,13 @@ def patching_effects(
 
     if method == "exact":
         metrics, effect = PAIR_METRICS, "rise"
-        rises = _exact_rises(targets, pairs, at, intact)
+        notes, rises = _exact_rises(targets, pairs, at, intact)
     else:
         metrics, effect = LOG_PROBS, "estimated rise"
-        rises = _estimated_rises(targets, pairs, at, intact, along, steps)
-    summary = _summarize_changes(
-        list(zip(targets.columns, rises, strict=True)), intact, metrics, seed
-    )
+        notes, rises = _estimated_rises(targets, pairs, at, intact, along, steps)
+    table = pd.concat([intact] * len(notes)).assign(intervention=np.repeat(notes, len(intact)))
+    table[metrics] = np.concatenate(rises)
+    summary = _summarize_changes(table, targets.columns, intact, metrics, seed)
     return _labelled([summary], effect).assign(method=method)
 
 
@@ -252,39 +261,68 @@ def _check_method(method: str, along: str | None, steps: int | None) -> tuple[st
     return along, check_whole("steps", _STEPS if steps is None else steps)
 
 
-def _exact_rises(
-    targets: Targets, pairs: Pairs, at: str, intact: pd.DataFrame
-) -> Iterator[pd.DataFrame]:
-    for number in range(len(targets.columns)):
+def _exact_rises(targets: Targets, pairs: Pairs, at: str, intact: pd.DataFrame) -> Rises:
+    route = choose_route(targets.model, "capture")
+    scores = np.empty((len(targets.notes), len(intact), len(PAIR_METRICS)))
+    if route.chunked:
+        for rows, part in route.split(pairs.base):
+            source = pairs.source[rows].tokens
+            for number, logits in _patched_logits(targets, part.tokens, rows):
+                by_metric = pair_scores(targets.model, logits, part.tokens, source, at)
+                scores[number, rows] = torch.stack(list(by_metric.values()), dim=1).numpy()
+    else:
+        for number in range(len(scores)):
+            with targets.patched(number):
+                scores[number] = _scores_by_row(targets.model, pairs, at)
+    return _interventions(targets), scores - intact[PAIR_METRICS].to_numpy()
+
+
+@torch.no_grad()
+def _patched_logits(
+    targets: Targets, tokens: Int[Tensor, "batch pos"], rows: Int[np.ndarray, " batch"]
+) -> Iterator[tuple[int, Float[Tensor, "scored d_out"]]]:
+    """A stock model's, under each target's patch. Targets share the layers that precede them."""
+    model = targets.model
+    forward_pass = Pass(model.suite, tokens.to(model.cfg.device), rows)
+    scored, layers = is_scored(model.suite.vocab, tokens), np.maximum(targets.layers, 0)
+    for layer in np.unique(layers).tolist():
+        with targets.upstream():
+            start = model._run(forward_pass, layers=slice(layer)) if layer else None
+        for number in np.flatnonzero(layers == layer).tolist():
+            with targets.patched(number):
+                stream = model._run(forward_pass, start, slice(layer, None))
+                logits = check_logits(model, model.unembed(stream[:, :-1][scored]))
+            yield number, logits.float().cpu()
+
+
+def _interventions(targets: Targets) -> list[str]:
+    """What `model.intervention` is under each target's patch."""
+    names = []
+    for number in range(len(targets.notes)):
         with targets.patched(number):
-            rises = _pair_table(targets.model, pairs, at)
-        rises[PAIR_METRICS] -= intact[PAIR_METRICS]
-        yield rises
+            names.append(targets.model.intervention)
+    return names
 
 
 def _estimated_rises(
     targets: Targets, pairs: Pairs, at: str, intact: pd.DataFrame, along: str | None, steps: int
-) -> Iterator[pd.DataFrame]:
+) -> Rises:
     estimates = estimate_rises(targets, pairs, along, steps, at)
     estimates[:, intact["log_prob_diff"].isna()] = np.nan
     estimator = f"{steps} gradients along the {along}" if along else "the gradient"
-    already_on = [] if targets.model.intervention == "none" else [targets.model.intervention]
-    for note, by_row in zip(targets.notes, estimates, strict=True):
-        # A name of its own, so that `summarize` never pools an estimate with an exact effect.
-        notes = [*already_on, f"{note}, estimated from {estimator}"]
-        rises = intact.assign(intervention="; ".join(notes))
-        rises[LOG_PROBS] = by_row
-        yield rises
+    # A name of its own, so that `summarize` never pools an estimate with an exact effect.
+    return [f"{name}, estimated from {estimator}" for name in _interventions(targets)], estimates
 
 
 def _summarize_changes(
-    changes: list[tuple[dict, pd.DataFrame]], intact: pd.DataFrame, metrics: list[str], seed: int
+    changes: pd.DataFrame, names: list[dict], intact: pd.DataFrame, metrics: list[str], seed: int
 ) -> pd.DataFrame:
-    """`changes` has a table of rows for each target, after the columns that name it."""
-    table = pd.concat([rows.assign(**columns) for columns, rows in changes])
+    """`changes` has `intact`'s rows for each target in turn, and `names` has its columns."""
+    named = pd.DataFrame(names)
+    table = changes.assign(**{name: named[name].to_numpy().repeat(len(intact)) for name in named})
     # A change can have either sign, though a sample may show only one.
     bounds = {name: UNBOUNDED if "log_prob" in name else (-1.0, 1.0) for name in metrics}
-    summary = summarize(table, [*changes[0][0], "task"], metrics, bounds=bounds, seed=seed)
+    summary = summarize(table, [*named, "task"], metrics, bounds=bounds, seed=seed)
     baseline = intact.groupby("task")[metrics].mean().rename_axis(columns="metric").stack()
     return summary.join(baseline.rename("baseline"), on=["task", "metric"])
 

@@ -1,10 +1,11 @@
 """What `patching_effects` patches one at a time: sites, their units, edges or paths.
 
 Each target can be patched exactly, or by an amount: 0 leaves it alone, and 1 is the exact patch.
+`layers` has the first layer that each changes. Those before it can run once, under `upstream`.
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import torch
@@ -17,7 +18,7 @@ from interp.interventions.replacing import Values, coordinates, replacing
 from interp.interventions.source_runs import SourceRunner
 from interp.model.hook_points import editing
 from interp.model.passes import Pass
-from interp.model.sites import EMBED, Site, with_gap_weights
+from interp.model.sites import EMBED, Site, receivers, with_gap_weights
 from interp.model.transformer import Transformer
 from interp.tasks import Pairs, Selection
 
@@ -45,6 +46,7 @@ class SiteTargets:
         self.model, self.tokens = model, tokens
         self.columns = [columns_of(site, by_unit) for site in sites]
         self.notes = [patch_note(pairs, tokens.describe([site.label])) for site in sites]
+        self.layers, self.upstream = [site.layer for site in sites], nullcontext
         self._sites = [with_gap_weights(model, [site]) for site in sites]
         hooks = [site.hook for site in with_gap_weights(model, [EMBED, *sites])]
         self.runner = SourceRunner(model, hooks, pairs.source)
@@ -92,6 +94,9 @@ class EdgeTargets:
         else:
             self.notes = [patcher.path_note(path) for path in self._paths]
         self.runner, self.source = patcher.runner, patcher.source
+        layers = {name: site.layer for name, site in receivers(model).items()}
+        self.layers = [min(layers[edge.split("->")[1]] for edge in path) for path in self._paths]
+        self.upstream = patcher.noting
 
     def patched(self, target: int) -> AbstractContextManager[None]:
         return self._patcher.patching(self._weights[target], self.notes[target])
