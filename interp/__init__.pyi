@@ -90,6 +90,7 @@ from .views.figures.circuits import (
     plot_circuit as plot_circuit,
     plot_shared_links as plot_shared_links,
 )
+from .views.figures.edges import plot_edges as plot_edges
 from .views.figures.heatmaps import (
     plot_attribution as plot_attribution,
     plot_effects as plot_effects,

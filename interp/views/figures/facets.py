@@ -62,6 +62,25 @@ def split(table: pd.DataFrame, by: Iterable[str], cell: Iterable[str] = ()) -> l
     ]
 
 
+def split_effects(
+    effects: pd.DataFrame, metric: Metrics, by: list[str], cell: list[str]
+) -> list[Facet]:
+    """`split` for ablations and patches. A metric's name says if it is a drop or an estimate."""
+    # A table of patches has the one, and a table of ablations the other.
+    default = [
+        name for name in ("log_prob_diff", "item_accuracy") if name in set(effects["metric"])
+    ]
+    effects = with_metrics(effects, metric or default or None)
+    if "effect" in effects:
+        metrics = names("metric", effects["metric"])
+        effects = effects.assign(metric=effects["effect"].astype(str) + " in " + metrics)
+    if "method" in effects:  # which ablations lack
+        effects = effects.assign(method=effects["method"].fillna("exact"))
+    is_estimated = "method" in effects and (effects["method"] != "exact").any()
+    kinds = ["mode", "method", "metric"] if is_estimated else ["mode", "metric"]
+    return split(effects, [*by, *kinds], cell)
+
+
 def grid(table: pd.DataFrame, rows: str, columns: str, values: str) -> pd.DataFrame:
     """A pivot that keeps the table's order."""
     require(table, rows, columns, values)

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 import pandas as pd
 from matplotlib.figure import Figure
 
+from interp.errors import InputError
 from interp.views import words
 from interp.views.figures import facets, marks
 from interp.views.figures.facets import Metrics
 from interp.views.figures.panels import PanelNeeds, Panels, Size, Target, panels
+
+_MOST_ROWS = 200
 
 
 def plot_effects(
@@ -17,7 +20,8 @@ def plot_effects(
     """A heat map of ablation or activation patching: components by tasks, a panel for each metric.
 
     Args:
-        effects: What `ablation_effects` or `patching_effects` returned.
+        effects: What `ablation_effects` or `patching_effects` returned. Each unit or edge gets a
+            row of its own.
         metric: The metrics to draw. By default item accuracy, or for patching "log_prob_diff".
         size: The figure's (width, height) in inches.
         ax: Axes to draw in: one for each panel, or one to divide.
@@ -26,23 +30,12 @@ def plot_effects(
         The figure.
 
     Raises:
-        InputError: For an unknown metric, or if two lines share a cell.
+        InputError: For an unknown metric, over 200 rows, or if two lines share a cell.
     """
-    facets.require(effects, "metric", "mean", "component", "task")
-    # A table of patches has the one, and a table of ablations the other.
-    default = [
-        name for name in ("log_prob_diff", "item_accuracy") if name in set(effects["metric"])
-    ]
-    effects = facets.with_metrics(effects, metric or default or None)
-    if "effect" in effects:
-        names = facets.names("metric", effects["metric"])
-        effects = effects.assign(metric=effects["effect"].astype(str) + " in " + names)
-    if "method" in effects:  # which ablations lack
-        effects = effects.assign(method=effects["method"].fillna("exact"))
-    is_estimated = "method" in effects and (effects["method"] != "exact").any()
-    by = ["mode", "method", "metric"] if is_estimated else ["mode", "metric"]
-    parts = facets.split(effects, by, ["component", "task"])
-    grids = _grids(effects, parts, "component", "task")
+    facets.require(effects, "metric", "mean", "task")
+    effects = effects.assign(component=_row_names(effects))
+    parts = facets.split_effects(effects, metric, by=[], cell=["component", "task"])
+    grids = _grids(pd.concat(part.table for part in parts), parts, "component", "task")
 
     metrics = [part.names["metric"] for part in parts]
     needs = grid_needs(grids, n_scales=len(set(metrics)))
@@ -149,6 +142,21 @@ def grid_needs(
         below=0.7 * max(marks.room_for(list(cells.columns)) for cells in grids) + 0.2,
         widest=max(0.42 * n_columns, 2.2),
     )
+
+
+def _row_names(effects: pd.DataFrame) -> list[str]:
+    """Tables that were joined may have a component in some lines, and a unit or edge in others."""
+    facets.require(effects, "edge" if "edge" in effects else "component")
+    names = []
+    for component, unit, edge in effects.reindex(columns=["component", "unit", "edge"]).to_numpy():
+        name = edge if pd.isna(component) else component
+        names.append(name if pd.isna(unit) else f"{words.value('component', name)}[{int(unit)}]")
+    if len(set(names)) > _MOST_ROWS:
+        raise InputError(
+            f"{len(set(names))} rows are too many to read. Keep up to {_MOST_ROWS}, or draw units "
+            "with plot_summary(effects, x='unit', hue='task') and edges with plot_edges."
+        )
+    return names
 
 
 def _grids(table: pd.DataFrame, parts: list[facets.Facet], y: str, x: str) -> list[pd.DataFrame]:

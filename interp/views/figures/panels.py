@@ -11,8 +11,8 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
-from matplotlib.image import AxesImage
 from matplotlib.text import Annotation
 from matplotlib.transforms import Bbox
 
@@ -123,7 +123,7 @@ class Panels:
         self.figure.legend(handles, labels, loc="outside lower center", ncols=columns, **options)
 
     def colorbar(
-        self, image: AxesImage, axes: Sequence[Axes], label: str = "", **options: Any
+        self, image: ScalarMappable, axes: Sequence[Axes], label: str = "", **options: Any
     ) -> None:
         """Beside the first row of these panels, which must be on `image`'s scale."""
         last = [axis for axis in self.row_of(axes[0]) if axis in axes][-1]

@@ -41,6 +41,7 @@ RESULTS = {
     "plot_attribution": interp.logit_attribution,
     "plot_circuit": circuits,
     "plot_cross_decoding": lambda m, b: interp.cross_decoding_matrix(acts(m, b), baselines=[]),
+    "plot_edges": lambda m, b: interp.patching_effects(m, m.suite.pairs(b, "task"), "edges"),
     "plot_effects": lambda m, b: interp.patching_effects(m, m.suite.pairs(b, "task")),
     "plot_group_similarity": interp.group_similarity,
     "plot_head_scores": interp.score_heads,

@@ -139,6 +139,61 @@ def test_effects_have_a_scale_for_each_metric():
     assert [axis.images[0].get_clim() for axis in figure.axes] == [(-0.04, 0.04), (-0.08, 0.08)]
 
 
+def test_each_unit_and_edge_has_a_row_of_its_own():
+    shared = {"metric": ["log_prob_diff"], "task": ["x"]}
+    units = planted(**shared, component=["blocks.0.mlp.hook_post", "L0H0"], unit=[3, 17])
+    whole, edges = planted(**shared, component=["L0H0"]), planted(**shared, edge=["embed->L0H0.q"])
+    (axis,) = interp.plot_effects(pd.concat([units, whole.assign(mean=0.5), edges])).axes
+    assert {row: cell(axis, row, "x") for row in ticks(axis.yaxis)} == {
+        **{"layer 0 neurons[3]": 0.01, "layer 0 neurons[17]": 0.02},
+        **{"L0H0[3]": 0.03, "L0H0[17]": 0.04, "L0H0": 0.5, "embed->L0H0.q": 0.01},
+    }
+    assert list(ticks(interp.plot_effects(edges).axes[0].yaxis)) == ["embed->L0H0.q"]
+    with pytest.raises(InputError, match="300 rows are too many"):
+        interp.plot_effects(planted(**shared, component=["L0MLP"], unit=range(300)))
+
+
+def drawn_edges(axis):
+    """Each line's value and width, by the texts that are nearest to its ends."""
+
+    def nearest(point):
+        return min(axis.texts, key=lambda text: np.hypot(*(point - text.get_position()))).get_text()
+
+    lines = axis.collections[-1]
+    parts = zip(lines.get_segments(), lines.get_array().data, lines.get_linewidths(), strict=True)
+    return {(nearest(line[0]), nearest(line[-1])): (value, width) for line, value, width in parts}
+
+
+def test_an_edges_effect_is_its_width_and_colour_on_its_metrics_scale():
+    edges = ["embed->L0H0.k", "L0H0->L0MLP", "L0H1->logits"]
+    table = planted(metric=["a", "b"], task=["x", "y"], edge=edges)
+    table["mean"] = [1, -2, 0, 8, 4, np.nan, *[0.5] * 6]
+    figure = interp.plot_edges(table)
+    assert titles(figure) == ["x, a", "y, a", "x, b", "y, b"]
+    assert drawn_edges(figure.axes[0]) == {
+        ("embed", "k"): (1, 0.5),
+        ("L0H0", "L0MLP"): (-2, 1),
+        ("L0H1", "logits"): (0, 0),
+    }
+    scales = [axis.collections[-1].get_clim() for axis in figure.axes]
+    assert scales == [(-8, 8), (-8, 8), (-0.5, 0.5), (-0.5, 0.5)]
+    dashes = [pattern is not None for _, pattern in figure.axes[1].collections[0].get_linestyle()]
+    assert dashes == [False, False, True]
+
+
+def test_edges_are_never_pooled_or_made_up():
+    table = planted(metric=["a"], task=["x"], edge=["embed->logits"], model=["one", "two"])
+    assert titles(interp.plot_edges(table)) == ["x, one", "x, two"]
+    for other, message in [
+        (table.drop(columns="model"), "share an edge"),
+        (table.assign(edge="L0H0"), "'L0H0' is no edge"),
+        (table.assign(edge="L0H0->output"), "'L0H0->output' is no edge"),
+        (table.rename(columns={"edge": "component"}), "column 'edge'"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            interp.plot_edges(other)
+
+
 def test_panels_that_share_names_share_their_order():
     table = planted(field=["a", "b"], component=["embed", "L0H0", "bias"], task=["x", "y"])
     first, second = interp.plot_attribution(table.iloc[[0, 1, 2, 3, 4, 5, 11, 10, 6]]).axes
