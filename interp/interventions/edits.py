@@ -11,7 +11,7 @@ from torch import Tensor
 from interp.errors import InputError
 from interp.interventions.replacing import Units, by_hook, example_activations, find_units, name_of
 from interp.model.hook_points import Edit, StepwiseEdit, editing
-from interp.model.passes import Pass
+from interp.model.passes import LOOSE_TOKENS, Pass, running
 from interp.model.sites import Site, SiteNames
 from interp.model.transformer import Transformer
 from interp.seeds import torch_stream
@@ -113,7 +113,8 @@ def _edited(
 
 
 def _apply(function: Function, site: Site, tokens: Tokens) -> Tokens:
-    result = function(tokens)
+    with running(LOOSE_TOKENS):
+        result = function(tokens)
     if not isinstance(result, Tensor) or result.shape != tokens.shape:
         given = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
         raise InputError(
@@ -158,7 +159,7 @@ def _name(function: Function, examples: Sequence[Tokens]) -> str:
     """With a digest of what it does to random tokens, of sizes from 0.1 to 30."""
     rng, results = torch_stream(0, "edit names"), []
     sizes = torch.logspace(-1, 1.5, _NAMING_TOKENS)
-    with torch.no_grad(), torch.random.fork_rng():
+    with torch.no_grad(), torch.random.fork_rng(), running(LOOSE_TOKENS):
         torch.default_generator.manual_seed(0)
         for example in examples:
             tokens = torch.randn(*example.shape[1:], _NAMING_TOKENS, generator=rng) * sizes

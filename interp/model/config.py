@@ -33,7 +33,7 @@ _ABSENT = {
 # With these hooks, TransformerLens's edge attribution would run under post-norm, and be wrong.
 ADDITIVE_TOOLS = (
     "The tools that need this hook take the stream for a plain sum, which under post-norm it is "
-    "not. interp.patch_path and interp.patching_effects(to=...) are exact."
+    "not. interp.patch_edges and interp.patching_effects(model, pairs, 'edges') are exact."
 )
 NO_MLPS = "Its architecture has d_mlp=0, so there are no MLPs."
 _REMEDIES = {

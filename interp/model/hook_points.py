@@ -16,7 +16,7 @@ from transformer_lens.hook_points import HookPoint
 
 from interp.errors import InputError
 from interp.model.blueprint import built_in
-from interp.model.passes import Pass, current_pass
+from interp.model.passes import LOOSE_TOKENS, Pass, current_pass
 from interp.tasks import Selection
 
 if TYPE_CHECKING:
@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 Edit = Callable[[Tensor, Pass], Tensor]
 
 _HOOK_KINDS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_SPLICE = (
+    "Make its module a part of the model, as in "
+    "model.blocks[0].mlp = torch.nn.Sequential(model.blocks[0].mlp, module)."
+)
 _orders = itertools.count()
 
 
@@ -89,6 +93,11 @@ class EditPoint(HookPoint):
         self.gradient_hooks: OrderedDict[int, Callable] = OrderedDict()
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self.edits and current_pass() is LOOSE_TOKENS:
+            raise InputError(
+                f"{self.name} is called by the function of an interp.edit, whose tokens have no "
+                f"row or position, so no intervention can act there. {_SPLICE}"
+            )
         for attached in self.edits:
             x = attached.edit(x, current_pass())
         if self.edits:
@@ -168,7 +177,7 @@ def reaching(points: Iterable[HookPoint]) -> Iterator[None]:
 def never_reached(hook: str) -> InputError:
     return InputError(
         f"This model's forward pass never reaches {hook}, so nothing can be read or edited there. "
-        "Call that hook point in your own forward, or choose another site."
+        f"A call from a hook or an interp.edit does not count. {_SPLICE} Or choose another site."
     )
 
 

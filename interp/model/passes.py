@@ -141,6 +141,8 @@ class Pass:
 
 _CURRENT: ContextVar[Pass] = ContextVar("pass")
 _NO_PASS = Pass(Suite(), None)
+# The function of an `interp.edit` gets loose tokens, which have no row or position.
+LOOSE_TOKENS = Pass(Suite(), None)
 
 
 def current_pass() -> Pass:

@@ -130,7 +130,7 @@ class WeightsMixin(HookedRootModule):
         if mode != "V" and self.cfg.positional_embedding_type == "rotary":
             raise InputError(
                 "Under RoPE a head has another QK matrix at each distance, so it has no one "
-                f"{mode}-composition score. Use interp.patching_effects(to=...)."
+                f"{mode}-composition score. Use interp.patching_effects(model, pairs, 'edges')."
             )
         W_Q, W_K, W_V, W_O = self.W_Q, self.W_K, self.W_V, self.W_O
         if self.cfg.norm == "pre":

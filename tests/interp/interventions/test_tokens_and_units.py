@@ -164,6 +164,38 @@ def test_the_latents_of_a_spliced_module_are_ranked(model, batch):
         assert (largest > 1e-5).to_dict() == {0: False, 1: False, 2: True, 3: False}
 
 
+def test_a_module_that_a_hook_calls_is_ablated_rightly_or_refused(model, batch):
+    inside, model.planted = model.copy(), Planted()
+    inside.blocks[0].mlp = nn.Sequential(inside.blocks[0].mlp, Planted())
+    site, pairs = "planted.hook_latents", model.suite.pairs(batch, "task")
+    with interp.ablate(inside, "blocks.0.mlp.1.hook_latents", role="input"):
+        expected = inside(batch)
+    with model.hooks([("blocks.0.hook_mlp_out", lambda x, hook: model.planted(x))]):
+        with interp.ablate(model, site, role="input"):
+            close(model(batch), expected)
+        for intervene in (
+            lambda: interp.ablate(model, site, units=[2]),
+            lambda: interp.ablate(model, site, "mean"),
+            lambda: interp.patch(model, pairs, site),
+        ):
+            with pytest.raises(InputError, match="a part of the model"), intervene():
+                interp.evaluate(model, batch)
+
+
+@pytest.mark.parametrize("edit_first", [True, False])
+def test_a_module_that_an_edit_calls_takes_no_intervention(model, batch, edit_first):
+    model.planted, site = Planted(), "planted.hook_latents"
+    for intervene in (
+        lambda: interp.ablate(model, site, role="input"),
+        lambda: interp.ablate(model, site, "mean"),
+        lambda: interp.patch(model, model.suite.pairs(batch, "task"), site),
+    ):
+        both = [lambda: interp.edit(model, "L0MLP", model.planted), intervene]
+        outer, inner = both if edit_first else both[::-1]
+        with pytest.raises(InputError, match="a part of the model"), outer(), inner():
+            interp.evaluate(model, batch)
+
+
 def test_the_gradients_of_units_sum_to_that_of_their_site(model, batch):
     pairs = model.suite.pairs(batch, "task")
     whole, by_unit = (

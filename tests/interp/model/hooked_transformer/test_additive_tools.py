@@ -6,6 +6,7 @@
 from functools import partial
 from importlib.metadata import version
 
+import pandas as pd
 import pytest
 import torch
 import transformer_lens
@@ -200,6 +201,72 @@ def test_faithfulness_of_no_edges_is_zero(model):
 
     assert recovered("color") == pytest.approx(0, abs=1e-3)
     assert recovered("label") == pytest.approx(0, abs=1e-3)
+
+
+@pytest.fixture(params=["random", pytest.param("six-task-prenorm-exact", marks=pytest.mark.slow)])
+def prenorm(request, make_model):
+    if request.param == "random":
+        return make_model(heads=(2, 2), norm="pre", output_projection=True, length_scaling=True)
+    if request.param not in interp.list_models().index:
+        pytest.skip(f"{request.param} is not among the shipped models")
+    return interp.load(request.param)
+
+
+def our_name(edge):
+    """TransformerLens has an edge at each position, where one of ours stands for them all."""
+    ends = {"attn_head_out": "L{}H{}", "mlp_out": "L{}MLP", "mlp_in": "L{}MLP"}
+    ends |= {f"{part}_input": f"L{{}}H{{}}.{part}" for part in "qkv"}
+    return "->".join(ends.get(end.kind, end.kind).format(end.layer, end.head) for end in edge)
+
+
+def one_pair(model, change):
+    """With its log_prob_diff, and TransformerLens's attribution of that to its edges."""
+    from transformer_lens.tools.analysis.attribution_patching import EdgeAttributionConfig
+
+    batch = model.suite.sample(1, 3, task="sort_shape", seed=1)
+    pairs = model.suite.pairs(batch, change, to="reverse" if change == "task" else None)
+
+    def difference(logits):
+        base, source = pairs.log_probs(logits)
+        return (source - base).sum()
+
+    tokens, config = (pairs.source.tokens, batch.tokens), EdgeAttributionConfig(granularity="edge")
+    theirs = analysis.attribution_patch(model, *tokens, difference, config)
+    return pairs, difference, theirs.edge_scores
+
+
+@needs_4
+@pytest.mark.parametrize("change", ["task", "shape", "label"])
+def test_every_edges_attribution_is_transformer_lenss(prenorm, change):
+    pairs, _, scores = one_pair(prenorm, change)
+    theirs = pd.Series(scores.values()).groupby([our_name(edge) for edge in scores]).sum()
+    effects = interp.patching_effects(prenorm, pairs, "edges", method="gradient")
+    ours = effects.query("metric == 'log_prob_diff'").set_index("edge")["mean"]
+    largest = theirs.abs().max()
+    assert (theirs.abs() > 1e-3 * largest).sum() > 10
+    assert ours.to_dict() == pytest.approx(theirs.to_dict(), abs=1e-4 * largest)
+
+
+@needs_4
+@pytest.mark.parametrize("change", ["task", "shape", "label"])
+def test_exact_edge_effects_and_faithfulness_are_transformer_lenss(prenorm, change):
+    pairs, difference, scores = one_pair(prenorm, change)
+    clean, corrupt = (difference(prenorm(side)).item() for side in (pairs.base, pairs.source))
+
+    def recovered_without(cut):
+        kept = [edge for edge in scores if our_name(edge) not in cut]
+        tokens = pairs.base.tokens, pairs.source.tokens
+        return analysis.faithfulness(prenorm, *tokens, difference, kept).recovered
+
+    effects = interp.patching_effects(prenorm, pairs, "edges").query("metric == 'log_prob_diff'")
+    shares = effects.set_index("edge")["mean"] / (corrupt - clean)
+    for edge in shares.abs().nlargest(3).index:
+        assert abs(shares[edge]) > 0.02
+        assert 1 - shares[edge] == pytest.approx(recovered_without({edge}), abs=1e-3)
+    for cut in (prenorm.edges[::2], prenorm.edges[1::3]):
+        with interp.patch_edges(prenorm, pairs, cut):
+            ours = (difference(prenorm(pairs.base)).item() - corrupt) / (clean - corrupt)
+        assert ours == pytest.approx(recovered_without(set(cut)), abs=1e-3)
 
 
 @pytest.mark.parametrize("model", ["fourier", "rope"], indirect=True)
