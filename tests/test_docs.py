@@ -6,7 +6,9 @@ import tomllib
 from pathlib import Path
 
 import nbformat
+import numpy as np
 import pytest
+import torch
 from nbclient import NotebookClient
 
 import interp
@@ -93,6 +95,39 @@ def test_the_interchange_example_beats_its_placebo(capsys):
     runpy.run_path(str(ROOT / "examples/interchange.py"))
     swapped, placebo = map(int, re.findall(r"(\d+)%", capsys.readouterr().out))
     assert swapped > placebo + 50
+
+
+def printed_by(example, capsys):
+    """The figures that it prints, each of which the docs must give too."""
+    with torch.random.fork_rng():
+        runpy.run_path(str(ROOT / "examples" / example))
+    figures = re.findall(r"[\d.]+(?=%)|(?<=KL )[\d.]+", capsys.readouterr().out)
+    page = (ROOT / "docs/interventions.md").read_text(encoding="utf-8")
+    (line,) = [line for line in page.splitlines() if f"examples/{example}" in line]
+    in_docs = re.findall(r"[\d.]+(?=%)|(?<=KL )[\d.]+", line)
+    # Learning rounds otherwise on another processor.
+    assert list(map(float, in_docs)) == pytest.approx(list(map(float, figures)), abs=6)
+    return list(map(float, figures))
+
+
+def test_acdc_beats_random_sets_of_edges(capsys):
+    found, control = printed_by("acdc.py", capsys)
+    assert found < 0.5 and control > 5
+
+
+def test_integrated_gradients_beat_a_random_ranking_of_edges(capsys):
+    integrated, _, control = np.reshape(printed_by("edge_attribution.py", capsys), (3, 3))
+    assert (integrated > control).all() and integrated[-1] > 80
+
+
+def test_a_learned_subspace_beats_its_controls(capsys):
+    learned, means, control, whole = printed_by("learned_subspace.py", capsys)
+    assert max(means, control) + 30 < learned < whole
+
+
+def test_a_transcoders_top_latents_matter_most(capsys):
+    spliced, without_top, without_random = printed_by("transcoder.py", capsys)
+    assert spliced > 99 and without_top < without_random - 10
 
 
 @pytest.mark.parametrize(("low", "high", "coverage"), [(-1e9, 1e9, 1), (2, 3, 0)])

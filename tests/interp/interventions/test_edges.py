@@ -129,6 +129,29 @@ def test_the_table_of_edges_is_each_edge_patched_alone(model, pairs, method, tol
         assert means[edge] == pytest.approx(rise.nanmean().item(), abs=tolerance)
 
 
+@pytest.mark.parametrize("norm", ["post", "pre"])
+def test_a_sweep_that_shares_layers_is_each_patch_alone(make_model, small_chunks, norm):
+    model = make_model(heads=(1, 2, 2), norm=norm)
+    pairs = model.suite.pairs(model.suite.sample(3, (3, 5), task="sort_color"), "color")
+    # Out of order, so that nothing of one patch may be left for the next.
+    edges = ["L2H0->logits", "L1MLP->L2H1.q", "embed->L0MLP", "L1H0->L1MLP", "L0H0->L1H1.v"]
+    sites, roles = ["L2MLP", "hook_pos_embed", "blocks.1.hook_resid_pre"], ["input", "predicting"]
+    with (
+        interp.edit(model, "blocks.1.hook_resid_pre", lambda x: 1.5 * x),
+        interp.patch(model, pairs, "L0MLP", role="output"),
+    ):
+        intact = interp.evaluate_pairs(model, pairs)["log_prob_diff"]
+        for names, patch in ((edges, interp.patch_edges), (sites, interp.patch)):
+            table = interp.patching_effects(model, pairs, names, role=roles)
+            lines = table.query("metric == 'log_prob_diff'").itertuples()
+            for name, line in zip(names, lines, strict=True):
+                with patch(model, pairs, name, role=roles):
+                    alone = interp.evaluate_pairs(model, pairs)
+                rise = (alone["log_prob_diff"] - intact).mean()
+                assert line.mean == pytest.approx(rise, abs=1e-5)
+                assert line.intervention == alone["intervention"][0]
+
+
 def test_edge_attribution_is_the_plain_passs_gradient(model, pairs):
     weights = torch.zeros(len(model.edges), requires_grad=True)
     logits = plain_logits(model, pairs, dict(zip(model.edges, weights, strict=True)))
