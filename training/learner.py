@@ -1,7 +1,8 @@
 """One step of training: the loss, its gradients and the update."""
 
+import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from interp import Batch, Transformer
@@ -117,7 +118,7 @@ class AuthorsLearner(Learner):
         self.objective.load_state_dict(with_prefix("authors/", state))
 
     def _loss(self, batch: Batch) -> Float[Tensor, ""]:
-        tokens = batch.tokens[batch.lengths.argsort(kind="stable")].to(self.model.cfg.device)
+        tokens = batch.tokens[_by_shape(batch)].to(self.model.cfg.device)
         stream = answer_stream(self.model, self.route, tokens)
         authors_loss, readout_loss = self.objective.loss(self.model, stream, tokens)
         return authors_loss + readout_loss
@@ -142,10 +143,15 @@ def training_loss(
     if _has_own_loss(model):
         return model.loss_fn(forward_logits(model, tokens), tokens)
     if route.packed:
-        tokens = tokens[batch.lengths.argsort(kind="stable")]
+        tokens = tokens[_by_shape(batch)]
     scored = is_scored(vocab, tokens)
     losses = token_losses(vocab, answer_logits(model, route, tokens).float(), tokens[:, 1:][scored])
     return (losses * loss_weights(vocab, tokens, special)[scored]).sum()
+
+
+def _by_shape(batch: Batch) -> Int[np.ndarray, " row"]:
+    """The packed pass runs neighbours together if their prompts and answers are equally long."""
+    return np.lexsort([batch.answer_lengths, batch.lengths])
 
 
 def _has_own_loss(model: Transformer) -> bool:

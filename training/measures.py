@@ -16,6 +16,7 @@ _CURVES = ["item_accuracy", "label_accuracy"]
 _SCORES = [*_CURVES, "exact", "items_exact", "items_95", "eos_accuracy", "eos_accuracy_paper"]
 # Most items of a held-out sequence are familiar. These count only the steps that want the others.
 HELD_OUT_SCORES = [f"held_out_{name}" for name in _CURVES]
+_COUNT = "count of "
 
 
 def validation_batches(config: Config, model: Transformer) -> dict[str, Batch]:
@@ -73,7 +74,7 @@ def final_scores(model: Transformer, config: Config) -> tuple[dict[str, Any], pd
             rows = config.test_rows if mode == "teacher" else config.decoded_rows
             batch = _sample(model.suite, split, rows, lengths, "test")
             by_length, by_step = _totals(model, batch, mode, split)
-            by_task = by_length.groupby("task", sort=False).sum(min_count=1)
+            by_task = by_length.groupby("task", sort=False).sum()
             means = _means(by_task)
             metrics[split][mode] = _for_the_record(means)
             if mode != "free":
@@ -123,16 +124,20 @@ def _add_to_totals(
     """Totals by `task` and `at`, in the order in which they first occur in the batch."""
     measured = [name for name in names if name in table]
     lines = table[measured].astype(float)
-    lines = lines.assign(count=1, row=table["row"], task=table["task"], at=table[by])
+    # A score is NaN where it does not apply, as to an empty answer, so each has its own count.
+    lines = lines.join(lines.notna().astype(int).add_prefix(_COUNT))
+    summed = list(lines)
+    lines = lines.assign(row=table["row"], task=table["task"], at=table[by])
     if totals is not None:
         lines = pd.concat([totals.reset_index(), lines])
     groups = lines.groupby(["task", "at"])
-    sums = groups[[*measured, "count"]].sum(min_count=1)  # NaN if there are no labels
+    sums = groups[summed].sum()
     return sums.assign(row=groups["row"].min()).sort_values(["row", "at"])
 
 
 def _means(totals: pd.DataFrame) -> pd.DataFrame:
-    return totals.drop(columns=["count", "row"]).div(totals["count"], axis=0)
+    names = [name for name in totals if _COUNT + name in totals]
+    return pd.DataFrame({name: totals[name] / totals[_COUNT + name] for name in names})
 
 
 def _sample(suite: Suite, split: str, rows: int, lengths: tuple[int, int], purpose: str) -> Batch:

@@ -90,6 +90,38 @@ PRENORM_EXACT: Fields = {
         "learning_rate": 3e-3,
     },
 }
+SELECTING_TASKS = [
+    "copy",
+    {"name": "reds", "keys": ["position"], "where": {"color": "red"}},
+    {
+        "name": "no_stars",
+        "keys": ["position"],
+        "where": {"shape": ["circle", "square", "pentagon", "cross"]},
+    },
+    {"name": "one_of_each", "keys": ["position"], "distinct": "shape"},
+    {"name": "top_3", "keys": ["shape", "color", "texture"], "first": 3},
+    {"name": "circles_by_color", "keys": ["color"], "where": {"shape": "circle"}},
+]
+SELECT: Fields = {
+    "suite": {"tasks": SELECTING_TASKS},
+    "architecture": {"heads": (4, 4), "d_model": 128, "d_mlp": 128, "label_gaps": True},
+    "recipe": {
+        "name": "quick",
+        "steps": 5_000,
+        "batch_size": 48,
+        "lengths": (1, 25),
+        "lengths_per_batch": 1,
+        "clustered_fraction": 0.2,
+        "special_token_weight": 0.3,  # when to stop is now a part of the task
+        "learning_rate": 4e-3,
+        "weight_decay": 0.05,
+        "cooldown_fraction": 0.6,
+        "precision": "float32",
+        "evaluations": 5,
+    },
+    "test_rows": 3_000,
+    "decoded_rows": 3_000,
+}
 
 
 def _variant(learning_rate: float, suite: Fields | None = None, **architecture: Any) -> Fields:
@@ -125,6 +157,7 @@ LONGER = {
     "six-task-250": TEN_TIMES,
     "six-task-gaps": LABEL_GAPS,
     "six-task-prenorm-exact": PRENORM_EXACT,
+    "six-select": SELECT,
     "six-task-robust": EXACT | {"start_from": "six-task-exact", "recipe": {"name": "mend"}},
 }
 PRESETS = TABLE_S2 | TABLE_S3 | LONGER | VARIANTS | {"testbed": TESTBED}

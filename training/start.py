@@ -146,8 +146,8 @@ def check_fits(start: StartingModel, suite: Suite, architecture: Architecture) -
     for task in suite.tasks:
         if known.get(task.name, task) != task:
             raise InputError(
-                f"Task {task.name!r} has the keys {known[task.name].keys} in start_from, and "
-                f"{task.keys} here. Tasks are matched by name, so give the new one another."
+                f"start_from has {known[task.name]!r}, and this configuration {task!r}. "
+                "Tasks are matched by name, so give the new one another."
             )
     kept_rules = {name: rule for name, rule in start.rules.items() if name in suite.task_names}
     check_rules(start.suite, kept_rules)

@@ -33,7 +33,9 @@ def evaluate(model: Transformer, batch: Lists, mode: str = "teacher") -> pd.Data
     Returns:
         A line per row: its `sequence`, `task` and `length`, its scores, and the `mode`,
         `intervention`, `model` and `sample` that it measured. For a model without labels,
-        `label_accuracy` is NaN, and no other score counts the label.
+        `label_accuracy` is NaN, and no other score counts the label. Under a task that selects,
+        `exact` also needs the model to stop at the right step, in every mode. An empty answer has
+        only that and the scores of EOS: the others are NA.
 
     Raises:
         InputError: For an unknown mode, a batch of another suite, or logits that hold NaN.
@@ -82,12 +84,17 @@ def row_table(
     model: Transformer, batch: Batch, mode: str, decoded: Iterable[Answers]
 ) -> pd.DataFrame:
     columns: dict[str, np.ndarray] = {}
+    selects = torch.tensor([task.selects for task in model.suite.tasks])[batch.task.tolist()]
     for answers in decoded:
-        for name, scores in _row_scores(model, answers, mode).items():
+        for name, scores in _row_scores(model, answers, mode, selects[answers.rows]).items():
             if name not in columns:
                 columns[name] = np.empty(len(batch), scores.numpy().dtype)
             columns[name][answers.rows] = scores.numpy()
-    return with_provenance(batch.rows.assign(**columns), model, batch, mode)
+    table = batch.rows.assign(**columns)
+    if model.suite.selects:
+        for name in ("items_exact", "items_95"):
+            table[name] = table[name].astype("boolean").mask(table["item_accuracy"].isna())
+    return with_provenance(table, model, batch, mode)
 
 
 def token_table(
@@ -102,7 +109,7 @@ def token_table(
         parts.append(pd.DataFrame({name: columns[name][is_item].numpy() for name in columns}))
     table = pd.concat(parts).sort_values("row", kind="stable").set_index("row")
     table.insert(0, "step", table.groupby("row").cumcount())
-    table = with_provenance(batch.rows.join(table).reset_index(), model, batch, mode)
+    table = with_provenance(batch.rows.join(table, how="inner").reset_index(), model, batch, mode)
     for name in values:  # they go last
         column = table.pop(name).to_numpy()
         table[name] = pd.arrays.IntegerArray(column, column == NA)
@@ -145,7 +152,9 @@ def _item_scores(model: Transformer, answers: Answers, mode: str) -> Columns:
     return scores
 
 
-def _row_scores(model: Transformer, answers: Answers, mode: str) -> Columns:
+def _row_scores(
+    model: Transformer, answers: Answers, mode: str, selects: Bool[Tensor, " row"]
+) -> Columns:
     vocab = model.suite.vocab
     is_item = answers.targets >= vocab.first_item
     is_eos = answers.targets == vocab.eos
@@ -156,9 +165,10 @@ def _row_scores(model: Transformer, answers: Answers, mode: str) -> Columns:
     items = _item_scores(model, answers, mode)
     means = {name: total(items[name].where(is_item, 0)) / total(is_item) for name in items}
     kind_right = _fields_right(vocab, answers)[:, _KIND]
-    exact = means["item_accuracy"] == 1
-    if model.architecture.has_labels:
-        exact &= means["label_accuracy"] == 1
+    items_exact = total(is_item & (items["item_accuracy"] < 1)) == 0
+    exact = items_exact & (total(is_item & (items["label_accuracy"] < 1)) == 0)
+    # Where a task selects, the answer's length is a part of it.
+    exact &= ~selects | (total((is_item | is_eos) & ~kind_right) == 0)
     if mode == "free":
         exact &= total(~kind_right) == 0
     # The paper's decoder knows that the last step is no item, so "item" cannot win there.
@@ -168,7 +178,7 @@ def _row_scores(model: Transformer, answers: Answers, mode: str) -> Columns:
         "item_accuracy": means.pop("item_accuracy"),
         "label_accuracy": means.pop("label_accuracy"),
         "exact": exact,
-        "items_exact": total(is_item & (items["item_accuracy"] < 1)) == 0,
+        "items_exact": items_exact,
         "items_95": total(items["item_accuracy"] * is_item) >= 0.95 * total(is_item) - 1e-9,
         "eos_accuracy": kind_right[is_eos],
         # Without task tokens, EOS has no rival there.

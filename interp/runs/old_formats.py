@@ -24,7 +24,7 @@ from interp.runs.fingerprints import has_other_kernels, weight_bytes
 from interp.runs.folders import CHECKPOINT, find_run
 from interp.seeds import stream
 from interp.settings import Settings
-from interp.tasks import Suite, Task
+from interp.tasks import Suite
 
 Table = dict[str, Any]
 
@@ -51,7 +51,6 @@ _UNRECORDED = dict.fromkeys(["dtype", "frozen", "intervention", "hook_sites", "g
 def with_added_fields(record: Table) -> Table:
     """In any format, a setting that is newer than the record has its default."""
     suite = _with_defaults(record["suite"], Suite)
-    suite["tasks"] = [_with_defaults(task, Task) for task in suite["tasks"]]
     parts = {"suite": suite, "architecture": _with_defaults(record["architecture"], Architecture)}
     if "training" in record:
         training = _filled(record["training"], {"start_from": None, "data": []})

@@ -17,7 +17,7 @@ from interp.tasks.rules import answer_order
 from interp.tasks.selection import Selection, Where
 from interp.tasks.sequences import Sequences, joined
 from interp.tasks.sort_keys import deciding_keys
-from interp.tasks.vocabulary import PAD, Roles
+from interp.tasks.vocabulary import NA, PAD, Roles
 
 if TYPE_CHECKING:
     from interp.tasks.suite import Suite
@@ -99,6 +99,20 @@ class Batch:
     def lengths(self) -> Int[np.ndarray, " batch"]:
         """The number of items in each row's input."""
         return self.sequences.lengths[self.sequence]
+
+    @property
+    def answer_lengths(self) -> Int[np.ndarray, " batch"]:
+        """The number of items in each row's true answer: fewer than `lengths` if a task selects."""
+        if not self.suite.selects or not self:
+            return self.lengths
+        items = self.sequences.items[self.sequence]
+        return (answer_order(self.suite, items.astype(int), self.lengths, self.task) != NA).sum(1)
+
+    @property
+    def row_sizes(self) -> Int[np.ndarray, " batch"]:
+        """The number of tokens in each row of `tokens`, without its padding."""
+        segment_size = self.suite.vocab.prompt_size
+        return segment_size(self.lengths) + segment_size(self.answer_lengths)
 
     @property
     def sample(self) -> str:
@@ -266,8 +280,9 @@ class Batch:
         items = self.sequences.items[self.sequence, : lengths.max()].astype(np.int64)
         labels = self.sequences.labels[self.sequence, : lengths.max()]
         inputs = self.suite.vocab.item_tokens(items, labels)
-        outputs = np.take_along_axis(inputs, answer_order(self.suite, items, lengths, self.task), 1)
-        both = np.hstack([self._segment(inputs, lengths), self._segment(outputs, lengths)])
+        order = answer_order(self.suite, items, lengths, self.task)
+        answers = self._segment(np.take_along_axis(inputs, order, 1), (order != NA).sum(axis=1))
+        both = np.hstack([self._segment(inputs, lengths), answers])
 
         # Close the gap that a short prompt leaves before its answer.
         is_real = both != PAD

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from interp.errors import InputError, check_choice
 from interp.tasks.held_out import HELD_OUT_COLUMNS, held_out_mask
-from interp.tasks.rules import answer_order
+from interp.tasks.rules import answer_order, in_order
 from interp.tasks.vocabulary import NA, PAD, PREDICTING, ROLES, SEGMENTS, Roles, check_roles
 
 if TYPE_CHECKING:
@@ -54,9 +54,12 @@ class Layout:
     def __getitem__(self, name: str) -> PerToken:
         if name in self._structure:
             return self._structure[name]
+        if name == "step":
+            return self._steps
         if name in self._contents:
             return self._contents[name]
-        check_choice("column", name, [*self._contents, *self._structure, *self._from_answer])
+        known = [*self._contents, *self._structure, "step", *self._from_answer]
+        check_choice("column", name, known)
         return self._from_answer[name]
 
     def describes(self, tokens: Int[Tensor, "..."]) -> bool:
@@ -65,6 +68,8 @@ class Layout:
 
     def needs_answer(self, name: str) -> bool:
         """Whether a column is computed from the true answer, which the model has not seen."""
+        if name == "step":  # it ends with the answer, so it can tell when to stop
+            return self.suite.selects
         return name not in self._structure and name not in self._contents
 
     def mask(self, role: Roles = None) -> Bool[np.ndarray, "batch pos"]:
@@ -86,6 +91,8 @@ class Layout:
         values = [*self.suite.feature_names, "label"]
         nullable = [*values, *(f"next_{name}" for name in values)]
         nullable += ["item", "next_item", "group", "rank", "step"]
+        if self.suite.selects:
+            nullable.append("kept")
         if self.suite.held_out:
             nullable += HELD_OUT_COLUMNS
         for column in nullable:
@@ -100,7 +107,6 @@ class Layout:
         real, is_item = ids != PAD, ids >= vocab.first_item
         pos = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
         lengths = self.lengths[:, None]
-        step = pos + 1 - self._first_output
         is_task, is_eos = real & (ids < vocab.eos), ids == vocab.eos
         # In the order of ROLES. The first that holds counts, so any other item is an output.
         role_tests = [is_task, self._is_input, is_eos, is_item]
@@ -110,8 +116,14 @@ class Layout:
             "length": np.broadcast_to(lengths, ids.shape),
             "role": np.select(role_tests, range(len(ROLES)), NA),
             "segment": np.where(real, pos >= self.suite.vocab.prompt_size(lengths), NA),
-            "step": np.where(real & (step >= 0) & (step < lengths), step, NA),
         }
+
+    @cached_property
+    def _steps(self) -> PerToken:
+        """Which item of the true answer each position predicts."""
+        n_steps = (self._order != NA).sum(axis=1) if self.suite.selects else self.lengths
+        step = self["pos"] + 1 - self._first_output
+        return np.where((self["role"] != NA) & (step >= 0) & (step < n_steps[:, None]), step, NA)
 
     @cached_property
     def _contents(self) -> dict[str, PerToken]:
@@ -134,40 +146,54 @@ class Layout:
         """The position of each row's first answer item."""
         return self.suite.vocab.prompt_size(self.lengths[:, None]) + self._first_input
 
+    @property
+    def _inputs(self) -> slice:
+        return slice(self._first_input, self._first_input + self.lengths.max())
+
+    @cached_property
+    def _order(self) -> Int[np.ndarray, "batch step"]:
+        items = self["item"][:, self._inputs].clip(min=0)
+        return answer_order(self.suite, items, self.lengths, self.tasks)
+
     @cached_property
     def _from_answer(self) -> dict[str, PerToken]:
         """Columns that follow the true answer, whatever the model has generated."""
-        inputs = slice(self._first_input, self._first_input + self.lengths.max())
-        items = self["item"][:, inputs].clip(min=0)
-        order = answer_order(self.suite, items, self.lengths, self.tasks)
         step = self["step"]
 
         def at_step(in_answer_order: np.ndarray) -> PerToken:
             return np.where(step == NA, NA, np.take_along_axis(in_answer_order, step, axis=1))
 
         def sort(name: str) -> np.ndarray:
-            return np.take_along_axis(self[name][:, inputs], order, axis=1)
+            return in_order(self[name][:, self._inputs], self._order)
 
-        names = [*self.suite.feature_names, "label", "item"]
+        names = [*self.suite.feature_names, "label", "item", "pos"]
         if self.suite.held_out:
             names.append("held_out")
         columns = {f"next_{name}": at_step(sort(name)) for name in names}
+        columns["next_group_rank"] = at_step(_next_group_start(sort("group")))
+        return columns | self._ranks()
 
-        rank = np.full(step.shape, NA)
-        rank[:, inputs] = order.argsort(axis=1)
+    def _ranks(self) -> dict[str, PerToken]:
+        """An input item's first and last place in the answer, and an output item's own."""
+        rows, steps = np.nonzero(self._order != NA)
+        places = rows, self._first_input + self._order[rows, steps]
+        last = np.full(self["pos"].shape, NA)
+        np.maximum.at(last, places, steps)
+        first = last.copy()
+        np.minimum.at(first, places, steps)
         outputs_before = self["pos"] - self._first_output
         is_output = self["role"] == ROLES.index("output")
-        columns["rank"] = np.select([self._is_input, is_output], [rank, outputs_before], NA)
-        columns["next_group_rank"] = at_step(_next_group_start(sort("group"), self.lengths))
-        return columns
+        return {
+            "rank": np.where(is_output, outputs_before, first),
+            "last_rank": np.where(is_output, outputs_before, last),
+            "kept": np.where(self._is_input, last != NA, NA),
+        }
 
 
-def _next_group_start(
-    groups: Int[np.ndarray, "batch step"], lengths: Int[np.ndarray, " batch"]
-) -> Int[np.ndarray, "batch step"]:
+def _next_group_start(groups: Int[np.ndarray, "batch step"]) -> Int[np.ndarray, "batch step"]:
     """The first step, at or after each, at which the answer starts a new group. NA if none does."""
     step, never = np.arange(groups.shape[1]), groups.shape[1]
-    is_start = (np.diff(groups, axis=1, prepend=NA) != 0) & (step < lengths[:, None])
+    is_start = (np.diff(groups, axis=1, prepend=NA) != 0) & (groups != NA)
     starts = np.where(is_start, step, never)
     next_start = np.minimum.accumulate(starts[:, ::-1], axis=1)[:, ::-1]
     return np.where(next_start == never, NA, next_start)

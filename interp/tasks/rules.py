@@ -1,16 +1,18 @@
 """A task is a rule that gives the answer to a sequence: by sort keys, or by a user's function."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import numpy as np
-from jaxtyping import Int, Integer
+from jaxtyping import Bool, Int, Integer
+from pydantic import field_serializer, field_validator, model_serializer, model_validator
 
 from interp.digests import digest
-from interp.errors import InputError
-from interp.settings import Settings
+from interp.errors import InputError, check_choice, check_choices, is_collection
+from interp.settings import Count, Settings
 from interp.tasks.columns import Columns, ValueNames
+from interp.tasks.vocabulary import NA
 
 if TYPE_CHECKING:
     from interp.tasks.suite import Suite
@@ -19,27 +21,57 @@ POSITION = "position"
 
 TaskNames = str | Iterable[str] | None
 Items = Mapping[str, Int[np.ndarray, "sequence item"]]
-KeyFunction = Callable[[Items], np.ndarray | Sequence[np.ndarray]]
+Order = Int[np.ndarray, "sequence item"]
+RuleFunction = Callable[[Items], Any]
+Returns = Literal["keys", "positions"]
 
-_KEY_FUNCTIONS: dict[str, KeyFunction] = {}
+_FUNCTIONS: dict[str, tuple[RuleFunction, Returns]] = {}
 
 
 class Task(Settings):
-    """A rule that puts items in order: sort by each key in turn, with ties in input order.
+    """A rule that sorts items, and may then leave some out.
+
+    It sorts by each key in turn, with ties in input order. Then `where`, `distinct` and `first`
+    apply, in that order. The answer may be empty.
 
     Attributes:
         name: What tables and prompts call it.
         keys: Each is a feature's name or "position", and a leading "-" reverses it. With None, the
             rule is the function registered under this name: see `register_task`.
+        where: Filter: keep the items that have these values, as in {"color": "red"}. A feature may
+            have a list of values, and an item must fit every feature that is named.
+        distinct: Remove duplicates: keep the first item with each value of this feature, or with
+            each combination of a list of features.
+        first: Keep at most this many.
+        returns: What the task's function gives. `register_task` sets it.
+
+    Examples:
+        >>> import interp
+        >>> reds = Task(name="reds", keys=["position"], where={"color": "red"})
+        >>> batch = interp.Suite(tasks=[reds]).parse("red star solid, blue star solid")
+        >>> batch.answer_lengths.tolist()
+        [1]
     """
 
     name: str
     keys: tuple[str, ...] | None
+    where: tuple[tuple[str, tuple[str, ...]], ...] = ()  # not a dict, because a task is hashed
+    distinct: str | tuple[str, ...] | None = None
+    first: Count | None = None
+    returns: Returns = "keys"
 
     @property
-    def function(self) -> KeyFunction | None:
+    def function(self) -> RuleFunction | None:
         """The registered function, for a task without keys."""
-        return _KEY_FUNCTIONS.get(self.name) if self.keys is None else None
+        if self.keys is not None or self.name not in _FUNCTIONS:
+            return None
+        function, returns = _FUNCTIONS[self.name]
+        if returns != self.returns:
+            raise InputError(
+                f"Task {self.name!r} has returns={self.returns!r}, and its function was registered "
+                f"with returns={returns!r}. Make them agree."
+            )
+        return function
 
     @property
     def has_rule(self) -> bool:
@@ -47,23 +79,73 @@ class Task(Settings):
         return self.keys is not None or self.function is not None
 
     @property
+    def selects(self) -> bool:
+        """Whether an answer can be anything but a rearrangement of the input."""
+        return bool(self.where or self.distinct or self.first) or self.returns == "positions"
+
+    @property
     def group_by(self) -> str | None:
         """The feature whose values form runs in the answer, if there is one."""
         first = self.keys[0].removeprefix("-") if self.keys else POSITION
         return None if first == POSITION else first
 
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        return iter(self.model_dump().items())
 
-def register_task(function: KeyFunction) -> Task:
-    """Make a task from a function that returns a sort key, or a tuple of them.
+    @field_validator("where", mode="before")
+    @classmethod
+    def _as_pairs(cls, where: Any) -> Any:
+        if not isinstance(where, Mapping | tuple | None):
+            raise InputError('Name features and their values, as in {"color": "red"}.')
+        pairs = []
+        for feature, values in dict(where or ()).items():
+            listed = list(values) if is_collection(values) else [values]
+            if not listed or not all(isinstance(value, str) for value in listed):
+                raise InputError(f"Give {feature} the name of a value or several, not {values!r}.")
+            pairs.append((feature, sorted(set(listed))))
+        return sorted(pairs, key=str)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.returns == "positions" and self.keys is not None:
+            raise InputError("Only a function returns positions. See interp.register_task.")
+        return self
+
+    @field_serializer("where")
+    def _as_table(self, where: tuple) -> dict[str, tuple[str, ...]]:
+        return dict(where)
+
+    @model_serializer(mode="wrap")
+    def _without_defaults(self, dump: Callable) -> dict[str, Any]:
+        """Runs are told apart by checksums of this, which a new field must not change."""
+        fields = type(self).model_fields
+        return {
+            name: value
+            for name, value in dump(self).items()
+            if getattr(self, name) != fields[name].default
+        }
+
+
+@overload
+def register_task(function: RuleFunction, *, returns: Returns = "keys") -> Task: ...
+@overload
+def register_task(*, returns: Returns) -> Callable[[RuleFunction], Task]: ...
+def register_task(
+    function: RuleFunction | None = None, *, returns: Returns = "keys"
+) -> Task | Callable[[RuleFunction], Task]:
+    """Make a task from a function that returns sort keys, or the answer's positions in the input.
 
     A model refuses a function of this name that gives other answers than it was made for.
 
     Args:
         function: It gets a [sequence, item] array of integers for each feature and for "position",
             all of one length. Its name becomes the task's.
+        returns: "keys": it gives a sort key of that shape, or a tuple of them. "positions": it
+            gives [sequence, step] input positions, as an array or a list for each sequence. They
+            may repeat, and -1 stands for no item. An answer is never longer than its input.
 
     Returns:
-        The task, for a `Suite`.
+        The task, for a `Suite`. Without a function, a decorator that makes it.
 
     Examples:
         >>> @register_task
@@ -71,10 +153,26 @@ def register_task(function: KeyFunction) -> Task:
         ...     return items["position"] % 2
         >>> odd_positions_last
         Task(name='odd_positions_last', keys=None)
+        >>> @register_task(returns="positions")
+        ... def every_other(items):
+        ...     return items["position"][:, ::2]
     """
-    name = function_name("task", function)
-    _KEY_FUNCTIONS[name] = function
-    return Task(name=name, keys=None)
+    if function is None:
+        return partial(register_task, returns=returns)
+    task = Task(name=function_name("task", function), keys=None, returns=returns)
+    _FUNCTIONS[task.name] = function, returns
+    return task
+
+
+def check_fits_features(task: Task, names: ValueNames) -> None:
+    """Refuse a task that names a feature or a value which the items lack."""
+    for key in task.keys or ():
+        check_choice(f"sort key of {task.name!r}:", key.removeprefix("-"), [*names, POSITION])
+    for feature, values in task.where:
+        check_choice(f"feature in `where` of {task.name!r}:", feature, names)
+        check_choices(f"{feature} in `where` of {task.name!r}:", values, names[feature])
+    if task.distinct is not None:
+        check_choices(f"feature in `distinct` of {task.name!r}:", task.distinct, names)
 
 
 def function_name(kind: str, function: Callable) -> str:
@@ -90,7 +188,7 @@ def answer_order(
     lengths: Integer[np.ndarray, " batch"],
     tasks: Integer[np.ndarray, " batch"],
 ) -> Int[np.ndarray, "batch item"]:
-    """The input position of each answer item, under each row's own task. Padding stays last.
+    """The input position of each answer item, under each row's own task, and then NA.
 
     Every true answer comes from here: a batch's tokens, and the columns of its layout.
     """
@@ -100,11 +198,15 @@ def answer_order(
         is_real = np.arange(items.shape[1]) < lengths[:, None]
         sorted_input = np.take_along_axis(items, np.lexsort([items, ~is_real]), axis=1)
         sorted_order = _unchecked_order(suite, sorted_input, lengths, tasks)
-        expected = np.take_along_axis(sorted_input, sorted_order, axis=1)
-        differs = (is_real & (np.take_along_axis(items, order, axis=1) != expected)).any(axis=1)
+        differs = (in_order(items, order) != in_order(sorted_input, sorted_order)).any(axis=1)
         if differs.any():
             raise _needs_input_order([suite.task_names[task] for task in np.unique(tasks[differs])])
     return order
+
+
+def in_order(values: Integer[np.ndarray, "sequence item"], order: Order) -> Order:
+    """Each answer item's value, and NA after the answer's end."""
+    return np.where(order == NA, NA, np.take_along_axis(values.astype(int), order, axis=1))
 
 
 def _unchecked_order(
@@ -119,45 +221,94 @@ def _unchecked_order(
     for index in np.unique(tasks):
         rows = tasks == index
         chosen = {name: column[rows] for name, column in columns.items()}
-        order[rows] = _task_order(
-            suite.tasks[index], chosen, lengths[rows], suite.vocab.value_names
-        )
+        task, names = suite.tasks[index], suite.vocab.value_names
+        ordered = _task_order(task, chosen, lengths[rows], names)
+        order[rows] = _selected(task, ordered, chosen, names) if task.selects else ordered
     return order
 
 
 def _task_order(
     task: Task, columns: Items, lengths: Int[np.ndarray, " sequence"], names: ValueNames
-) -> Int[np.ndarray, "sequence item"]:
-    """`answer_order`, for the sequences of one task."""
-    position = columns[POSITION]
+) -> Order:
+    """What a task's keys or its function give, with NA for no item."""
+    is_padding = columns[POSITION] >= lengths[:, None]
     if task.keys is not None:
         keys = [-columns[key[1:]] if key[0] == "-" else columns[key] for key in task.keys]
-        return np.lexsort([*keys[::-1], position >= lengths[:, None]])
-    # One call per length, so that a user's function never sees padding.
-    order = position.copy()
-    for length in np.unique(lengths):
-        rows = lengths == length
-        unpadded = ((name, column[rows, :length]) for name, column in columns.items())
-        order[rows, :length] = np.lexsort(_function_keys(task, Columns(unpadded, names))[::-1])
-    return order
-
-
-def _function_keys(task: Task, columns: Items) -> list[np.ndarray]:
-    """The sort keys that a task's function gives, checked."""
+        return np.where(is_padding, NA, np.lexsort([*keys[::-1], is_padding]))
     if task.function is None:
         raise InputError(
             f"Task {task.name!r} is a Python function that this process has not registered. "
             "Import the file that defines it. On the command line: sortlens --import FILE ..."
         )
-    result = task.function(columns)
+    # One call per length, so that a user's function never sees padding.
+    order = np.full(is_padding.shape, NA)
+    read = _checked_positions if task.returns == "positions" else _order_of_keys
+    for length in np.unique(lengths):
+        rows = lengths == length
+        unpadded = Columns(
+            ((name, column[rows, :length]) for name, column in columns.items()), names
+        )
+        order[rows, :length] = read(task, task.function(unpadded), unpadded[POSITION].shape)
+    return order
+
+
+def _selected(task: Task, order: Order, columns: Items, names: ValueNames) -> Order:
+    """What `where`, `distinct` and `first` leave of an order, moved to the front."""
+    is_kept = order != NA
+    for feature, values in task.where:
+        numbers = [names[feature].index(value) for value in values]
+        is_kept &= np.isin(in_order(columns[feature], order), numbers)
+    if task.distinct:
+        features = [task.distinct] if isinstance(task.distinct, str) else task.distinct
+        is_kept = _first_of_each([in_order(columns[name], order) for name in features], is_kept)
+    if task.first:
+        is_kept &= is_kept.cumsum(axis=1) <= task.first
+    kept_first = (~is_kept).argsort(axis=1, kind="stable")
+    return np.take_along_axis(np.where(is_kept, order, NA), kept_first, axis=1)
+
+
+def _first_of_each(
+    features: list[Order], among: Bool[np.ndarray, "sequence item"]
+) -> Bool[np.ndarray, "sequence item"]:
+    rows, places = np.nonzero(among)
+    values = np.stack([rows, *(feature[among] for feature in features)])
+    _, firsts = np.unique(values, axis=1, return_index=True)
+    is_first = np.zeros_like(among)
+    is_first[rows[firsts], places[firsts]] = True
+    return is_first
+
+
+def _checked_positions(task: Task, result: Any, shape: tuple[int, ...]) -> Order:
+    """The positions that a task's function gave, padded with NA."""
+    n_sequences, length = shape
+    answers = [np.asarray(answer) for answer in result] if is_collection(result) else []
+    are_whole = all(a.ndim == 1 and (a.dtype.kind in "iu" or a.size == 0) for a in answers)
+    if len(answers) != n_sequences or not are_whole or isinstance(result, tuple):
+        raise InputError(
+            f"Task {task.name!r} must return a row of whole numbers for each sequence: its "
+            "answer's positions in the input. For a mask, use np.where(mask, position, -1)."
+        )
+    order = np.full(shape, NA)
+    for row, answer in enumerate(answers):
+        positions = answer[answer != NA]
+        if len(positions) > length or ((positions < 0) | (positions >= length)).any():
+            raise InputError(
+                f"Task {task.name!r} gave the positions {positions.tolist()} for {length} items. "
+                f"Give at most {length}, each from 0 to {length - 1}, or -1 for no item."
+            )
+        order[row, : len(positions)] = positions
+    return order
+
+
+def _order_of_keys(task: Task, result: Any, shape: tuple[int, ...]) -> Order:
+    """The order of the sort keys that a task's function gave."""
     keys = [np.asarray(key) for key in (result if isinstance(result, Sequence) else [result])]
-    shape = columns[POSITION].shape
     if not keys or any(key.shape != shape or np.isnan(key).any() for key in keys):
         raise InputError(
             f"Task {task.name!r} must return one or more sort keys of shape {shape} without "
             f"NaN. It returned shapes {[key.shape for key in keys]}."
         )
-    return keys
+    return np.lexsort(keys[::-1])
 
 
 def check_ignore_input_order(suite: "Suite") -> None:
@@ -170,17 +321,18 @@ def check_ignore_input_order(suite: "Suite") -> None:
     leaving_ties = [
         task.name
         for task in suite.tasks
-        if task.keys is not None and not _sorts_by_all(task.keys, suite.feature_names)
+        if task.keys is not None and not _sorts_by_all(task, suite.feature_names)
     ]
     if leaving_ties:
         raise _needs_input_order(leaving_ties)
     rule_checksums(suite)  # which runs each function, and `answer_order` checks all its answers
 
 
-def _sorts_by_all(keys: Sequence[str], features: Sequence[str]) -> bool:
-    """Whether each feature is a sort key before "position" is."""
-    names = [key.removeprefix("-") for key in (*keys, POSITION)]
-    return set(features) <= set(names[: names.index(POSITION)])
+def _sorts_by_all(task: Task, features: Sequence[str]) -> bool:
+    """Whether each feature that varies in an answer is a sort key before "position" is."""
+    names = [key.removeprefix("-") for key in (*(task.keys or ()), POSITION)]
+    fixed = {feature for feature, values in task.where if len(values) == 1}
+    return set(features) - fixed <= set(names[: names.index(POSITION)])
 
 
 def _needs_input_order(task_names: list[str]) -> InputError:
@@ -211,7 +363,7 @@ def check_rules(suite: "Suite", known: Mapping[str, str]) -> None:
 
 
 @lru_cache(maxsize=64)
-def _checksum(suite: "Suite", task: int, function: KeyFunction) -> str:
+def _checksum(suite: "Suite", task: int, function: RuleFunction) -> str:
     """Run folders store this, so the sample must never change. RandomState's stream is frozen."""
     rng, longest = np.random.RandomState(0), min(12, suite.max_length)
     if suite.repeats:
@@ -226,4 +378,6 @@ def _checksum(suite: "Suite", task: int, function: KeyFunction) -> str:
                 f"Task {suite.tasks[task].name!r} gives a sequence another answer alone than in a "
                 "batch. Draw nothing at random, and reduce along axis 1 only."
             )
+    if not suite.tasks[task].selects:  # stored checksums count each row's padding as its own place
+        order = np.where(order == NA, np.arange(longest), order)
     return digest(order.astype(np.uint8), size=16)

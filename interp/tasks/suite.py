@@ -25,7 +25,7 @@ from interp.tasks import paper, sampling
 from interp.tasks.batch import Batch, check_compatible
 from interp.tasks.held_out import HELD_OUT_COLUMNS, held_out_mask, tasks_holding_out
 from interp.tasks.pairs import Pairs, make_pairs
-from interp.tasks.rules import POSITION, Task, TaskNames, check_ignore_input_order
+from interp.tasks.rules import Task, TaskNames, check_fits_features, check_ignore_input_order
 from interp.tasks.sequences import Length, Sequences, length_range, padded, sequences_from_arrays
 from interp.tasks.text import parse_sequences
 from interp.tasks.vocabulary import RESERVED_NAMES, Feature, Vocabulary, check_names, fold
@@ -81,6 +81,11 @@ class Suite(Settings):
     def task_names(self) -> list[str]:
         """The tasks' names, in the order of their tokens."""
         return [task.name for task in self.tasks]
+
+    @property
+    def selects(self) -> bool:
+        """Whether any task's answer can be anything but a rearrangement of its input."""
+        return any(task.selects for task in self.tasks)
 
     @property
     def max_length(self) -> int:
@@ -354,9 +359,7 @@ class Suite(Settings):
         if "tasks" not in self.model_fields_set and _PAPER_FEATURES - {*self.feature_names}:
             raise InputError("The default tasks sort by the paper's features. Pass tasks= too.")
         for task in self.tasks:
-            for key in task.keys or ():
-                known = [*self.feature_names, POSITION]
-                check_choice(f"sort key of {task.name!r}:", key.removeprefix("-"), known)
+            check_fits_features(task, {feature.name: feature.values for feature in self.features})
         if len(self.tasks) > 1 and not self.task_tokens:
             raise InputError("Without task tokens a suite holds one task. Set task_tokens=True.")
         pool = math.prod(len(feature.values) for feature in self.features)
@@ -374,6 +377,8 @@ class Suite(Settings):
             if name in ("eos", "pad", "item", "all"):
                 raise InputError(f"Rename task {name!r}: tokens and results use that name.")
         reserved = RESERVED_NAMES.union(HELD_OUT_COLUMNS) if self.held_out else RESERVED_NAMES
+        if self.selects:
+            reserved |= {"kept", "last_rank"}
         for name in self.feature_names:
             if name in reserved or name.startswith("next_"):
                 raise InputError(f"Rename feature {name!r}: results use that name for a column.")

@@ -96,11 +96,11 @@ class Vocabulary:
         return length + (2 if self.task_names else 1)
 
     def answer_size(self, prompt_size: Size) -> Size:
-        """The tokens in the right answer to a prompt: as many, since it rearranges the items."""
+        """The most tokens in the right answer to a prompt, which is never the longer of the two."""
         return prompt_size
 
     def row_size(self, length: Size) -> Size:
-        """The tokens in a row of `length` items under teacher forcing: its prompt and answer."""
+        """The most tokens in a row of `length` items. `Batch.row_sizes` has those of real rows."""
         prompt_size = self.prompt_size(length)
         return prompt_size + self.answer_size(prompt_size)
 

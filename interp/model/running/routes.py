@@ -57,12 +57,19 @@ class Route:
     packed: bool = False
 
     def chunks(
-        self, sizes: Integer[np.ndarray, " batch"], tokens: int
+        self,
+        sizes: Integer[np.ndarray, " batch"],
+        tokens: int,
+        lengths: Integer[np.ndarray, " batch"] | int = 0,
     ) -> Iterator[Int[np.ndarray, " row"]]:
-        """The rows that run together, by their `sizes`. A chunk has about `tokens`, sorted."""
+        """The rows that run together, by their `sizes`. A chunk has about `tokens`, sorted.
+
+        Rows of one size can differ in where their prompts end, which `lengths` tells apart.
+        """
+        shapes = sizes.astype(int) * (np.max(lengths) + 1) + lengths
         if self.chunked:
             reuse_freed_memory()
-            order = np.argsort(sizes, kind="stable")
+            order = np.argsort(shapes, kind="stable")
             # The longest go first, so that later chunks fit in memory that is already allocated.
             end = len(order)
             while end > 0:
@@ -71,7 +78,7 @@ class Route:
                 yield order[start:end]
                 end = start
         elif self.unpadded:
-            yield from (np.flatnonzero(sizes == size) for size in np.unique(sizes))
+            yield from (np.flatnonzero(shapes == shape) for shape in np.unique(shapes))
         else:
             yield np.arange(len(sizes))
 
@@ -79,7 +86,7 @@ class Route:
         self, batch: Batch, tokens: int = TOKENS_PER_PASS
     ) -> Iterator[tuple[Int[np.ndarray, " row"], Batch]]:
         """`chunks` of a batch, with their row numbers. The whole batch's tokens are never built."""
-        for rows in self.chunks(batch.suite.vocab.row_size(batch.lengths), tokens):
+        for rows in self.chunks(batch.row_sizes, tokens, batch.lengths):
             yield rows, batch[rows]
 
 
