@@ -188,7 +188,7 @@ def evaluate(
         chosen, mode or ["teacher"], length, sequences, task, by, seed, device, split
     )
     means = summary.pivot_table("mean", ["lengths", "mode", by], "metric", sort=False).reset_index()
-    print(_json(summary) if as_json else _text(means))
+    print(_json(summary) if as_json else _text(means) + commands.empty_answers(summary))
 
 
 @app.command(**_example('predict "red circle solid, blue square dotted" --task reverse'))

@@ -57,6 +57,15 @@ def evaluate(
     return summary.drop(columns="intervention").assign(lengths=f"{low}-{high}")
 
 
+def empty_answers(summary: pd.DataFrame) -> str:
+    """A line that says how many rows `evaluate`'s accuracies leave out, if they do."""
+    lines = summary[summary["metric"] == "item_accuracy"]
+    if "task" in lines:
+        lines = lines[lines["task"] == "all"]
+    count = lines.groupby("mode")["left_out"].sum().max() if "left_out" in lines else 0
+    return f"\nEmpty answers, which count only in exact and eos_accuracy: {count}" if count else ""
+
+
 def predict(model: interp.Transformer, batch: interp.Batch) -> pd.DataFrame:
     """A line per answer token under free decoding: the `model`'s, the `true` one, and `right`."""
     suite = model.suite

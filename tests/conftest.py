@@ -8,6 +8,7 @@ import torch
 import interp
 from interp.model.hook_points import is_hooked
 from interp.model.running.routes import Route
+from training.presets import SELECTING_TASKS
 from training.resuming import random_state, set_random_state
 
 
@@ -60,10 +61,20 @@ def other_suite():
 
 
 @pytest.fixture
+def selecting():
+    """An untrained model of `six-select`'s tasks."""
+    return random_model(interp.Suite(tasks=SELECTING_TASKS), heads=(2, 4))
+
+
+@pytest.fixture
 def small_chunks(monkeypatch):
     """Cut every batch into chunks of a row or two."""
     original = Route.chunks
-    monkeypatch.setattr(Route, "chunks", lambda route, sizes, _: original(route, sizes, 40))
+
+    def chunks(route, sizes, _, *lengths):
+        return original(route, sizes, 40, *lengths)
+
+    monkeypatch.setattr(Route, "chunks", chunks)
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,29 @@ RULES = {
 }
 
 
+def answer(suite, task, items):
+    """The input positions that a task of sort keys wants, for items as tuples of values."""
+    rows = [
+        dict(zip(suite.feature_names, item, strict=False), position=place)
+        for place, item in enumerate(items)
+    ]
+    for key in reversed(task.keys):
+        sign = -1 if key[0] == "-" else 1
+        rows.sort(key=lambda row: sign * row[key.lstrip("-")])
+    names = {feature.name: feature.values for feature in suite.features}
+    rows = [row for row in rows if all(names[f][row[f]] in values for f, values in task.where)]
+    if task.distinct:
+        features, firsts = [task.distinct] if isinstance(task.distinct, str) else task.distinct, {}
+        for row in rows:
+            firsts.setdefault(tuple(row[feature] for feature in features), row)
+        rows = list(firsts.values())
+    return [row["position"] for row in rows[: task.first]]
+
+
+def prompt_size(suite, row):
+    return row.index(n_special(suite) - 1) + 1
+
+
 def n_special(suite):
     """Padding, the task tokens and EOS."""
     return 2 + len(suite.tasks) * suite.task_tokens
@@ -194,7 +217,7 @@ def edge_pass(model, row, source=None, weights=None):
 
 def decode(model, row, mode):
     """The answer to one row, and the logits behind each token, with no cache."""
-    suite, half = model.suite, len(row) // 2
+    suite, half = model.suite, prompt_size(model.suite, row)
     eos, seen, answer, history = n_special(suite) - 1, row[:half], [], []
     for true in row[half:]:
         with torch.no_grad():
@@ -212,7 +235,7 @@ def decode(model, row, mode):
 
 
 def scores(model, row, mode):
-    suite, truth = model.suite, row[len(row) // 2 :]
+    suite, truth = model.suite, row[prompt_size(model.suite, row) :]
     answer, history = decode(model, row, mode)
     eos, features, labels = n_special(suite) - 1, [], []
     for place, true in enumerate(truth):
@@ -224,11 +247,15 @@ def scores(model, row, mode):
             labels.append(label)
     reached, kinds = len(history) == len(truth), fields(suite, history[-1])[-1]
     paper_eos = reached and int(kinds[:-1].argmax()) == eos - 1
+    exact = answer == truth
+    if suite.tasks[row[0] - 1 if suite.task_tokens else 0].selects:
+        said = [int(fields(suite, logits)[-1].argmax()) for logits in history[suite.task_tokens :]]
+        exact = exact and said == [eos] * len(features) + [eos - 1]
     return {
-        "item_accuracy": sum(features) / len(features),
-        "label_accuracy": sum(labels) / len(labels),
-        "exact": answer == truth,
-        "items_exact": all(share == 1 for share in features),
-        "items_95": sum(features) / len(features) > 0.9499,
+        "item_accuracy": sum(features) / len(features) if features else math.nan,
+        "label_accuracy": sum(labels) / len(labels) if features else math.nan,
+        "exact": exact,
+        "items_exact": all(share == 1 for share in features) if features else math.nan,
+        "items_95": sum(features) / len(features) > 0.9499 if features else math.nan,
         "eos_accuracy": reached and int(kinds.argmax()) == eos - 1,
     } | ({"eos_accuracy_paper": paper_eos} if model.suite.task_tokens else {})

@@ -167,10 +167,10 @@ def accuracy(loaded, ablated):
 
 @app.cell
 def choose_step(batch, ablated):
-    _steps = range(int(batch().lengths[0]))
+    _explanation = ablated.explanation(batch())
     step = mo.ui.slider(
-        steps=_steps,
-        value=ablated.first_step(batch()),
+        steps=range(len(_explanation.steps)),
+        value=_explanation.step,
         label="Step",
         show_value=True,
         debounce=True,

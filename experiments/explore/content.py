@@ -9,7 +9,6 @@ from functools import cached_property
 import pandas as pd
 
 import interp
-from experiments.presenting import wrong_steps
 from interp.analyses.explain.explanation import Explanation
 from interp.views.pages.lists import Line, ListsView, answer_lines
 
@@ -109,20 +108,18 @@ class AblatedModel:
         with self.ablation:
             return interp.view_attention(self.loaded.model, batch, mode="free").page()
 
-    def first_step(self, batch: interp.Batch) -> int:
-        """The first wrong step, or else the least sure one."""
+    def explanation(self, batch: interp.Batch, step: int | None = None) -> Explanation:
+        """By default of the first wrong step, or else of the least sure one."""
         with self.ablation:
-            steps = interp.evaluate_tokens(self.loaded.model, batch)
-        is_wrong = wrong_steps(steps)
-        return int(is_wrong.argmax() if is_wrong.any() else steps["log_prob"].argmin())
+            return interp.explain(self.loaded.model, batch, step=step)
 
     def step(self, batch: interp.Batch, step: int) -> tuple[str, Explanation]:
         """Each head's attention on the input items, and the explanation."""
-        with self.ablation:
-            explanation = interp.explain(self.loaded.model, batch, step=step)
+        explanation = self.explanation(batch, step)
         inputs, outputs = (batch.tokens[batch.mask(role)].tolist() for role in ("input", "output"))
         lines = [Line("so far", outputs[:step])] if step else []
-        lines.append(Line("wanted", outputs[step : step + 1], _deciding(batch, step)))
+        wanted = [*outputs, batch.suite.vocab.eos][step]
+        lines.append(Line("wanted", [wanted], _deciding(batch, step)))
         for head, keys in explanation.attention.groupby("head", sort=False):
             weights = keys.query("role == 'input'")["attention"]
             note = "switched off" if head in self.off else f"{1 - weights.sum():z.0%} elsewhere"
@@ -159,6 +156,8 @@ def as_text(text: str, kind: str) -> str:
 
 
 def _deciding(batch: interp.Batch, step: int) -> str:
+    if step == batch.answer_lengths[0]:
+        return "the answer ends"
     with suppress(interp.InputError):  # a task that is a function has no keys
         key = batch.deciding_keys()["decided_by"][step]
         return "the first item" if step == 0 else f"{key} decides"

@@ -87,7 +87,7 @@ class Steps:
 
 
 def tasks_with_keys(suite: interp.Suite) -> list[str]:
-    return [task.name for task in suite.tasks if task.keys is not None]
+    return [task.name for task in suite.tasks if task.keys is not None and not task.selects]
 
 
 def last_heads(model: interp.Transformer) -> list[str]:

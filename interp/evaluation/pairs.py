@@ -6,10 +6,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from interp.evaluation.scores import item_fields
 from interp.model.loss import is_scored
 from interp.model.transformer import Transformer
-from interp.tasks.pairs import parting_steps
+from interp.tasks.pairs import parting_steps, score_both
 
 ACCURACIES = ["base_accuracy", "source_accuracy"]
 LOG_PROBS = ["base_log_prob", "source_log_prob", "log_prob_diff"]
@@ -17,7 +16,7 @@ PAIR_METRICS = ACCURACIES + LOG_PROBS
 
 
 class DifferingSteps(NamedTuple):
-    """The answer items at which a pair differs, and their scores in the order of PAIR_METRICS."""
+    """The steps at which a pair differs, and their scores in the order of PAIR_METRICS."""
 
     row: Int[Tensor, " item"]
     step: Int[Tensor, " item"]
@@ -28,24 +27,18 @@ def differing_steps(
     model: Transformer,
     logits: Float[Tensor, "scored d_out"],
     base: Int[Tensor, "batch pos"],
-    source: Int[Tensor, "batch pos"],
+    source: Int[Tensor, "batch source_pos"],
     at: str,
 ) -> DifferingSteps:
-    """`at` is "first", for only the first such item of each row, or "every"."""
+    """`at` is "first", for only the first such step of each row, or "every"."""
     vocab = model.suite.vocab
-    fields = slice(len(item_fields(model)))
     scored = is_scored(vocab, base)
-    differs = parting_steps(vocab, base, source, at)[scored]
-    # From here on, a first axis of two holds the base's answer and then the source's.
-    targets = torch.stack([base[:, 1:][scored], source[:, 1:][scored]])[:, differs]
-    values, logits = vocab.decode(targets)[..., fields], logits[differs]
-
-    right = (vocab.best_values(logits)[:, fields] == values).all(-1)
-    log_probs = vocab.log_probs(logits.expand(2, -1, -1), targets)[..., fields].sum(-1)
-    items_so_far = (scored & (base[:, 1:] >= vocab.first_item)).cumsum(1)
+    differs, targets = parting_steps(vocab, base, source, at)
+    right, log_probs = score_both(vocab, logits[differs[scored]], targets)
+    steps_so_far = (scored & (base[:, 1:] >= vocab.eos)).cumsum(1)
     return DifferingSteps(
-        row=scored.nonzero()[differs, 0],
-        step=items_so_far[scored][differs] - 1,
+        row=differs.nonzero()[:, 0],
+        step=steps_so_far[differs] - 1,
         scores=torch.cat([right, log_probs, log_probs.diff(dim=0)]).double(),
     )
 
@@ -54,7 +47,7 @@ def pair_scores(
     model: Transformer,
     logits: Float[Tensor, "scored d_out"],
     base: Int[Tensor, "batch pos"],
-    source: Int[Tensor, "batch pos"],
+    source: Int[Tensor, "batch source_pos"],
     at: str,
 ) -> dict[str, Float[Tensor, " batch"]]:
     """Each row's means, or NaN if its answers do not differ. The log-probabilities keep a graph."""

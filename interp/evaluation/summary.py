@@ -39,7 +39,8 @@ def summarize(
         seed: The bootstrap's seed.
 
     Returns:
-        The table of means. One sequence gives no interval.
+        The table of means. One sequence gives no interval. If any score is NaN, as an empty
+        answer's accuracy is, a column `left_out` counts those lines.
 
     Raises:
         InputError: For an unknown column, an empty table, a score outside its bounds, or two
@@ -70,7 +71,8 @@ def summarize(
         for key, group in _groups(table, grouping)
         for line in _means(group, ranges, seed, resamples)
     ]
-    columns = [*keys, "metric", "mean", "low", "high", "sequences", *conditions]
+    counts = ["sequences", "left_out"] if table[names].isna().any(axis=None) else ["sequences"]
+    columns = [*keys, "metric", "mean", "low", "high", *counts, *conditions]
     if "sample" in table and "sample" not in keys:
         columns.append("sample")
     return _in_order(pd.DataFrame(lines)[columns], table[keys])
@@ -125,7 +127,7 @@ def _means(
     for name, (mean, low, high), count in zip(bounds, results, counts, strict=True):
         sequences = np.count_nonzero(count)
         line = {"metric": name, "mean": mean, "low": low, "high": high, "sequences": sequences}
-        yield line | named
+        yield line | {"left_out": len(group) - int(count.sum())} | named
 
 
 def _check_is_one_measurement(group: pd.DataFrame, metrics: list[str]) -> None:

@@ -1,5 +1,6 @@
 """Replace heads, MLPs, neurons or any site with zero, a mean, or another sequence's."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
@@ -55,7 +56,8 @@ def ablate(
         components: Heads ("L1H0"), MLPs ("L0MLP"), head inputs ("L1H0.q") or hooks' names.
         method: "zero", "mean" or "resample". "mean" puts in the mean over the tokens of `reference`
             that have `role` and pass a test in `where`. "resample" puts in the activations of
-            another sequence of the same length from `reference`, position by position. The
+            another sequence of the same length from `reference`, position by position. If that
+            answer ends sooner, the position that predicts its EOS stands in for all later ones. The
             reference runs under the other interventions and hooks that are on.
         role: Ablate only at tokens with this role, or with any of a list. By default, at all.
         where: Ablate only the tokens that pass a test, such as `lambda token: token["step"] == 3`,
@@ -178,7 +180,7 @@ def _donated(runner: SourceRunner, reference: Batch | None, seed: int) -> Values
             pool = pools(int(length))
             chosen = pool.choose(fingerprints[rows], layout.tasks[rows])
             pool.capture(chosen)
-            positions = forward_pass.positions[rows]
+            positions = np.minimum(forward_pass.positions[rows], pool.last[chosen, None])
             donated[rows] = take(pool.captured[hook], chosen, positions).to(donated)
         return donated
 
@@ -191,6 +193,9 @@ class _Donors:
     def __init__(self, runner: SourceRunner, batch: Batch, hooks: list[str], seed: int) -> None:
         self.runner, self.batch, self.hooks = runner, batch, hooks
         self.captured: Captured = {}
+        self.width = batch.suite.vocab.row_size(int(batch.lengths[0]))
+        # Nothing is ever predicted from a final EOS, so it cannot stand in for a step.
+        self.last = batch.row_sizes - (2 if batch.suite.selects else 1)
         self.is_captured = np.zeros(len(batch), dtype=bool)
         self.fingerprints = np.empty(len(batch), dtype=np.uint64)
         for rows, part in Route(chunked=True).split(batch):
@@ -223,17 +228,18 @@ class _Donors:
         for rows, _, captured in self.runner.capture_chunks(self.batch[missing], self.hooks):
             self.captured = self.captured or self._room_for(captured)
             for hook, activation in captured.items():
-                self.captured[hook][missing[rows]] = activation
+                self.captured[hook][missing[rows], : activation.shape[1]] = activation
         self.is_captured[missing] = True
 
     def _room_for(self, example: Captured) -> Captured:
         """Empty tensors, of which only the rows that are written take up memory."""
-        size = len(self.batch) * sum(activation[0].numel() for activation in example.values())
+        shape = (len(self.batch), self.width)
+        size = math.prod(shape) * sum(activation[0, 0].numel() for activation in example.values())
         remedy = "Use a smaller reference."
         limits.check_size("The reference's activations", size, limits.STORED_VALUES, remedy)
         with torch.inference_mode(False):  # a later pass may be outside it
             return {
-                hook: torch.empty(len(self.batch), *activation.shape[1:], dtype=activation.dtype)
+                hook: torch.empty(*shape, *activation.shape[2:], dtype=activation.dtype)
                 for hook, activation in example.items()
             }
 

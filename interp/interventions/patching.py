@@ -138,6 +138,7 @@ class _Source:
 
 def from_source(runner: SourceRunner, pairs: Pairs) -> Values:
     """The source's activations, for whichever rows and positions a pass computes."""
+    source_sizes = pairs.source.row_sizes
 
     def values(hook: str, activation: Tensor, forward_pass: Pass) -> Tensor:
         def make(hooks: list[str]) -> _Source:
@@ -159,9 +160,8 @@ def from_source(runner: SourceRunner, pairs: Pairs) -> Values:
         if is_attention_map(hook):
             unseen = -torch.inf if "scores" in hook else 0.0
             taken = _resized(taken, activation.shape[-1], fill=unseen)
-        # Where generation runs past the source's end, there is nothing to patch in.
-        source_sizes = pairs.source.suite.vocab.row_size(pairs.source.lengths[rows])
-        beyond = torch.from_numpy(forward_pass.positions >= source_sizes[:, None])
+        # Where the base runs past the source's end, there is nothing to patch in.
+        beyond = torch.from_numpy(forward_pass.positions >= source_sizes[rows, None])
         return torch.where(spread_over(taken, beyond).to(taken.device), activation, taken)
 
     return values

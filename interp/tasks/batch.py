@@ -224,11 +224,7 @@ class Batch:
         Raises:
             InputError: For logits of another shape.
         """
-        if not isinstance(logits, Tensor) or logits.shape[:-1] != self.tokens.shape:
-            raise InputError(
-                f"Pass the logits of this batch's tokens, which have shape "
-                f"{tuple(self.tokens.shape)}. These have shape {tuple(np.shape(logits))}."
-            )
+        check_are_logits_of(self, logits)
         is_wanted = self.mask("output").roll(-1, dims=1)
         wanted = self.tokens.roll(-1, dims=1).masked_fill(~is_wanted, self.suite.vocab.eos)
         by_field = self.suite.vocab.log_probs(logits, wanted.to(logits.device))
@@ -239,7 +235,8 @@ class Batch:
 
         A key's candidates are the input items that tie with the current item on the earlier keys,
         and come after it on this one. The next item is a candidate of the last key that has any. So
-        this reads the prompt and the current item, and never the next one.
+        this reads the prompt and the current item, and never the next one. An item that a task's
+        `where` or `distinct` drops is no candidate.
 
         Returns:
             A line per `row` and `step`, in the order of `evaluate_tokens`. `decided_by` is a
@@ -257,7 +254,7 @@ class Batch:
             >>> interp.Suite().parse(text, task="sort_shape").deciding_keys()["decided_by"].tolist()
             ['first', 'shape', 'color']
         """
-        return deciding_keys(self.layout).join(self.rows, on="row")
+        return deciding_keys(self.layout, self.tokens).join(self.rows, on="row")
 
     def _check_has_rows(self) -> None:
         if not self:
@@ -301,6 +298,19 @@ class Batch:
         np.copyto(tokens[:, first:-1], item_tokens, where=np.arange(longest) < lengths[:, None])
         tokens[np.arange(len(self)), first + lengths] = self.suite.vocab.eos
         return tokens
+
+
+def check_are_logits_of(batch: Batch, logits: Any) -> None:
+    if not isinstance(logits, Tensor) or logits.shape[:-1] != batch.tokens.shape:
+        raise InputError(
+            f"Pass the logits of this batch's tokens, which have shape "
+            f"{tuple(batch.tokens.shape)}. These have shape {tuple(np.shape(logits))}."
+        )
+
+
+def check_has_steps(batch: Batch) -> None:
+    if not batch.answer_lengths.any():
+        raise InputError("Every answer is empty, so no item is predicted. Sample longer sequences.")
 
 
 def check_compatible(batch: Batch, suite: "Suite") -> None:

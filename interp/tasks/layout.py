@@ -144,7 +144,7 @@ class Layout:
     @property
     def _first_output(self) -> Int[np.ndarray, "batch 1"]:
         """The position of each row's first answer item."""
-        return self.suite.vocab.prompt_size(self.lengths[:, None]) + self._first_input
+        return self.suite.vocab.first_step(self.lengths[:, None]) + 1
 
     @property
     def _inputs(self) -> slice:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from interp.errors import InputError
 from interp.seeds import stream
-from interp.tasks.batch import Batch, check_compatible
+from interp.tasks.batch import Batch, check_are_logits_of, check_compatible
 from interp.tasks.held_out import held_out_mask
 from interp.tasks.sequences import Sequences
-from interp.tasks.vocabulary import Vocabulary
+from interp.tasks.vocabulary import NA, Vocabulary
 
 if TYPE_CHECKING:
     from interp.tasks.suite import Suite
@@ -27,7 +27,8 @@ class Pairs:
     """Two batches of equal lengths, row by row, for activation patching.
 
     `suite.pairs` makes them. With the clean prompts as `base` and the corrupted ones as `source`,
-    a patch is noising, and the other way round it is denoising.
+    a patch is noising, and the other way round it is denoising. The prompts line up. Where the
+    answers differ in length, they are compared up to the shorter one's EOS, and a patch ends there.
 
     Attributes:
         base: What patching runs.
@@ -50,7 +51,9 @@ class Pairs:
     ) -> tuple[Float[Tensor, " batch"], Float[Tensor, " batch"]]:
         """The log-probability of each answer's item, at the first step where the two part.
 
-        Gradients flow through them. The second less the first is the logit difference.
+        Gradients flow through them. The second less the first is the logit difference. Where one
+        answer ends and the other goes on, each is that of the whole token: EOS, or an item at all
+        and that one.
 
         Args:
             logits: From `model(pairs.base.tokens)`, usually under a patch.
@@ -62,25 +65,43 @@ class Pairs:
         Raises:
             InputError: For logits of another shape.
         """
-        parts = parting_steps(self.base.suite.vocab, self.base.tokens, self.source.tokens)
-        parts = F.pad(parts, (0, 1)).to(logits.device)
-        base, source = (
-            batch.log_probs(logits).where(parts, 0.0).sum(1).where(parts.any(1), torch.nan)
-            for batch in (self.base, self.source)
-        )
-        return base, source
+        check_are_logits_of(self.base, logits)
+        vocab = self.base.suite.vocab
+        parts, targets = parting_steps(vocab, self.base.tokens, self.source.tokens)
+        parts, targets = parts.to(logits.device), targets.to(logits.device)
+        log_probs = logits.new_full((2, len(logits)), torch.nan)
+        log_probs[:, parts.any(1)] = score_both(vocab, logits[:, :-1][parts], targets)[1]
+        return log_probs[0], log_probs[1]
 
 
 def parting_steps(
     vocab: Vocabulary,
     base: Int[Tensor, "batch pos"],
-    source: Int[Tensor, "batch pos"],
+    source: Int[Tensor, "batch source_pos"],
     at: str = "first",
-) -> Bool[Tensor, "batch pos-1"]:
-    """Where the next answer item differs: the "first" such position of each row, or "every"."""
+) -> tuple[Bool[Tensor, "batch pos-1"], Int[Tensor, "2 step"]]:
+    """Where the next item or EOS differs, and the base's and the source's next token there.
+
+    `at` is "first", for only the first such position of each row, or "every".
+    """
+    following = torch.stack([base, F.pad(source, (0, base.shape[1] - source.shape[1]))])[..., 1:]
     is_in_answer = (base[:, :-1] == vocab.eos).cumsum(1) > 0
-    differs = is_in_answer & (base[:, 1:] >= vocab.first_item) & (base != source)[:, 1:]
-    return differs & (differs.cumsum(1) == 1) if at == "first" else differs
+    differs = is_in_answer & (following >= vocab.eos).all(0) & (following[0] != following[1])
+    if at == "first":
+        differs &= differs.cumsum(1) == 1
+    return differs, following[:, differs]
+
+
+def score_both(
+    vocab: Vocabulary, logits: Float[Tensor, "step d_out"], targets: Int[Tensor, "2 step"]
+) -> tuple[Bool[Tensor, "2 step"], Float[Tensor, "2 step"]]:
+    """Whether each target is predicted, and its log-probability. The kind counts if it differs."""
+    values = vocab.decode(targets)
+    counts = values != NA
+    counts[..., -1] = values[0, :, -1] != values[1, :, -1]
+    is_right = ((vocab.best_values(logits) == values) | ~counts).all(-1)
+    log_probs = vocab.log_probs(logits.expand(2, -1, -1), targets).where(counts, 0.0)
+    return is_right, log_probs[..., :-1].sum(-1) + log_probs[..., -1]
 
 
 def make_pairs(batch: Batch, change: str, seed: int, to: int | None) -> Pairs:

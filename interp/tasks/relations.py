@@ -18,6 +18,7 @@ from interp.tasks.suite import Suite
 from interp.tasks.vocabulary import NA, Roles
 
 _LATER = "later_"
+_TRIAL_SEQUENCES, _TRIAL_LENGTH = 32, 25
 
 
 RelationTest = Callable[[Positions, Positions], np.ndarray]
@@ -136,7 +137,7 @@ class _Later:
 
 
 def _first_step(query: Positions, key: Positions) -> np.ndarray:
-    return key.has_role("input") & (query["step"] == 0)
+    return key.has_role("input") & (query["pos"] == query.suite.vocab.first_step(query["length"]))
 
 
 def _everything(query: Positions, key: Positions) -> np.ndarray:
@@ -222,7 +223,11 @@ def _trial_layout(suite: Suite) -> Layout:
         sequences.append([np.zeros_like(item), item])
         if suite.repeats:
             sequences.append([item, item])
-    return suite.batch(np.array(sequences)[:, : suite.max_length], task=tasks or None).layout
+    trial = suite.batch(np.array(sequences)[:, : suite.max_length], task=tasks or None)
+    if suite.selects:  # then it takes long lists for every answer to have items
+        length = min(_TRIAL_LENGTH, suite.max_length)
+        trial += suite.sample(_TRIAL_SEQUENCES, length, task=tasks or None, purpose="trial")
+    return trial.layout
 
 
 @register_relation
@@ -252,7 +257,7 @@ def output_items(query: Positions, key: Positions) -> np.ndarray:
 
 @register_relation
 def next_item(query: Positions, key: Positions) -> np.ndarray:
-    return key.has_role("input") & (key["rank"] == query["step"])
+    return key["pos"] == query["next_pos"]
 
 
 @register_relation
@@ -262,7 +267,8 @@ def same_group(query: Positions, key: Positions) -> np.ndarray:
 
 @register_relation
 def not_yet_output(query: Positions, key: Positions) -> np.ndarray:
-    return key.has_role("input") & query.has_role("predicting") & (key["rank"] >= query["step"])
+    is_to_come = key["last_rank"] >= query["step"]
+    return key.has_role("input") & query.has_role("predicting") & is_to_come
 
 
 @register_relation
@@ -272,4 +278,4 @@ def rest_of_group(query: Positions, key: Positions) -> np.ndarray:
 
 @register_relation
 def next_group_first(query: Positions, key: Positions) -> np.ndarray:
-    return key.has_role("input") & (key["rank"] == query["next_group_rank"])
+    return key.has_role("input") & (key["rank"] == query["next_group_rank"]) & (key["rank"] != NA)

@@ -95,7 +95,8 @@ class Task(Settings):
     @field_validator("where", mode="before")
     @classmethod
     def _as_pairs(cls, where: Any) -> Any:
-        if not isinstance(where, Mapping | tuple | None):
+        is_stored = isinstance(where, tuple) and all(isinstance(pair, tuple) for pair in where)
+        if not (is_stored or isinstance(where, Mapping | None)):
             raise InputError('Name features and their values, as in {"color": "red"}.')
         pairs = []
         for feature, values in dict(where or ()).items():
@@ -245,10 +246,9 @@ def _task_order(
     read = _checked_positions if task.returns == "positions" else _order_of_keys
     for length in np.unique(lengths):
         rows = lengths == length
-        unpadded = Columns(
-            ((name, column[rows, :length]) for name, column in columns.items()), names
-        )
-        order[rows, :length] = read(task, task.function(unpadded), unpadded[POSITION].shape)
+        unpadded = {name: column[rows, :length] for name, column in columns.items()}
+        result = task.function(Columns(unpadded.items(), names))
+        order[rows, :length] = read(task, result, unpadded[POSITION].shape)
     return order
 
 

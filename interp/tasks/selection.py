@@ -13,7 +13,7 @@ from interp.digests import digest
 from interp.errors import InputError
 from interp.tasks.columns import Column
 from interp.tasks.layout import Layout
-from interp.tasks.vocabulary import Roles, check_roles
+from interp.tasks.vocabulary import PREDICTING, Roles, check_roles
 
 if TYPE_CHECKING:
     from interp.tasks.batch import Batch
@@ -51,6 +51,7 @@ class Positions:
         Returns:
             Booleans that broadcast to [batch, query, key].
         """
+        self.read_answer |= PREDICTING in check_roles(role) and self._layout.needs_answer("step")
         return self._select(self._layout.mask(role))
 
     @property
@@ -112,7 +113,14 @@ class Selection:
         if rows is None:
             self.check_shape(chosen.shape)
             return chosen & self.booleans
-        return chosen & self.booleans[rows, : chosen.shape[1]]
+        booleans = self.booleans[rows, : chosen.shape[1]]
+        return chosen & np.pad(booleans, [(0, 0), (0, chosen.shape[1] - booleans.shape[1])])
+
+    def check_generation(self, n_rows: int, most_tokens: int) -> None:
+        """Where tasks select, generation has room for more tokens than the true answers take."""
+        if self.booleans is not None and self.suite.selects:
+            most_tokens = min(most_tokens, self.booleans.shape[1])
+        self.check_shape((n_rows, most_tokens))
 
     def check_shape(self, tokens: tuple[int, ...]) -> None:
         if self.booleans is not None and self.booleans.shape != tokens:
@@ -122,7 +130,8 @@ class Selection:
             )
 
     def check_batch(self, batch: "Batch") -> None:
-        self.check_shape((len(batch), int(batch.suite.vocab.row_size(batch.lengths.max()))))
+        if self.booleans is not None:
+            self.check_shape((len(batch), int(batch.row_sizes.max())))
 
     def describe(self, names: Iterable[str]) -> str:
         """Some sites at these tokens, for a result's `intervention`."""
@@ -131,6 +140,8 @@ class Selection:
     @cached_property
     def _in_words(self) -> str:
         described = f" at {' and '.join(self.roles)}" if self.roles else ""
+        if self.suite.selects and PREDICTING in (self.roles or ()):  # which ends with the answer
+            described += f" ({USES_ANSWER})"
         if self.booleans is not None:
             places = np.argwhere(self.booleans)
             described += f" where a mask holds ({len(places)} tokens, {digest(places, size=6)})"

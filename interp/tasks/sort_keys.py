@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
+from torch import Tensor
 
 from interp.errors import InputError
 from interp.tasks.layout import Layout
@@ -63,9 +64,16 @@ def compare(
         ties = ties & (gap == 0)
 
 
-def deciding_keys(layout: Layout) -> pd.DataFrame:
+def _eligible(suite: "Suite", tokens: Int[Tensor, "batch pos"]) -> Bool[np.ndarray, "batch pos"]:
+    """The input items that `where` and `distinct` leave. `first` only ends the answer early."""
+    uncut = Layout(suite.replace(tasks=[task.replace(first=None) for task in suite.tasks]), tokens)
+    return uncut.mask("input") & (uncut["rank"] != NA)
+
+
+def deciding_keys(layout: Layout, tokens: Int[Tensor, "batch pos"]) -> pd.DataFrame:
     """The table of `Batch.deciding_keys`."""
     suite = layout.suite
+    is_eligible = _eligible(suite, tokens) if suite.selects else layout.mask("input")
     rows, positions = np.nonzero(layout.mask("predicting"))
     decided_by = np.full(len(rows), FIRST, dtype=object)
     candidates, gaps = np.full((2, len(rows)), NA)
@@ -83,9 +91,8 @@ def deciding_keys(layout: Layout) -> pd.DataFrame:
         values = {name: layout[column_of(name)] for name in directions}
         current = {name: values[name][rows[steps], positions[steps], None] for name in directions}
         others = {name: values[name][rows[steps], prompt] for name in directions}
-        is_input = layout.mask("input")[rows[steps], prompt]
         for name, ties, gap in compare(directions, current, others):
-            is_candidate = is_input & ties & (gap > 0)
+            is_candidate = is_eligible[rows[steps], prompt] & ties & (gap > 0)
             has_any = is_candidate.any(axis=1)
             decided_by[steps[has_any]] = name
             candidates[steps[has_any]] = is_candidate.sum(axis=1)[has_any]

@@ -95,6 +95,10 @@ class Vocabulary:
         """The tokens in a prompt of `length` items: its task token if any, the items and EOS."""
         return length + (2 if self.task_names else 1)
 
+    def first_step(self, length: Size) -> Size:
+        """The position that predicts the first answer item, or EOS if the answer is empty."""
+        return self.prompt_size(length) - (0 if self.task_names else 1)
+
     def answer_size(self, prompt_size: Size) -> Size:
         """The most tokens in the right answer to a prompt, which is never the longer of the two."""
         return prompt_size

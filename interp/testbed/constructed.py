@@ -46,7 +46,7 @@ def constructed_model(seed: int = 0, *, suite: Suite | None = None) -> Transform
         The model, in eval mode. It has no norms, and an output projection.
 
     Raises:
-        InputError: For a task that is a function, or one that needs the input order of a suite
+        InputError: For a task that is a function, selects, or needs the input order of a suite
             without labels. Or if float32 cannot hold a task: if it has over 8 keys, or if their
             numbers of values multiply to over 50,000.
 
@@ -127,6 +127,8 @@ class _Stream:
 
 
 def _checked_keys(suite: Suite, task: Task) -> dict[str, int]:
+    if task.selects:
+        raise InputError(f"Task {task.name!r} selects items. Only sort keys can be written down.")
     if not (keys := sort_keys(suite, task)):
         raise InputError(f"Task {task.name!r} is a function. Only sort keys can be written down.")
     check_can_compare(suite, list(keys)[-1])

@@ -94,6 +94,20 @@ def test_a_variant_gives_what_its_forward_gives_or_is_refused(make_model, name, 
 
 
 @pytest.mark.parametrize("name", ANALYSES)
+def test_answers_of_unequal_length_give_in_chunks_what_they_give_padded(
+    selecting, name, small_chunks
+):
+    batch = selecting.suite.sample(4, 4)
+    assert set(batch.answer_lengths) == {0, 1, 2, 3, 4}
+    table = ANALYSES[name](selecting, batch).select_dtypes("float")
+    assert table.abs().max(axis=None) > 1e-2
+    if name != "attention_tables":
+        with selecting.hooks([("hook_embed", lambda embed, hook: None)]):
+            expected = ANALYSES[name](selecting, batch).select_dtypes("float")
+        pd.testing.assert_frame_equal(table, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ANALYSES)
 def test_nan_weights_are_refused(model, batch, name):
     with torch.no_grad():
         model.embed.b_task[0] = model.pos_embed.b_pos[0] = torch.nan

@@ -160,8 +160,9 @@ def input_embeddings(model: Transformer) -> Activations:
 
 
 def _count_tokens(batch: Batch, role: Roles) -> int:
-    """From one row of each length, so that a batch too large to collect is never built."""
-    _, examples, repeats = np.unique(batch.lengths, return_index=True, return_counts=True)
+    """From one row of each shape, so that a batch too large to collect is never built."""
+    shapes = [batch.lengths, batch.answer_lengths]
+    _, examples, repeats = np.unique(shapes, axis=1, return_index=True, return_counts=True)
     return int(batch[examples].mask(role).sum(1).numpy() @ repeats)
 
 

@@ -119,7 +119,7 @@ def attention_to(
     (chosen_relation,) = find_relations(relation)
     heads = find_heads(model, all_heads(model))
     check_batch(model, batch)
-    size = len(batch) * int(batch.suite.vocab.row_size(batch.lengths).max()) * len(heads)
+    size = len(batch) * int(batch.row_sizes.max()) * len(heads)
     limits.check_size("The attention scores", size, limits.STORED_VALUES, "Use a smaller batch.")
 
     sums = torch.zeros(*batch.tokens.shape, len(heads))
@@ -198,7 +198,7 @@ def attention_maps(
         batch: The rows to choose from, or text such as "copy: red circle solid, ...".
         row: Which of them.
         order: With "output", the input items are put in the answer's order, so that attention to
-            the next item is a diagonal. With "input" they stay as they are.
+            the next item is a diagonal. Dropped items come last. With "input" none is moved.
         heads: Names such as "L1H0". By default, all.
         mode: "teacher" is teacher forcing. "rollout" and "free" show the model on its own answer.
 
@@ -269,7 +269,7 @@ def _positions(one_row: Layout, order: str) -> Int[np.ndarray, " pos"]:
     if order == "output":
         (is_input,) = one_row.mask("input")[0].nonzero()
         ranks = one_row["rank"][0, is_input]
-        positions[is_input] = positions[is_input][ranks.argsort()]
+        positions[is_input] = positions[is_input][np.lexsort([ranks, ranks == NA])]
     return positions
 
 
@@ -277,7 +277,7 @@ def _group_starts(one_row: Layout, positions: Int[np.ndarray, " pos"]) -> dict[i
     """Each group's name, by the index into `positions` at which it begins."""
     task = one_row.suite.tasks[one_row.tasks[0]]
     value_names = one_row.suite.vocab.value_names
-    group = one_row["group"][0, positions]
+    group = np.where(one_row["rank"] == NA, NA, one_row["group"])[0, positions]
     starts = np.flatnonzero((group != NA) & (np.diff(group, prepend=NA) != 0))
     return {int(index): value_names[str(task.group_by)][group[index]] for index in starts}
 

@@ -15,10 +15,12 @@ from interp.evaluation.summary import summarize
 from interp.model.blueprint import require_unchanged
 from interp.model.hook_points import is_hooked
 from interp.model.hooked_transformer.cache import ActivationCache
+from interp.model.inputs import check_batch
 from interp.model.running.capture import Captured, capture_chunks, widened
 from interp.model.running.decoding import check_logits
 from interp.model.transformer import Transformer
 from interp.tasks import Batch
+from interp.tasks.batch import check_has_steps
 
 # What a decomposition reads, as far as the architecture has it.
 _OUTPUTS = ("hook_embed", "hook_pos_embed", "attn.hook_z", "attn.hook_result", "hook_mlp_out")
@@ -169,6 +171,8 @@ def _on_cpu(weight: Tensor) -> Tensor:
 def _at_predicting(
     model: Transformer, batch: Batch, hooks: list[str]
 ) -> Iterator[tuple[np.ndarray, Batch, Captured]]:
+    check_batch(model, batch)
+    check_has_steps(batch)
     for rows, part, captured in capture_chunks(model, batch, hooks):
         mask = part.mask("predicting")
         yield rows, part, {name: activation[mask] for name, activation in captured.items()}
@@ -186,9 +190,12 @@ def _fields(
 
 
 def _row_means(rows: np.ndarray, part: Batch, **by_token: Tensor) -> pd.DataFrame:
-    row_of_token = np.repeat(np.arange(len(part)), part.lengths)
+    """NaN for an empty answer."""
+    row_of_token = np.nonzero(part.layout.mask("predicting"))[0]
+    counts = np.bincount(row_of_token, minlength=len(part))
+    divisors = np.where(counts > 0, counts, np.nan)
     means = {
-        name: np.bincount(row_of_token, scores.double().numpy()) / part.lengths
+        name: np.bincount(row_of_token, scores.double().numpy(), len(part)) / divisors
         for name, scores in by_token.items()
     }
     return part.rows.set_axis(pd.Index(rows, name="row")).assign(**means)

@@ -23,6 +23,7 @@ from interp.model.sites import components, heads
 from interp.model.transformer import Transformer
 from interp.seeds import stream, torch_stream
 from interp.tasks import Batch, Relation, Suite
+from interp.tasks.batch import check_has_steps
 from interp.tasks.relations import EVERYTHING, Relations, find_relations
 
 # A head and a relation that it may attend along. With None, a whole head or an MLP.
@@ -112,6 +113,7 @@ def find_circuit(
     A link is a head's attention along one relation, or an MLP. The behaviour, under teacher
     forcing, is item accuracy, label accuracy and the probability of the right values. Accuracy
     alone would let the search drop whatever aims a head, and leave the aiming to an answer's mask.
+    Under a task that selects, whole answers count too, so that the circuit must stop in time.
     The search is greedy: no link can be dropped from its result, but a smaller circuit may exist.
 
     Args:
@@ -122,7 +124,7 @@ def find_circuit(
         answer_free: Whether masks that are computed from the true answer are barred. They are,
             unless you name one in `relations`. With False, the default is every registered
             relation. An answer-free circuit is scored under rollout too.
-        keep: The share of each of the model's three measures that must remain.
+        keep: The share of each of the model's measures that must remain.
         search_fraction: The share of the sequences that the search sees. The rest give the scores.
         controls: How many random and scrambled circuits to score.
         seed: For the split, the controls and the intervals.
@@ -148,6 +150,8 @@ def find_circuit(
         raise InputError(f"keep is a share of the model's accuracy, from 0 to 1, not {keep!r}.")
     check_whole("controls", controls)
     searched, held_out = batch.split(search_fraction, seed)
+    for part in (searched, held_out):
+        check_has_steps(part)
 
     if answer_free is None:
         named = [] if relations is None else find_relations(relations)
@@ -198,7 +202,10 @@ def _answer_free(suite: Suite, relations: Relations | None) -> list[Relation]:
 def _behaviour(model: Transformer, batch: Batch) -> Float[np.ndarray, " measure"]:
     """The accuracies, and the geometric mean of the probability of each right value."""
     scores = evaluate(model, batch)
-    means = scores[[*_accuracies(scores), "log_prob"]].to_numpy().mean(axis=0)
+    # Of these, only whole answers show whether a task that selects stops in time.
+    selects = any(batch.suite.tasks[task].selects for task in np.unique(batch.task))
+    names = [*_accuracies(scores), *(["exact"] if selects else []), "log_prob"]
+    means = np.nanmean(scores[names].to_numpy(float), axis=0)
     return np.append(means[:-1], np.exp(means[-1] / len(item_fields(model))))
 
 

@@ -100,6 +100,7 @@ def evaluate_pairs(
         pairs: From `model.suite.pairs`.
         at: "first" is the first item at which the answers differ. Up to there, the model has been
             fed items of both. "every" adds the later ones, at which it has been fed the base's.
+            If one answer is shorter, its EOS is the last step that is compared.
         by_step: Give a line for each `row` and `step` that is scored. It merges with
             `pairs.source.deciding_keys()`.
 

@@ -162,7 +162,8 @@ def _check_has_whole_positions(acts: Activations) -> None:
         if len(lines) != lines["row"].nunique() * lines["pos"].nunique():
             raise InputError(
                 "An eraser acts on every token at its positions, and these activations lack some. "
-                "Select whole rows or whole positions."
+                "Select whole rows or whole positions. Where answers differ in length, only the "
+                "prompt's positions are whole."
             )
 
 

@@ -90,7 +90,10 @@ class Concept:
         """The column whose values the target groups or measures. Failing that, the item."""
         outcomes = pd.util.hash_pandas_object(self.target, index=False)
         is_quantity = holds_quantities(self.target, self.name)
+        has_dropped_items = (self.meta["rank"].isna() & (self.meta["role"] == "input")).any()
         for column in _CONTROL_COLUMNS:
+            if column == "rank" and has_dropped_items:
+                continue  # they share one rank, NA, so any function of it gives `kept` away
             by_value = outcomes.groupby(self.meta[column], dropna=False).nunique()
             # A class for each value would only be renamed by a shuffle.
             if by_value.eq(1).all() and (is_quantity or outcomes.nunique() < len(by_value)):

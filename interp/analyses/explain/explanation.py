@@ -42,7 +42,8 @@ class Explanation:
         steps: A line per `step` of the row: the `wanted` and `predicted` item, whether that is
             `right`, and the wanted item's `probability`.
         stops: Whether the model predicts EOS after the row's last item.
-        fields: The same for this step, with a line per `field`: each feature, and the label.
+        fields: The same for this step, with a line per `field`: each feature, the label, and
+            under a task that selects the "kind": an item or EOS.
             `rival` is the best other value, and `margin` the logit difference: wanted less rival.
         attention: A line per `head` and key: its `pos`, `role` and `token`, whether it `is_wanted`
             (the wanted item, in the input), and the head's `attention` to it.
@@ -170,7 +171,8 @@ class Explanation:
         return self.repairs[self.repairs["mends"]]
 
     def _why_none_mends(self) -> str:
-        verdict = "No single head's repair mends it, even with the true answer."
+        aided = ", even with the true answer" if self.repairs["uses_answer"].any() else ""
+        verdict = f"No single head's repair mends it{aided}."
         flipping = self.repairs[self.repairs["right"]]
         if flipping.empty:
             return (

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import pandas as pd
 import torch
 from jaxtyping import Float
@@ -16,19 +15,19 @@ from interp.analyses.explain.one_row import (
     score_prediction,
     token_name,
 )
-from interp.analyses.explain.repairs import Step
+from interp.analyses.explain.repairs import Step, may_stop, step_positions
 from interp.evaluation.scores import item_fields
 from interp.model.sites import Site, components
 from interp.model.transformer import Transformer
-from interp.tasks import Batch
+from interp.tasks import NA, Batch
 
 
 def score_steps(model: Transformer, row: Batch, logits: Float[Tensor, "pos d_out"]) -> pd.DataFrame:
     tokens = row.tokens[0].tolist()
     lines = [
         {"step": step, "wanted": token_name(model, tokens[pos + 1])}
-        | score_prediction(model, logits[pos], tokens[pos + 1])
-        for step, pos in enumerate(np.flatnonzero(row.layout.mask("predicting")[0]))
+        | score_prediction(model, logits[pos], tokens[pos + 1], may_stop(row))
+        for step, pos in enumerate(step_positions(row))
     ]
     return pd.DataFrame(lines)
 
@@ -36,7 +35,10 @@ def score_steps(model: Transformer, row: Batch, logits: Float[Tensor, "pos d_out
 def compare_fields(model: Transformer, step: Step, logits: Logits) -> pd.DataFrame:
     vocab, lines = model.suite.vocab, []
     wanted_values = vocab.decode(torch.tensor(step.wanted_token)).tolist()
-    for field, wanted in zip(item_fields(model), wanted_values, strict=False):
+    compared = [*item_fields(model), "kind"] if step.may_stop else item_fields(model)
+    for field, wanted in zip(vocab.fields, wanted_values, strict=True):
+        if field not in compared or wanted == NA:
+            continue
         scores = logits[vocab.fields[field]]
         names = [value for _, value in vocab.unit_names[vocab.fields[field]]]
         predicted = int(scores.argmax())

@@ -34,7 +34,7 @@ class RowRunner:
         self._rows = np.arange(len(self.batch)) if needs_batch else np.array([self.row])
         self._line = self.row if needs_batch else 0
         self._tokens = self.batch[self._rows].tokens.to(self.model.cfg.device)
-        self._size = self.batch.suite.vocab.row_size(int(self.batch.lengths[self.row]))
+        self._size = int(self.batch[self.row].row_sizes[0])
 
     def logits(self) -> Float[Tensor, "pos d_out"]:
         logits = forward_logits(self.model, self._tokens, self._rows)[self._line, : self._size]
@@ -58,17 +58,22 @@ class RowRunner:
         }
 
 
-def score_prediction(model: Transformer, logits: Logits, wanted_token: int) -> dict[str, object]:
-    """The item that `logits` predict, whether it is the wanted one, and that one's probability."""
+def score_prediction(
+    model: Transformer, logits: Logits, wanted_token: int, may_stop: bool
+) -> dict[str, object]:
+    """The token that `logits` predict, whether it is the wanted one, and that one's probability.
+
+    Unless the model `may_stop`, it is taken to predict an item.
+    """
     vocab, wanted = model.suite.vocab, torch.tensor(wanted_token)
-    count = len(item_fields(model))
-    values = vocab.best_values(logits)
-    values[-1] = vocab.item_kind
+    values, log_probs = vocab.best_values(logits), vocab.log_probs(logits, wanted)
+    if not may_stop:
+        values[-1], log_probs = vocab.item_kind, log_probs[: len(item_fields(model))]
     predicted = int(vocab.encode(values))
     return {
         "predicted": token_name(model, predicted),
         "right": predicted == wanted_token,
-        "probability": vocab.log_probs(logits, wanted)[:count].sum().exp().item(),
+        "probability": log_probs.sum().exp().item(),
     }
 
 

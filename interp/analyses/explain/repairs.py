@@ -15,7 +15,7 @@ from interp.model.hook_points import Edit, editing
 from interp.model.passes import Pass
 from interp.model.sites import Site
 from interp.model.transformer import Transformer
-from interp.tasks import Batch
+from interp.tasks import NA, Batch
 from interp.tasks.selection import USES_ANSWER
 
 Scores = Float[Tensor, "row key"]
@@ -23,7 +23,7 @@ Scores = Float[Tensor, "row key"]
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One prediction of an answer item, under teacher forcing."""
+    """One prediction under teacher forcing: of an answer item, or of EOS if the task selects."""
 
     row: int
     number: int
@@ -32,15 +32,15 @@ class Step:
     is_task: Bool[Tensor, " key"]
     prompt_size: int
     wanted_token: int
-    wanted_key: int  # where that item is in the input
+    wanted_key: int  # where that item is in the input, or NA for EOS
+    may_stop: bool  # whether the model has to choose between an item and EOS
     has_labels: bool
 
     @classmethod
     def of(cls, model: Transformer, batch: Batch, row: int, number: int) -> "Step":
         part = batch[row]
         layout, tokens = part.layout, part.tokens[0]
-        (pos,) = np.flatnonzero(layout["step"][0] == number)
-        (wanted_key,) = np.flatnonzero(layout.mask("input")[0] & (layout["rank"][0] == number))
+        pos = step_positions(part)[number]
         read = tokens[: pos + 1]
         return cls(
             row=row,
@@ -50,7 +50,8 @@ class Step:
             is_task=read < batch.suite.vocab.eos,
             prompt_size=int(batch.suite.vocab.prompt_size(part.lengths[0])),
             wanted_token=int(tokens[pos + 1]),
-            wanted_key=int(wanted_key),
+            wanted_key=int(layout["next_pos"][0, pos]),
+            may_stop=may_stop(part),
             has_labels=model.architecture.has_labels,
         )
 
@@ -68,6 +69,16 @@ class Step:
             is_same[..., -2] = True
         agreed = is_same.all(-1).cumprod(1).sum(1, keepdim=True)
         return (agreed >= self.prompt_size) & (torch.tensor(forward_pass.positions) < agreed)
+
+
+def may_stop(row: Batch) -> bool:
+    return row.suite.tasks[row.task[0]].selects
+
+
+def step_positions(row: Batch) -> range:
+    """Those that predict an answer item, and then EOS if stopping is a part of the task."""
+    first, n_items = row.suite.vocab.first_step(int(row.lengths[0])), int(row.answer_lengths[0])
+    return range(first, first + (n_items + 1 if may_stop(row) else n_items))
 
 
 def silence(scores: Scores, step: Step) -> Scores:
@@ -139,6 +150,7 @@ def attention_repairs(head: Site, step: Step) -> list[Repair]:
         Repair(head.name, rescoring.__name__, step, hook, partial(edit, rescoring))
         for rescoring in _RESCORINGS
         if rescoring is not remind or step.is_task.any()
+        if rescoring is not redirect or step.wanted_key != NA
     ]
 
 

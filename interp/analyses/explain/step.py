@@ -16,7 +16,7 @@ from interp.analyses.explain.observing import (
     score_steps,
 )
 from interp.analyses.explain.one_row import RowRunner
-from interp.analyses.explain.repairs import Step
+from interp.analyses.explain.repairs import Step, step_positions
 from interp.errors import InputError
 from interp.limits import check_whole
 from interp.model.inputs import Lists, as_batch
@@ -47,7 +47,8 @@ def explain(
             under teacher forcing, which up to a row's first wrong step is the same as rollout.
         row: The row's number.
         step: The place in the answer, from 0. By default the first wrong one, or if none is wrong,
-            the one whose item is least probable.
+            the one whose item is least probable. Under a task that selects, EOS is the last step,
+            and to stop at any other is wrong.
         healthy: A model of the same suite and architecture, from which to patch each head, as one
             more repair. If `model` has hooks or interventions, it defaults to `model` without.
         confidence: The probability that a repair must give the wanted item. Many mistakes are near
@@ -71,7 +72,7 @@ def explain(
     batch = as_batch(model, batch, one_each=True)
     row = _check_index("row", row, len(batch), "This batch")
     if step is not None:
-        step = _check_index("step", step, int(batch.lengths[row]), f"Row {row}")
+        step = _check_index("step", step, len(step_positions(batch[row])), f"Row {row}")
     if not isinstance(confidence, Real) or not 0 <= confidence < 1:
         raise InputError(f"confidence must be at least 0 and below 1, not {confidence!r}.")
     if healthy is not None:

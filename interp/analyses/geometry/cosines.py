@@ -72,9 +72,12 @@ def _pairs_that_share(
     part: Batch, is_chosen: Bool[np.ndarray, "batch pos"]
 ) -> dict[str, Bool[torch.Tensor, "batch pos pos"]]:
     """By feature, the pairs of different items with one value of it. "item" has every pair."""
-    rank = torch.from_numpy(part.layout["rank"])  # which tells even equal items apart
-    chosen = torch.from_numpy(is_chosen) & (rank >= 0)
-    pairs = chosen[:, :, None] & chosen[:, None] & (rank[:, :, None] != rank[:, None])
+    # An item's place in the input tells even equal items apart.
+    layout = part.layout
+    of_outputs = np.roll(layout["next_pos"], 1, axis=1)
+    place = torch.from_numpy(np.where(layout.mask("input"), layout["pos"], of_outputs))
+    chosen = torch.from_numpy(is_chosen) & (place >= 0)
+    pairs = chosen[:, :, None] & chosen[:, None] & (place[:, :, None] != place[:, None])
     sharing = {"item": pairs}
     for name in part.suite.feature_names:
         value = torch.from_numpy(part.layout[name])

@@ -53,7 +53,7 @@ class GenerationMixin(HookedRootModule):
 
         Args:
             input: Token ids padded on the right, text, or a `Batch`, which stands for its prompts.
-            max_new_tokens: By default a row may grow by as much as a right answer takes.
+            max_new_tokens: By default a row may grow by as much as its prompt takes.
             stop_at_eos: End a row when it emits EOS.
             eos_token_id: One or more tokens that end a row, in place of EOS.
             do_sample: Draw each field of a token (each feature, its label and its kind) from that
@@ -61,7 +61,7 @@ class GenerationMixin(HookedRootModule):
             top_k: Draw from the likeliest `top_k` values of each field.
             top_p: Draw from the fewest of those values that hold this much probability.
             temperature: Divides the logits before a draw. 0 is greedy.
-            freq_penalty: Must be 0, because a right answer repeats every token of its prompt.
+            freq_penalty: Must be 0, because a right answer repeats tokens of its prompt.
             seed: Decides the draws. By default it is drawn from torch's global generator.
             use_past_kv_cache: Use the key-value cache where it cannot change the result.
             padded: Show your hooks the final shape, with padding where nothing is generated yet. By
@@ -82,7 +82,7 @@ class GenerationMixin(HookedRootModule):
         check_choice("return_type", return_type, ["input", "tokens", "str"])
         if freq_penalty:
             raise InputError(
-                "freq_penalty does not apply: a right answer repeats its whole prompt."
+                "freq_penalty does not apply: a right answer repeats tokens of its prompt."
             )
         sampling = _sampling(do_sample, seed, temperature, top_k, top_p)
         stops = _stops(self, stop_at_eos, eos_token_id)
@@ -90,7 +90,7 @@ class GenerationMixin(HookedRootModule):
         ends = _ends(self, prompts, max_new_tokens)
         for _, attached in attached_edits(self):
             if attached.tokens is not None:
-                attached.tokens.check_shape((len(prompts), int(ends.max())))
+                attached.tokens.check_generation(len(prompts), int(ends.max()))
         route = choose_route(self, "generate")
         _check_size(self, not (route.chunked and use_past_kv_cache), ends)
 

@@ -108,7 +108,12 @@ def _compared(maps: AttentionMaps, against: AttentionMaps) -> list[tuple[str, At
 
 
 def _queries(maps: AttentionMaps) -> np.ndarray:
-    return np.flatnonzero(maps.meta["step"].notna())
+    """Where tasks select, these go on to the position that should predict EOS."""
+    if "kept" not in maps.meta:
+        return np.flatnonzero(maps.meta["step"].notna())
+    roles = list(maps.meta["role"])
+    first = roles.index("eos") + (1 if roles[0] == "task" else 0)
+    return np.arange(first, max(len(roles) - 1, first + 1))
 
 
 def _groups(maps: AttentionMaps) -> dict[int, str]:

@@ -86,9 +86,10 @@ def answer_lines(row: Batch, said: Int[Tensor, " pos"]) -> list[Line]:
     is_wrong = [at >= len(wanted) or wanted[at] != token for at, token in enumerate(given)]
     shown = [at for at, token in enumerate(given) if is_wrong[at] or token >= vocab.first_item]
     wrong = [place for place, at in enumerate(shown) if is_wrong[at]]
+    outputs = row.tokens[row.mask("output")].tolist()
     return [
         Line("input", row.tokens[row.mask("input")].tolist()),
-        Line("wanted", row.tokens[row.mask("output")].tolist()),
+        Line("wanted", outputs, "" if outputs else "no item"),
         Line("model", [given[at] for at in shown], "wrong" if wrong else "right", wrong),
     ]
 
