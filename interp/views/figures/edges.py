@@ -84,7 +84,7 @@ def _draw_graph(axis: Axes, table: pd.DataFrame, places: dict, end: float) -> Li
     axis.add_collection(lines)
 
     # An edge shows through a box that it only passes.
-    box = {"boxstyle": "round,pad=0.2", "fc": (axis.get_facecolor(), 0.6), "ec": style.GREY}
+    box = {"boxstyle": "round,pad=0.2", "fc": axis.get_facecolor(), "alpha": 0.6, "lw": 0.6}
     text: style.Look = {"ha": "center", "va": "center", "size": style.font_size()}
     for name, (x, y) in places.items():
         axis.text(x, y, name.split(".")[-1], bbox=None if "." in name else box, **text)
