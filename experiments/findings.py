@@ -66,11 +66,10 @@ def draw_attention(*maps: interp.AttentionMaps, **options: Any) -> Drawn:
     """The table has each cell that is strong enough to see, by its `step` (row) and `column`."""
     tables = []
     for one in maps:
-        is_step, tokens = one.meta["step"].notna().to_numpy(), np.array(one.tokens)
-        cells = one.patterns[:, is_step]
+        tokens, cells = np.array(one.tokens), one.patterns[:, one.queries]
         head, step, column = np.nonzero(cells >= _FAINTEST)
         table = {"task": one.meta["task"].iloc[0], "head": np.array(one.heads)[head]}
         table |= {"step": step, "column": column, "attention": cells[head, step, column]}
-        table |= {"query_token": tokens[is_step][step], "key_token": tokens[column]}
+        table |= {"query_token": tokens[one.queries][step], "key_token": tokens[column]}
         tables.append(pd.DataFrame(table))
     return interp.plot_attention(*maps, **options), pd.concat(tables, ignore_index=True)

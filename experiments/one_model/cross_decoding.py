@@ -14,9 +14,11 @@ def cross_decoding(model: interp.Transformer, seed: int) -> dict:
     the same probe on the input embedding and on an untrained model, a control task, and chance.
     As in the paper, the activations are not standardised.
     """
-    grouping = {task.name: task.group_by for task in model.suite.tasks if task.group_by}
+    # The answers of a task that selects may hold only one of a feature's values.
+    tasks = [task for task in model.suite.tasks if not task.selects]
+    grouping = {task.name: task.group_by for task in tasks if task.group_by}
     if not grouping:
-        return {"finding": "None of this model's tasks groups by a feature."}
+        return {"finding": "None of this model's tasks groups all items by a feature."}
     batch = of_length_30(model, 200, seed)
     acts = interp.collect(model, batch, "blocks.0.hook_resid_post", role="output")
     task, feature = next(iter(grouping.items()))

@@ -168,6 +168,15 @@ class AttentionMaps:
         return self.meta["pos"].to_numpy()
 
     @property
+    def queries(self) -> np.ndarray:
+        """The indices that predict an answer item, and where tasks select also the one for EOS."""
+        if "kept" not in self.meta:
+            return np.flatnonzero(self.meta["step"].notna())
+        roles = list(self.meta["role"])
+        first = roles.index("eos") + (1 if roles[0] == "task" else 0)
+        return np.arange(first, max(len(roles) - 1, first + 1))
+
+    @property
     def table(self) -> pd.DataFrame:
         """A line per head, query and key, which are given by position.
 

@@ -67,7 +67,7 @@ def plot_attention(
         for index, (name, row) in enumerate(rows):
             axes = page.axes[index * len(heads) : (index + 1) * len(heads)]
             is_difference = against is not None and index == 2
-            end = marks.largest(row.patterns[:, _queries(row)]) if is_difference else 1.0
+            end = marks.largest(row.patterns[:, row.queries]) if is_difference else 1.0
             for head, axis in enumerate(axes):
                 image = _draw_map(axis, row, head, -end if is_difference else 0.0, end, block)
                 _name_queries(axis, row, show=page.is_left(axis) or head == 0)
@@ -107,19 +107,10 @@ def _compared(maps: AttentionMaps, against: AttentionMaps) -> list[tuple[str, At
     ]
 
 
-def _queries(maps: AttentionMaps) -> np.ndarray:
-    """Where tasks select, these go on to the position that should predict EOS."""
-    if "kept" not in maps.meta:
-        return np.flatnonzero(maps.meta["step"].notna())
-    roles = list(maps.meta["role"])
-    first = roles.index("eos") + (1 if roles[0] == "task" else 0)
-    return np.arange(first, max(len(roles) - 1, first + 1))
-
-
 def _groups(maps: AttentionMaps) -> dict[int, str]:
     """Each group's name, by the answer step at which it starts."""
     first_input = int(np.argmax(maps.meta["role"] == "input"))
-    first_query = _queries(maps)[0]
+    first_query = maps.queries[0]
     return {at - first_input: name for at, name in maps.group_starts.items() if at < first_query}
 
 
@@ -142,7 +133,7 @@ def _largest_of_blocks(values: np.ndarray, block: int) -> np.ndarray:
 def _draw_map(
     axis: Axes, maps: AttentionMaps, head: int, low: float, high: float, block: int
 ) -> AxesImage:
-    queries = _queries(maps)
+    queries = maps.queries
     roles = list(maps.meta["role"])
     cells = _largest_of_blocks(np.asarray(maps.patterns[head, queries]), block)
     image = marks.image(axis, cells, low, high)
@@ -168,7 +159,7 @@ def _name_queries(axis: Axes, maps: AttentionMaps, show: bool) -> None:
     if not show:
         axis.set_yticks([])
     elif groups:
-        ends = [*list(groups)[1:], len(_queries(maps))]
+        ends = [*list(groups)[1:], len(maps.queries)]
         middles = [(start + end - 1) / 2 for start, end in zip(groups, ends, strict=True)]
         marks.name_where_there_is_room(axis.yaxis, dict(zip(middles, groups.values(), strict=True)))
     else:
