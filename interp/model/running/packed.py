@@ -25,6 +25,12 @@ from interp.tasks import PAD
 if TYPE_CHECKING:
     from interp.model.transformer import Transformer
 
+# The fields of `Architecture` that this file computes. Add a new one once it does.
+PACKED_FIELDS = {
+    *("heads", "d_model", "d_mlp", "encoding", "length_scaling", "norm"),
+    *("output_projection", "label_basis", "label_gaps"),
+}
+
 _MANY_ROWS = 32
 # A bfloat16 product compiles a kernel for each new shape, so filler keeps the token counts few.
 _NARROW_MULTIPLE = 64

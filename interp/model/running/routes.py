@@ -18,7 +18,7 @@ from interp.errors import InputError
 from interp.model.hook_points import attached_edits, has_user_hooks, reaching
 from interp.model.loss import is_scored
 from interp.model.passes import Pass, running
-from interp.model.running.packed import packed_logits, packed_stream
+from interp.model.running.packed import PACKED_FIELDS, packed_logits, packed_stream
 from interp.tasks import Batch, Suite
 
 if TYPE_CHECKING:
@@ -162,6 +162,9 @@ def _packed_agrees(model: "Transformer") -> bool:
 
     This catches what no look at the modules can, such as a patched function of torch's.
     """
+    # The comparison would miss an option that matters only once the weights have grown.
+    if model.architecture.model_dump(exclude=PACKED_FIELDS, exclude_defaults=True):
+        return False
     if not (model.cfg.output_projection or all(block.attn.concatenates for block in model.blocks)):
         return False
     placement = (model.cfg.device, model.cfg.dtype)

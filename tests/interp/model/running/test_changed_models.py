@@ -252,3 +252,12 @@ def test_what_assumes_the_stock_wiring_refuses_a_forward_of_the_users(model, bat
     changed.subclassed_model(model)
     with pytest.raises(InputError, match="only for the stock layers"):
         analysis(model, batch)
+
+
+def test_an_option_that_the_packed_pass_does_not_know_keeps_a_model_off_it():
+    class Capped(interp.Architecture):
+        score_cap: float = 0.0
+
+    for cap, is_packed in {0.0: True, 30.0: False}.items():
+        model = interp.Transformer(architecture=Capped(score_cap=cap))
+        assert choose_route(model, "score").packed == is_packed
