@@ -4,7 +4,7 @@ from typing import Annotated, Any, Never, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from interp.errors import InputError, check_ordered, unknown
+from interp.errors import InputError, check_choice, check_ordered
 
 
 def _not_a_flag(value: object) -> object:
@@ -35,9 +35,8 @@ class Settings(BaseModel):
         if unnamed:
             named = ", ".join(f"{key}=..." for key in list(known)[: len(unnamed)])
             raise InputError(f"Name the arguments, as in {type(self).__name__}({named}).")
-        for key in fields.keys() - known.keys():
-            raise unknown("configuration key", key, known)
         for key, value in fields.items():
+            check_choice("configuration key", key, known)
             check_ordered(key, value)
         try:
             super().__init__(**fields)

@@ -64,15 +64,15 @@ def summarize(
         check_choice("metric", name, names)
     ranges = {name: _bounds(table[name], (bounds or {}).get(name)) for name in names}
 
-    conditions = [name for name in NEVER_POOLED if name in table and name not in keys]
-    grouping = keys + conditions
+    provenance = [name for name in NEVER_POOLED if name in table and name not in keys]
+    grouping = keys + provenance
     lines = [
         line | dict(zip(grouping, key, strict=True))
         for key, group in _groups(table, grouping)
         for line in _means(group, ranges, seed, resamples)
     ]
     counts = ["sequences", "left_out"] if table[names].isna().any(axis=None) else ["sequences"]
-    columns = [*keys, "metric", "mean", "low", "high", *counts, *conditions]
+    columns = [*keys, "metric", "mean", "low", "high", *counts, *provenance]
     if "sample" in table and "sample" not in keys:
         columns.append("sample")
     return _in_order(pd.DataFrame(lines)[columns], table[keys])

@@ -288,7 +288,7 @@ class EdgePatcher:
         return torch.addcmul(output, shares[:, None].to(change), change)
 
     def _replica(self) -> Transformer:
-        """The model without its hooks, which would record each receiver's stream as their own."""
+        """The model without its hooks, which would capture each receiver's stream as their own."""
         if self._copy is None or self._copy[0] != self.runner.copies_made:
             with torch.inference_mode(False):
                 copy = copying.copy(self.model, share_weights=True)

@@ -131,7 +131,7 @@ def writing_hooks(model: nn.Module) -> list[tuple[str, Callable, bool, bool]]:
 
 @contextmanager
 def under_writing_hooks(copy: nn.Module, model: nn.Module) -> Iterator[None]:
-    """Give a copy the model's hooks, less those that only record: they are for its own rows."""
+    """Give a copy the model's hooks, less those that only read: they are for its own rows."""
     with ExitStack() as stack:
         for name, hook, is_before, with_kwargs in writing_hooks(model):
             module = copy.get_submodule(name)

@@ -73,6 +73,10 @@ def upgraded(stored: Table, folder: Path, read_stored: Callable[[Path], Table]) 
     return record
 
 
+def predates_checksums(stored: Table) -> bool:
+    return stored["format"] == 1 and "record_sha256" not in stored
+
+
 def upgraded_progress(progress: Table) -> Table:
     """Earlier checkpoints hold the curve points of their own step, which is measured again."""
     curves = [point for point in progress["curves"] if point["step"] < progress["step"]]

@@ -10,7 +10,7 @@ from interp.digests import checksum
 from interp.errors import InputError
 from interp.files import read_bytes
 from interp.runs.folders import RECORD, WEIGHTS
-from interp.runs.old_formats import upgraded, with_added_fields
+from interp.runs.old_formats import predates_checksums, upgraded, with_added_fields
 
 FORMAT = 4
 _SEAL = "record_sha256"
@@ -41,7 +41,7 @@ def _read_stored(folder: Path) -> Record:
             f"{path} has format {version!r}, and this release reads 1 to {FORMAT}. "
             "Upgrade sortlens."
         )
-    if (version > 1 or _SEAL in record) and record.get(_SEAL) != _record_checksum(record):
+    if not predates_checksums(record) and record.get(_SEAL) != _record_checksum(record):
         raise InputError(
             f"{path} was edited or damaged: its checksum differs. "
             "Undo the edit, or copy the folder again."

@@ -215,7 +215,7 @@ class _Erasure(editing):
         super().__enter__()
 
     def _erase(self, activation: Tensor, forward_pass: Pass) -> Tensor:
-        self._check_conditions()
+        self._check_still_erases()
         layout, erased = forward_pass.layout, activation.clone()
         at_site = erased if self._site.head is None else erased[:, :, self._site.head]
         for task, length in np.unique(np.stack([layout.tasks, layout.lengths], axis=1), axis=0):
@@ -232,7 +232,7 @@ class _Erasure(editing):
             at_site[chosen] = self._erasers[key](x.flatten(1).cpu().double()).to(x).view_as(x)
         return erased
 
-    def _check_conditions(self) -> None:
+    def _check_still_erases(self) -> None:
         if model_name(self.model) != self._acts.measured_on["model"]:
             raise self._unchecked("the model's weights have changed since")
         if any(handle not in table for table, handle in self._handles):
