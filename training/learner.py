@@ -64,10 +64,9 @@ class Learner:
         return [gradient.norm().item() for gradient in gradients if gradient is not None]
 
     def update(self, step: int) -> None:
+        rate = self.recipe.learning_rate * self.recipe.rate_factor(step)
         for optimizer in self.optimizers:
-            optimizer.param_groups[0]["lr"] = self.recipe.learning_rate * self.recipe.rate_factor(
-                step
-            )
+            optimizer.param_groups[0]["lr"] = rate
             optimizer.step()
 
     def state(self) -> dict[str, Tensor]:

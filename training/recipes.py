@@ -101,11 +101,9 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for key in _NEED_FRESH_SEQUENCES:
+        for key in (*_NEED_FRESH_SEQUENCES, "hard_fraction"):
             if self.dataset_size and getattr(self, key):
                 raise InputError(f"{key} needs fresh sequences. Drop it, or drop dataset_size.")
-        if self.dataset_size and self.hard_fraction:
-            raise InputError("hard_fraction needs fresh sequences. Drop it, or drop dataset_size.")
         if self.restart_epochs and not self.dataset_size:
             raise InputError("Fresh sequences have no epochs. Drop restart_epochs.")
         if self.objective == "authors" and self.special_token_weight != 1:

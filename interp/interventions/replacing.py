@@ -24,11 +24,11 @@ Units = int | Iterable[int] | None
 Values = Callable[[str, Tensor, Pass], Tensor]
 
 
-def replacing(sites: Sequence[Site], tokens: Selection | None, values: Values) -> dict[str, Edit]:
+def replacing(sites: Sequence[Site], tokens: Selection, values: Values) -> dict[str, Edit]:
     def edit(hook: str, at_hook: list[Site], activation: Tensor, forward_pass: Pass) -> Tensor:
         activation = positions_first(hook, activation)
         chosen = coordinates(at_hook, activation)
-        if tokens is not None and not tokens.is_everything:
+        if not tokens.is_everything:
             chosen = chosen & spread_over(activation, forward_pass.chosen(tokens))
         replacement = values(hook, activation, forward_pass).to(activation)
         return positions_first(hook, torch.where(chosen, replacement, activation))

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 from transformer_lens.hook_points import HookPoint
 
 from interp.errors import InputError
@@ -81,17 +82,9 @@ class _WeightWatch(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        tensors = _tensors_in([args, list((kwargs or {}).values())])
-        self.used += [self._names[id(tensor)] for tensor in tensors if id(tensor) in self._names]
+        given = tree_leaves([args, kwargs])
+        self.used += [self._names[id(value)] for value in given if id(value) in self._names]
         return func(*args, **(kwargs or {}))
-
-
-def _tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for part in value:
-            yield from _tensors_in(part)
 
 
 @built_in()

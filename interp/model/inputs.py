@@ -81,6 +81,12 @@ def check_ids(suite: Suite, ids: Any) -> Int[Tensor, "*shape"]:
     return tokens.long()
 
 
+def as_ids(model: "Transformer", tokens: Any) -> Int[Tensor, "*shape"]:
+    """From ids, or from one token's name."""
+    ids = model.to_single_token(tokens) if isinstance(tokens, str) else tokens
+    return check_ids(model.suite, ids).to(model.cfg.device)
+
+
 def check_rows(suite: Suite, ids: Any) -> Int[Tensor, "batch pos"]:
     tokens = check_ids(suite, ids)
     if tokens.ndim not in (1, 2):

@@ -23,7 +23,7 @@ from interp.errors import InputError, check_choice, unknown
 from interp.model.blueprint import require_unchanged
 from interp.model.config import NO_MLPS
 from interp.model.embedding import FourierUnembed
-from interp.model.inputs import check_ids
+from interp.model.inputs import as_ids
 from interp.model.sites import position_axis
 
 Stack = Float[Tensor, "component *shape"]
@@ -90,8 +90,7 @@ class DecomposingCache(transformer_lens.ActivationCache):
 
     def _directions(self, tokens: Any, like: Tensor) -> Tensor:
         require_unchanged(self.model, "A token's direction", ["unembed"])
-        ids = self.model.to_single_token(tokens) if isinstance(tokens, str) else tokens
-        units = self.model.suite.vocab.multi_hot(check_ids(self.model.suite, ids))
+        units = self.model.suite.vocab.multi_hot(as_ids(self.model, tokens))
         return units.to(like) @ self._weight("unembed.W_U", like).T
 
     def _reading_norm(self, depth: int) -> str | None:

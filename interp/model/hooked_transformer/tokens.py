@@ -1,6 +1,6 @@
 """HookedTransformer's helpers for text and single tokens. A suite takes the tokenizer's place."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +13,6 @@ from interp.model import inputs
 from interp.model.blueprint import require_unchanged
 from interp.model.inputs import Input
 from interp.tasks import PAD, text
-
-if TYPE_CHECKING:
-    from interp.model.transformer import Transformer
 
 
 class TokensMixin(HookedRootModule):
@@ -85,7 +82,7 @@ class TokensMixin(HookedRootModule):
         rows = inputs.as_tokens(self, input)
         if len(rows) != 1:
             raise InputError(f"Pass one row of tokens, not {len(rows)}.")
-        token = int(_ids(self, single_token))
+        token = int(inputs.as_ids(self, single_token))
         positions = (rows[0] == token).nonzero().flatten().tolist()
         if not positions:
             raise InputError(f"{self.to_single_str_token(token)!r} is not among these tokens.")
@@ -95,7 +92,7 @@ class TokensMixin(HookedRootModule):
         """As in HookedTransformer, but a token's direction is the sum of its units'."""
         require_unchanged(self, "A token's direction", ["unembed"])
         W_U = self.unembed.W_U
-        return self.suite.vocab.multi_hot(_ids(self, tokens)).to(W_U) @ W_U.T
+        return self.suite.vocab.multi_hot(inputs.as_ids(self, tokens)).to(W_U) @ W_U.T
 
     def input_to_embed(
         self,
@@ -116,8 +113,3 @@ class TokensMixin(HookedRootModule):
         mask = inputs.check_attention_mask(attention_mask, tokens)
         stream = self(tokens, stop_at_layer=0, attention_mask=mask, past_kv_cache=past_kv_cache)
         return stream, tokens, None, mask
-
-
-def _ids(model: "Transformer", tokens: Any) -> Int[Tensor, "*shape"]:
-    ids = model.to_single_token(tokens) if isinstance(tokens, str) else tokens
-    return inputs.check_ids(model.suite, ids).to(model.cfg.device)
