@@ -13,6 +13,7 @@ from interp.errors import InputError, check_type
 from interp.model.blueprint import require_unchanged
 from interp.model.hook_points import attached_edits
 from interp.model.passes import Pass, current_pass
+from interp.model.sites import check_is_ours
 from interp.tasks import PAD, Batch, Suite, text
 from interp.tasks.batch import check_compatible
 from interp.tasks.rules import check_rules
@@ -26,7 +27,7 @@ Input = Tensor | np.ndarray | Lists
 
 
 def check_model(model: "Transformer") -> None:
-    check_type(model, nn.Module, "a model from interp.load")
+    check_is_ours(model)
     check_rules(model.suite, model.rules)
 
 

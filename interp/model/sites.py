@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from interp.digests import digest
 from interp.errors import InputError, check_choices
@@ -75,7 +75,7 @@ def positions_first(hook: str, activation: Tensor) -> Tensor:
 
 def heads(model: "Transformer") -> list[str]:
     """Every head's name, without the padding of `with_uniform_heads`."""
-    _check_is_ours(model)
+    check_is_ours(model)
     return [name for name in model.all_head_labels() if name not in model.padding_heads]
 
 
@@ -98,7 +98,7 @@ def find_components(model: "Transformer", names: SiteNames) -> list[Site]:
 
 
 def find_sites(model: "Transformer", names: SiteNames) -> list[Site]:
-    _check_is_ours(model)
+    check_is_ours(model)
     model._refresh_hook_points()
     inputs = [f"{head}.{part}" for head in heads(model) for part in "qkv"]
     known = [*components(model), *model.hook_dict, *inputs]
@@ -154,8 +154,8 @@ def edges(model: "Transformer") -> list[str]:
     ]
 
 
-def _check_is_ours(model: object) -> None:
-    if not hasattr(model, "suite"):
+def check_is_ours(model: object) -> None:
+    if not (isinstance(model, nn.Module) and hasattr(model, "suite")):
         raise InputError(
             f"Pass a model from interp.load, not a {type(model).__name__}. For a language model, "
             "use interp.collect_text, and its own hooks to intervene."

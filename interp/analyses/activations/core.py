@@ -268,4 +268,4 @@ class Activations:
 
 
 def check_collected(acts: Activations) -> None:
-    check_type(acts, Activations, "the whole result of interp.collect or Activations.from_arrays")
+    check_type(acts, Activations, "one site's Activations, from interp.collect or from_arrays")

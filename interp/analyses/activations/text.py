@@ -21,7 +21,13 @@ from interp.analyses.activations.core import Activations
 from interp.analyses.activations.groups import prefixes
 from interp.analyses.activations.reading import check_size
 from interp.digests import digest
-from interp.errors import InputError, check_choice, check_type, is_collection, unknown
+from interp.errors import (
+    InputError,
+    check_choice,
+    check_choices,
+    check_type,
+    is_collection,
+)
 from interp.evaluation.provenance import measured_on
 from interp.limits import check_whole
 from interp.model.hook_points import hook_tables
@@ -179,10 +185,7 @@ def _check_arguments(model: Any, prompts: pd.DataFrame, sites: list[Any]) -> Non
         raise InputError("Give one or more prompts, each with some text. Drop the empty ones.")
     if taken := sorted({"pos", "token"} & set(prompts.columns)):
         raise InputError(f"Rename the prompts' column {taken[0]!r}: the result uses that name.")
-    for site in sites or [sites]:
-        check_type(site, str, "a hook's name as the site, or a list of one or more")
-        if site not in model.hook_dict:
-            raise unknown("site", site, model.hook_dict)
+    for site in check_choices("site", sites, model.hook_dict):
         if is_attention_map(site):
             raise InputError(f"{site} has no fixed width. Choose another site.")
 

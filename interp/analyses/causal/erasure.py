@@ -24,7 +24,7 @@ from interp.interventions.source_runs import SourceRunner
 from interp.limits import check_whole
 from interp.model.hook_points import attached_edits, editing, hook_tables
 from interp.model.passes import Pass
-from interp.model.sites import components, find_sites, layer_of
+from interp.model.sites import check_is_ours, find_sites, layer_of
 from interp.model.transformer import Transformer
 from interp.model.user_hooks import writing_hooks
 from interp.runs.fingerprints import model_name
@@ -50,7 +50,7 @@ def erase(
 
     Args:
         model: The model that `acts` were collected from.
-        acts: From `collect`. Each task and length needs several hundred sequences.
+        acts: From `collect`. Each task and length needs at least 18 tokens per dimension.
         target: What to erase, as for `fit_probe`. A list of columns erases them all.
         seed: For the check.
 
@@ -61,7 +61,7 @@ def erase(
         InputError: If `acts` are another model's, have only some tokens of a position, or are too
             few to erase the target in new sequences; or if the eraser is then run anywhere else.
     """
-    components(model)  # refuses a language model
+    check_is_ours(model)
     check_collected(acts)
     is_changed = "," in acts.site  # by `map` or `by_row`
     if is_changed or acts.tokens is None or acts.measured_on.get("model") != model_name(model):
@@ -94,7 +94,7 @@ def erasure_effects(
 
     Args:
         model: It runs with whatever hooks and interventions are on it.
-        batch: The rows to run, under teacher forcing. Each task and length needs several hundred.
+        batch: The rows to run, under teacher forcing. It needs as many as `erase` does.
         site: A hook's name, or a component.
         target: What to erase, as for `fit_probe`.
         role: The tokens to erase it at.

@@ -1,6 +1,7 @@
 """Fit a LEACE eraser (Belrose et al., 2023) on lists of one task and length, and check it."""
 
 from dataclasses import dataclass
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,9 @@ class Concept:
         wanted, meta = self._as_numbers(self.target)[self.is_held_out], self.meta[self.is_held_out]
         least = _ROWS_A_DIMENSION * held_out.shape[1]
         if len(wanted) < least or meta["sequence"].nunique() < _FOLDS:
-            return "too few rows are left to check it on"
+            rows_each = len(self.meta) / self.meta["sequence"].nunique()
+            needed = ceil(max(ceil(least / rows_each), _FOLDS) / _HELD_OUT_SHARE)
+            return f"checking it takes at least {needed:,}"
         erased, sequences = self.erased(eraser, held_out), meta["sequence"].to_numpy()
         by_role = meta.groupby("role").indices.values()
         for rows in [slice(None), *(rows for rows in by_role if least <= len(rows) < len(meta))]:

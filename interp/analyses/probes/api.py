@@ -40,7 +40,7 @@ def fit_probe(
     Args:
         acts: From `collect`, `collect_text` or `Activations.from_arrays`.
         target: A column of `meta`, a list of columns, or a function of `meta` that gives a column
-            or several. Floats are regressed, and all else is classified. NA rows are left out.
+            or several. By default, floats are regressed and all else classified. NA is left out.
         task: Use only the rows with this value of `task`.
         scoring: A name or a scorer of scikit-learn's, "code_length" or "kappa", or a list or dict
             of those. By default "accuracy", or "r2" for a regression. "code_length" is the minimum

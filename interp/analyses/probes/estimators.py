@@ -40,7 +40,10 @@ def seeded(estimator: Any, seed: int) -> Any:
     """An unfitted copy of a user's estimator, with `seed` wherever it has none."""
     is_instance = hasattr(estimator, "get_params") and not isinstance(estimator, type)
     if not is_instance or not (is_classifier(estimator) or is_regressor(estimator)):
-        raise InputError(f"Pass a scikit-learn classifier or regressor object, not {estimator!r}.")
+        raise InputError(
+            f"Pass a scikit-learn classifier or regressor object, not {estimator!r}. A class of "
+            "your own must derive from ClassifierMixin or RegressorMixin, and then BaseEstimator."
+        )
     parameters = estimator.get_params()
     unseeded = [
         key for key in parameters if key.endswith("random_state") and parameters[key] is None

@@ -125,16 +125,19 @@ class Prober:
 
         rows, table = self._select(split.acts, train)
         _check_levels(train, table[rows & split.is_train], "training")
+        adapters = adapters_for(estimator, table[rows], name)
         for test in tests:
             test_rows, test_table = self._select(split.acts, test)
-            _check_levels(test, test_table[test_rows & split.is_test], "test")
+            held_out = test_table[test_rows & split.is_test]
+            _check_levels(test, held_out, "test")
             if test_table.shape[1] != table.shape[1]:
                 raise InputError(
                     f"The probe has {table.shape[1]} output(s), and target "
                     f"{target_name(test[1])!r} has {test_table.shape[1]}. Test on a target of "
                     "the same form."
                 )
-        adapters = adapters_for(estimator, table[rows], name)
+            if classes is not None:
+                _check_shares_a_class(test, table[rows & split.is_train], held_out)
         scorers = self.scorers or find_scorers("r2" if classes is None else "accuracy")
         for score_name, scorer in scorers.items():
             scoring.check_scorer(score_name, scorer, adapters[0])
@@ -246,6 +249,16 @@ def task_names(acts: Activations) -> list[Any]:
     if "all" in names:
         raise InputError("Rename the task 'all': probes use that name for every task at once.")
     return names
+
+
+def _check_shares_a_class(test: Question, trained: pd.DataFrame, held_out: pd.DataFrame) -> None:
+    """Or the probe would score 0, however well the activations hold the target."""
+    for known, asked in zip(trained.to_numpy(object).T, held_out.to_numpy(object).T, strict=True):
+        if set(known).isdisjoint(asked):
+            raise InputError(
+                f"Training has none of the test's classes of {target_name(test[1])!r}. A split "
+                "keeps groups whole, so a class must be in several, and under one name."
+            )
 
 
 def _check_levels(question: Question, table: pd.DataFrame, side: str) -> None:

@@ -54,7 +54,10 @@ def find_scorers(scoring: Scoring) -> dict[str, Any]:
     listed: list[Any] = list(scoring) if is_collection(scoring) else [scoring]  # type: ignore[arg-type]
     scorers = dict(scoring) if isinstance(scoring, Mapping) else {_name(one): one for one in listed}
     if not scorers or len(scorers) < len(listed):
-        raise InputError("Give scoring one or more different names, or a dict of scorers by name.")
+        raise InputError(
+            f"Scores need different names, and these have {list(map(_name, listed))}. Name them "
+            "in a dict, as in scoring={'first': ..., 'second': ...}."
+        )
     for name, scorer in scorers.items():
         if not re.fullmatch(r"[^,]+", str(name)):
             raise InputError(f"A score cannot be called {name!r}. Name it without a comma.")

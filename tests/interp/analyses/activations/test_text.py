@@ -88,7 +88,7 @@ def test_equal_texts_share_a_group_and_hooks_are_kept_and_named(language_model):
     [
         ({"site": "blocks.1.resid_post"}, "Did you mean"),
         ({"site": "blocks.0.attn.hook_pattern"}, "no fixed width"),
-        ({"site": []}, "one or more"),
+        ({"site": []}, "No site was selected"),
         ({"position": 4}, "'é' has . tokens"),
         ({"position": 0.5}, "whole number"),
         ({"prompts": ["a cat"]}, "DataFrame"),
@@ -101,6 +101,17 @@ def test_equal_texts_share_a_group_and_hooks_are_kept_and_named(language_model):
 def test_mistakes_are_named(language_model, change, message):
     with pytest.raises(InputError, match=message):
         interp.collect_text(**{"model": language_model, "prompts": PROMPTS, "site": SITE} | change)
+
+
+def test_what_needs_a_sortlens_model_points_to_collect_text(language_model):
+    for function in (interp.sweep_probes, interp.erasure_effects):
+        with pytest.raises(InputError, match=r"use interp\.collect_text"):
+            function(language_model, PROMPTS, SITE, "at")
+
+
+def test_a_dict_of_sites_is_not_taken_for_one(language_model):
+    with pytest.raises(InputError, match="one site's Activations"):
+        interp.probe(interp.collect_text(language_model, PROMPTS, [SITE]), "at")
 
 
 def test_dropout_is_off_and_the_models_mode_is_kept(language_model):

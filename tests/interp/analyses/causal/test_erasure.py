@@ -66,7 +66,7 @@ def test_no_probe_reads_what_is_erased_under_any_task_and_other_roles_are_left(m
         assert accuracy(erased.where(task=task), "color") > 0.6
 
 
-@pytest.mark.parametrize(("count", "cause"), [(50, "too few rows"), (300, "still reads it")])
+@pytest.mark.parametrize(("count", "cause"), [(50, "takes at least 120"), (300, "still reads it")])
 def test_an_eraser_fitted_on_too_little_is_refused(trained, monkeypatch, count, cause):
     monkeypatch.setattr("interp.analyses.causal.leace._HELD_OUT_SHARE", 0.8)
     batch = trained.suite.sample(count, 12, task="sort_shape")
@@ -122,6 +122,17 @@ def test_a_control_shuffles_the_column_that_the_target_follows(acts):
 @pytest.fixture
 def acts(model):
     return interp.collect(model, model.suite.sample(600, 8, task="copy"), SITE, "input")
+
+
+def test_a_refusal_says_how_many_sequences_the_check_takes(model):
+    def erase(count):
+        acts = interp.collect(model, model.suite.sample(count, 2, task="copy"), SITE, "input")
+        return interp.erase(model, acts, lambda meta: meta["pos"] == 1)
+
+    needed = 18 * model.cfg.d_model // 2
+    with pytest.raises(InputError, match=f"takes at least {needed}"):
+        erase(needed - 3)
+    erase(needed)
 
 
 def test_each_length_is_erased_and_checked_by_itself(model):
