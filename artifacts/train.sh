@@ -12,6 +12,8 @@ sweep --preset six-task --preset sort
 sweep --preset sort-1 --preset sort-2 --preset group --preset six-task-4-4 --seeds 0
 sweep --preset six-task-exact --preset six-task-long --seeds 0
 sweep --preset six-task-prenorm --preset six-task-robust --seeds 0
+sweep --preset six-select --seeds 0
+sweep --preset six-select-hard --seeds 0
 sweep --preset six-task-250 --preset testbed --seeds 0-1
 
 sweep --no-weights --preset six-task-exact --seeds 1

@@ -122,6 +122,19 @@ SELECT: Fields = {
     "test_rows": 3_000,
     "decoded_rows": 3_000,
 }
+SELECT_HARD: Fields = SELECT | {
+    "start_from": "six-select-quick-0",
+    "recipe": SELECT["recipe"]
+    | {
+        "steps": 2_000,
+        "length_power": 2.0,
+        "hard_fraction": 0.5,
+        "learning_rate": 1e-3,
+        "weight_decay": 0.0,
+        "cooldown_fraction": 0.9,
+        "evaluations": 2,
+    },
+}
 
 
 def _variant(learning_rate: float, suite: Fields | None = None, **architecture: Any) -> Fields:
@@ -158,6 +171,7 @@ LONGER = {
     "six-task-gaps": LABEL_GAPS,
     "six-task-prenorm-exact": PRENORM_EXACT,
     "six-select": SELECT,
+    "six-select-hard": SELECT_HARD,
     "six-task-robust": EXACT | {"start_from": "six-task-exact", "recipe": {"name": "mend"}},
 }
 PRESETS = TABLE_S2 | TABLE_S3 | LONGER | VARIANTS | {"testbed": TESTBED}
