@@ -48,6 +48,7 @@ def built_in(model: str | None, runs: Path | None) -> Pages:
         **paper.PAGES,
         "The mechanism": (*mechanism.EXPERIMENTS, *beyond.EXPLANATIONS),
         "Lengths and failures": beyond.LENGTHS,
+        "Tasks that select": beyond.SELECTING,
         "Variants": variants.EXPERIMENTS,
         "The testbed": [testbed.testbed],
     }

@@ -1,6 +1,14 @@
 """What the paper did not do: explanations that are tested, failures, and longer answers."""
 
-from experiments.beyond import erasure, explanations, failures, lengths, steering, ten_times
+from experiments.beyond import (
+    erasure,
+    explanations,
+    failures,
+    lengths,
+    selecting,
+    steering,
+    ten_times,
+)
 
 EXPLANATIONS = (
     explanations.circuits,
@@ -8,6 +16,7 @@ EXPLANATIONS = (
     steering.steering,
     erasure.readable_and_used,
 )
+SELECTING = (selecting.selecting,)
 LENGTHS = (
     failures.smallest_failures,
     lengths.exact_answers,

@@ -12,6 +12,7 @@ import interp
 from experiments.beyond.lengths import a_sequence_per_row
 from experiments.measurements import Arguments, measurement
 from experiments.presenting import pick
+from interp.evaluation.answers import decode_answers
 from interp.runs.folders import find_run
 from interp.runs.records import read_record
 from interp.seeds import stream
@@ -26,6 +27,7 @@ _LARGE_SAMPLES |= {ONE_ITEM: 0, TWO_ITEMS: 1_000_000}
 # Only these are right often enough to need large samples.
 CLOSE_TO_EXACT = ("six-task-exact", "six-task-robust")
 OTHERS = ("six-task", "six-task-paper", "sort", "six-task-long", "six-task-250", "six-task-prenorm")
+OTHERS += ("six-select",)
 Lists = Int[np.ndarray, "list item column"]  # the features, then the label
 
 
@@ -105,8 +107,11 @@ def second_search(
         return suite.batch(lists[..., :-1], lists[..., -1], task)
 
     def score(lists: Lists) -> np.ndarray:
-        scores = interp.evaluate(model, as_batch(lists))
-        return np.where(scores["exact"], scores["log_prob"], -np.inf)
+        batch = as_batch(lists)
+        scores = interp.evaluate(model, batch)
+        selects = suite.tasks[batch.task[0]].selects
+        log_probs = _log_probs_with_eos(model, batch) if selects else scores["log_prob"]
+        return np.where(scores["exact"], log_probs, -np.inf)
 
     scores = score(lists)
     for _ in range(rounds):
@@ -117,6 +122,15 @@ def second_search(
         is_kept = new_scores <= scores[climbing]
         lists[climbing[is_kept]], scores[climbing[is_kept]] = tried[is_kept], new_scores[is_kept]
     return as_batch(lists)
+
+
+def _log_probs_with_eos(model: interp.Transformer, batch: interp.Batch) -> np.ndarray:
+    """Of each whole answer. `log_prob` would miss a weak stop, and an empty answer has none."""
+    totals = np.zeros(len(batch))
+    for answers in decode_answers(model, batch, "teacher"):
+        by_token = model.suite.vocab.log_probs(answers.logits, answers.targets).sum(-1)
+        np.add.at(totals, answers.rows[answers.owner.numpy()], by_token.numpy())
+    return totals
 
 
 def _moved(

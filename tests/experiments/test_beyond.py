@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import interp
-from experiments.beyond import lengths, ten_times
+from experiments.beyond import lengths, selecting, stress, ten_times
 from experiments.beyond.steering import _swap
 from experiments.one_model.accuracy import accuracy
 
@@ -59,3 +59,27 @@ def test_a_report_on_one_model_goes_as_far_as_the_model_can():
     assert set(lengths_tested) == {*range(5, 51), 52, 54, 56, 58}
     at_58 = interp.evaluate(model, model.suite.sample(12, 58))["item_accuracy"].mean()
     assert f"At length 58 it gets {at_58:.1%}" in results["finding"]
+
+
+def test_pairs_part_at_a_dropped_item_after_the_first_step():
+    model = interp.load("six-select")
+    pairs = selecting._parting_between_items(model, "reds", 8, 12, seed=0)
+    steps = interp.evaluate_pairs(model, pairs, by_step=True)["step"].to_numpy()
+    assert len(steps) == 8 and (steps > 0).all() and (steps < pairs.base.answer_lengths).all()
+
+
+def test_feeding_the_true_answer_gives_the_models_own_stops():
+    model = interp.load("six-select").copy()
+    model.blocks[1].attn.W_Q.data *= 0.3  # so that it stops only sometimes
+    batch = model.suite.sample(30, 12, task="top_3")
+    stopped = dict(selecting._stopping(model, batch))["feed", selecting.TRUE, "after 3"]
+    assert stopped.tolist() == interp.evaluate(model, batch)["eos_accuracy"].tolist()
+    assert 0 < stopped.sum() < len(batch)
+
+
+def test_the_second_search_moves_lists_whose_answers_are_empty():
+    model = interp.load("six-select")
+    start, end = (stress.second_search(model, "reds", 8, 0, 2, rounds) for rounds in (0, 10))
+    is_empty = start.answer_lengths == 0
+    before, after = (stress._log_probs_with_eos(model, lists)[is_empty] for lists in (start, end))
+    assert after.sum() < before.sum()

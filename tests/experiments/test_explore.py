@@ -179,6 +179,16 @@ def test_a_suite_of_ones_own_gets_words_that_stay_text(open_tab, other_suite, tm
         expect(page.locator("#accuracy")).to_contain_text("=big <i>first")
 
 
+def test_an_empty_answer_has_one_step_which_is_to_stop(url, open_tab):
+    page = open_tab(url)
+    page.get_by_label("Model", exact=True).select_option("six-select")
+    expect(page.locator("#accuracy")).to_contain_text("one_of_each")
+    type_in(page, "reds: blue star solid #3, green circle empty #9")
+    expect(page.locator("#answer [data-line=wanted]")).to_contain_text("no item")
+    expect(page.locator("#answer [data-line=model]")).to_contain_text("right")
+    expect(page.locator("#step [data-line=wanted]")).to_contain_text("the answer ends")
+
+
 def test_without_the_extra_it_says_what_to_install(monkeypatch):
     monkeypatch.setattr(explore, "find_spec", lambda name: None)
     with pytest.raises(interp.InputError, match=r"pip install '.\[explore\]'"):

@@ -102,7 +102,7 @@ def test_no_file_is_left_of_a_measurement_that_is_gone():
 
 def test_the_readme_has_the_stored_shares_of_right_answers():
     readme = (Path(__file__).parents[2] / "README.md").read_text()
-    rows = re.findall(r"^\| `(six-task[\w-]*)`[^|]*\| ([\d.]+)% \| ([\d.]+)% \|", readme, re.M)
+    rows = re.findall(r"^\| `(six-[\w-]*)`[^|]*\| ([\d.]+)% \| ([\d.]+)% \|", readme, re.M)
     assert len(rows) >= 5
     totals = stress.wrong_answers.table().groupby(["subject", "kind"])[["wrong", "lists"]].sum()
     right = 100 * (1 - totals["wrong"] / totals["lists"])
@@ -215,6 +215,7 @@ PARTS = [
         ["length", "task"],
         {"item_accuracy": 1e-3, "label_accuracy": 1e-3, "exact": 0.011},
     ),
+    ("selecting", "six-select", called_with(), ["test", "condition", "at"], {"mean": 0.011}),
     ("ten-times-gaps", "six-task-250-quick-1", called_with(), ["gap"], {"steps": 0, "wrong": 2}),
     (
         "forming",
