@@ -26,8 +26,15 @@ _LARGE_SAMPLES = {RANDOM: 6_000, SEARCHED: 1_200, WIDE_GAP: 12_000, LONGER: 6_00
 _LARGE_SAMPLES |= {ONE_ITEM: 0, TWO_ITEMS: 1_000_000}
 # Only these are right often enough to need large samples.
 CLOSE_TO_EXACT = ("six-task-exact", "six-task-robust")
-OTHERS = ("six-task", "six-task-paper", "sort", "six-task-long", "six-task-250", "six-task-prenorm")
-OTHERS += ("six-select",)
+OTHERS = (
+    "six-task",
+    "six-task-paper",
+    "sort",
+    "six-task-long",
+    "six-task-250",
+    "six-task-prenorm",
+    "six-select",
+)
 Lists = Int[np.ndarray, "list item column"]  # the features, then the label
 
 
