@@ -14,7 +14,8 @@ sweep --preset six-task-exact --preset six-task-long --seeds 0
 sweep --preset six-task-prenorm --preset six-task-robust --seeds 0
 sweep --preset six-select --seeds 0
 sweep --preset six-select-hard --seeds 0
-sweep --preset six-task-250 --preset testbed --seeds 0-1
+sweep --preset six-task-250 --seeds 0-1
+sweep --preset testbed --seeds 0-3
 
 sweep --no-weights --preset six-task-exact --seeds 1
 sweep --no-weights --seeds 0 $(printf -- '--config %s ' configs/*.toml)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from interp.tasks.paper import WIDER_FEATURES
+from interp.tasks.paper import NARROWER_FEATURES, WIDER_FEATURES
 
 Fields = dict[str, Any]
 
@@ -156,11 +156,31 @@ VARIANTS = {
     "six-task-attention-only": _variant(5e-3, d_mlp=0),
 }
 
-# What the testbed grafts its traps onto. Without norms, a graft can leave the logits as they were.
+# The testbed's members. Without norms, two can share a stream and keep their logits.
 TESTBED: Fields = {
-    "suite": {"n_labels": 12},
-    "architecture": {"heads": (2, 4), "d_model": 64, "norm": "none", "output_projection": True},
-    "recipe": {"name": "fast", "steps": 3_000, "lengths": (3, 10), "optimizer": "soap"},
+    "suite": {
+        "features": NARROWER_FEATURES,
+        "tasks": ["copy", "reverse", "group_shape", "sort_color"],
+        "n_labels": 8,
+    },
+    "architecture": {
+        "heads": (2, 4),
+        "d_model": 48,
+        "d_mlp": 48,
+        "norm": "none",
+        "output_projection": True,
+    },
+    "recipe": {
+        "name": "fast",
+        "steps": 3_000,
+        "lengths": (3, 6),
+        "length_power": 2.0,
+        "optimizer": "soap",
+        "learning_rate": 6e-3,
+        "betas": (0.9, 0.95),
+        "precision": "float32",
+        "evaluations": 10,
+    },
     "test_rows": 1_200,
 }
 

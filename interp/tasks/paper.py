@@ -16,6 +16,8 @@ WIDER_FEATURES = (
     *FEATURES[:-1],
     _TEXTURE.replace(values=(*_TEXTURE.values, *_MORE_TEXTURES.split())),
 )
+# Three values of each make 27 items, for models that are small and still right.
+NARROWER_FEATURES = tuple(feature.replace(values=feature.values[:3]) for feature in FEATURES)
 
 TASKS = (
     Task(name="copy", keys=("position",)),
