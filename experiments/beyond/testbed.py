@@ -1,91 +1,133 @@
-"""Our own methods, scored on the testbed."""
+"""Our own methods on the testbed, beside blind ones, which never run the model."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from itertools import product
 
 import pandas as pd
+from scipy.special import stdtrit
 
 import interp
 from experiments.measurements import Arguments, measurement
-from experiments.presenting import pick, plain, plain_means
+from experiments.presenting import percent, pick, plain
+from interp.tasks.sort_keys import column_of, sort_keys
 from interp.testbed import cases, scoring
-from interp.testbed.methods import METHODS
+from interp.testbed.methods import METHODS, TRACKS, sizes
 
-_WORDS = {
-    "zero": "zero ablation",
-    "mean": "mean ablation",
-    "resample": "resample ablation",
-    "exact": "exact patching",
-    "gradient": "gradient patching",
-    "integrated": "integrated patching",
-    "logit_attribution": "logit attribution",
-    "attention": "attention scores",
-    "probe": "probe accuracy",
-    "random": "a random ranking",
-}
+
+def by_layer(track: str, model: interp.Transformer, batch: interp.Batch) -> pd.Series:
+    """From the name alone: the earlier, the higher."""
+    layers = {name: re.findall(r"L(\d)", name) for name in TRACKS[track](model)}
+    return -pd.Series({name: sum(map(int, found)) for name, found in layers.items()})
+
+
+def weight_norm(track: str, model: interp.Transformer, batch: interp.Batch) -> pd.Series:
+    """The norm of a head's `W_V` times that of its `W_O`. An edge has the sum of its ends'."""
+    norms = {}
+    for layer, block in enumerate(model.blocks):
+        for head, (W_V, W_O) in enumerate(zip(block.attn.W_V, block.attn.W_O, strict=True)):
+            norms[f"L{layer}H{head}"] = (W_V.norm() * W_O.norm()).item()
+    heads = {name: re.findall(r"L\dH\d+", name) for name in TRACKS[track](model)}
+    return sizes({name: sum(norms[head] for head in found) for name, found in heads.items()})
+
+
+def task_keys(model: interp.Transformer, batch: interp.Batch, site: str) -> dict[str, bool]:
+    """The features that the task sorts by."""
+    keys = map(column_of, sort_keys(model.suite, model.suite.tasks[batch.task[0]]))
+    return dict.fromkeys(TRACKS["features"](model), False) | dict.fromkeys(keys, True)
+
+
+BLIND = {
+    track: {rule.__name__: partial(rule, track) for rule in (by_layer, weight_norm)}
+    for track in ("parts", "edges")
+} | {"features": {"task_keys": task_keys}}
 
 
 def _subjects() -> dict[str, Arguments]:
     return {
-        f"{track} of {case}": {"case": case, "track": track, "methods": list(methods)}
-        for track, methods in METHODS.items()
+        f"{track} of {case}": {"case": case, "track": track, "methods": [*ours, *BLIND[track]]}
+        for track, ours in METHODS.items()
         for case in cases.NAMES
     }
 
 
-def _model_and_sizes(arguments: Arguments) -> Arguments:
-    sizes = {"rows": scoring.ROWS[arguments["track"]], "length": cases.LENGTH}
-    if arguments["case"] not in cases.TRAINED:
-        return sizes
-    run, tasks = cases.TRAINED[arguments["case"]]
-    return sizes | {"model": interp.load(run), "tasks": tasks}
+def _members_and_sizes(arguments: Arguments) -> Arguments:
+    members = [interp.load(run) for run in cases.TRAINED.get(arguments["case"], ())]
+    return {"rows": scoring.ROWS[arguments["track"]], "length": cases.LENGTH, "members": members}
 
 
-@measurement("testbed", _subjects, depends_on=_model_and_sizes)
-def method_scores(case: str, track: str, methods: list[str], seed: int = 0) -> pd.DataFrame:
-    tables = [interp.score_method(name, track, cases=case, seed=seed) for name in methods]
-    return pd.concat(tables, ignore_index=True)
+@measurement("testbed", _subjects, depends_on=_members_and_sizes)
+def method_scores(
+    case: str, track: str, methods: list[str], seeds: Sequence[int] = (0, 1, 2, 3, 4)
+) -> pd.DataFrame:
+    tables = []
+    for seed, name in product(seeds, methods):
+        scores = interp.score_method(BLIND[track].get(name, name), track, cases=case, seed=seed)
+        tables.append(scores.assign(method=name))
+    return pd.concat(tables, ignore_index=True).round(4)
 
 
 @interp.experiment
 def testbed() -> dict:
     """Our methods against a known answer
 
-    The testbed has two models whose weights are written down, and two that are trained. Each has
-    traps grafted on, which leave its logits as they were: twins, either of which is enough; two
-    loud heads that cancel; a head with the right attention, which nothing reads; and features
-    that are written clearly and never read. A method scores each part, or each feature. Its AUROC
-    is the chance that it ranks something used above something unused.
+    Each model of the testbed is two small ones behind a gate, which passes one of them for each
+    task. So every head and edge that is scored is busy, and only the gate makes it used or unused.
+    Each member has two traps: redundancy, in three heads of which any two are enough; and
+    saturation, in a head that is needed and has no gradient. A method's AUROC is the chance that it
+    ranks something used above something unused. Blind methods never run the model, and show chance.
 
-    In the trained models, the truth about their own parts is what three ablations agree on, which
-    favours ablation there. The traps' roles are known by construction.
+    This is a quick test against known answers and known traps, and no measure of a method on a
+    language model. "Used" is defined by resampling, which favours the methods that resample.
     """
     scores = method_scores.table().reset_index(drop=True).fillna({"fooled_by": ""})
-    scores["method"] = scores["method"].replace(_WORDS)
-    scores["models"] = scores["case"].str.extract(r"(\w+)")[0]
-    parts, features = (by_method(pick(scores, track=track)) for track in METHODS)
-    best, means = parts["AUROC"].idxmax(), features["AUROC"].map(plain)
-    summary = plain_means(pick(scores, track="parts"), ["method", "models"], ["auroc"])
-    caption = "The mean AUROC, and the lines of a case and a task on which each trap fooled it."
+    is_blind = scores["method"].isin({"random"}.union(*BLIND.values()))
+    scores["method"] = scores["method"].mask(is_blind, scores["method"] + " (blind)")
+    by_track = {track: pick(scores, track=track).dropna(axis=1) for track in TRACKS}
+    tables = {track: by_method(lines) for track, lines in by_track.items()}
+    best = {track: table.index[0] for track, table in tables.items()}
+    blind = with_intervals(scores[is_blind], ["track", "method"], "auroc")["mean"]
+
+    curves = pd.wide_to_long(
+        by_track["edges"].reset_index(), "faithfulness", "index", "size", sep="_"
+    ).reset_index()
+    curves = with_intervals(curves, ["method", "size"], "faithfulness").reset_index()
+    figure = interp.plot_summary(curves, "size", "method", xlabel="edges kept", size=(7, 3.2))
+    figure.axes[0].set_xscale("log", base=2)
+    figure.axes[0].set_xticks(scoring.CIRCUIT_SIZES, map(str, scoring.CIRCUIT_SIZES))
+
+    caption = (
+        "The mean AUROC with its 95% interval over seeds, the mean cost in passes, and the share "
+        "of cases, tasks and seeds on which each trap fooled the method."
+    )
+    leaders = (f"{tables[track]['AUROC'].iloc[0]} for {track} ({best[track]})" for track in TRACKS)
     return {
-        "finding": f"The best of our methods at telling used parts from unused is {best}, with an "
-        f"AUROC of {plain(parts['AUROC'][best])} where 1 is perfect; for features, erasure reaches "
-        f"{means['erasure']} and probe accuracy {means['probe accuracy']}.",
-        "Used against unused parts\nThe mean AUROC over cases and tasks.": interp.plot_summary(
-            summary, "method", "models", xlabel="", ylabel="AUROC", size=(7, 3)
-        ),
-        f"Parts\n{caption}": parts.map(_in_words),
-        f"Features\n{caption}": features.map(_in_words),
-        "The data": {"By case and task": scores},
+        "finding": f"The best AUROCs are {', '.join(leaders)}; blind methods score from "
+        f"{plain(blind.min())} to {plain(blind.max())}.",
+        **{f"{track.capitalize()}\n{caption}": table for track, table in tables.items()},
+        "Faithfulness against size\nThe share of the model's right steps that a method's top edges "
+        "restore, when all others are resampled.": figure,
+        "The data": {"By case, task and seed": scores},
         "source": method_scores.source,
     }
 
 
-def _in_words(cell: float | str) -> str:
-    return cell if isinstance(cell, str) else plain(cell)
+def with_intervals(lines: pd.DataFrame, by: list[str], metric: str) -> pd.DataFrame:
+    """Student's 95% interval over the seeds' means."""
+    seeds = lines.groupby([*by, "seed"], sort=False)[metric].mean().groupby(by, sort=False)
+    mean, reach = seeds.mean(), seeds.sem() * stdtrit(seeds.count() - 1, 0.975)
+    return pd.DataFrame({"metric": metric, "mean": mean, "low": mean - reach, "high": mean + reach})
 
 
 def by_method(lines: pd.DataFrame) -> pd.DataFrame:
-    methods = lines["method"]
-    table = lines.pivot_table("auroc", "method", "models", sort=False).rename_axis(columns=None)
-    table.insert(0, "AUROC", lines.groupby(methods)["auroc"].mean())
+    """In words, with the best first."""
+    auroc = with_intervals(lines, ["method"], "auroc")[["mean", "low", "high"]].clip(0, 1)
+    auroc = auroc.sort_values("mean", ascending=False, kind="stable").map(plain)
+    interval = auroc["low"] + " to " + auroc["high"]
+    table = pd.DataFrame({"AUROC": auroc["mean"], "interval": interval})
+    kinds = lines["case"].str.split().str[0].rename(None)
+    by_kind = lines.pivot_table("auroc", "method", kinds, sort=False).map(plain)
+    passes = lines.groupby("method")["passes"].mean().map("{:.0f}".format)
     traps = lines["fooled_by"].str.get_dummies(", ").drop(columns="", errors="ignore")
-    fooled = traps.groupby(methods).sum().astype(str)
-    return table.join(fooled.add(" of " + methods.value_counts().astype(str), axis=0))
+    return table.join([by_kind, passes, traps.groupby(lines["method"]).mean().map(percent)])

@@ -3,6 +3,7 @@
 In that stream, every earlier head and MLP has a blend of its output in this pass and on the source,
 by the weight of its edge to the receiver. The model's own code then adds and normalises those
 outputs, so the result is exact under post-norm, and under whatever else is being done to the model.
+Where the stream is a plain sum and nothing else is on, the changes are just added to each receiver.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,9 +24,9 @@ from interp.interventions.patching import check_pairs, from_source, patch_note
 from interp.interventions.replacing import Values, by_hook, name_of, spread_over
 from interp.interventions.source_runs import AllCaptured, SourceRunner, source_runners
 from interp.model import copying
-from interp.model.hook_points import Edit, editing
+from interp.model.hook_points import Edit, attached_edits, editing
 from interp.model.passes import Pass
-from interp.model.running.routes import forward_logits
+from interp.model.running.routes import choose_route, forward_logits
 from interp.model.sites import Site, SiteNames, depth, heads, receivers, senders, with_gap_weights
 from interp.model.transformer import Transformer
 from interp.tasks import Pairs, Roles, Selection, Where
@@ -178,6 +179,7 @@ class EdgePatcher:
         self._outputs: dict[str, Tensor] = {}
         self._changes: dict[str, Tensor] = {}
         self._held: dict[str, Tensor] = {}  # in the stream of the receiver that is being computed
+        self._is_linear = False
         self._copy: tuple[int, Transformer] | None = None
 
     def ones_at(self, edges: Iterable[str]) -> Float[Tensor, " edge"]:
@@ -211,7 +213,7 @@ class EdgePatcher:
         Only `edges` may have a weight: by default those that do, or all if they take gradients.
         """
         if edges is None:
-            is_live = weights.ne(0) | weights.requires_grad
+            is_live = (weights.ne(0) | weights.requires_grad).tolist()
             edges = [edge for edge, place in self.edges.items() if is_live[place]]
         halves = [edge.split("->") for edge in edges]
         starts, ends = {start for start, _ in halves}, {end for _, end in halves}
@@ -242,6 +244,7 @@ class EdgePatcher:
             if len({r for r in source_runners(self.model) if isinstance(r, _EdgeRunner)}) > 1:
                 raise InputError("Edge and path patches do not nest. List all in one patch_edges.")
             self._pass, self._outputs, self._changes = forward_pass, {}, {}
+            self._is_linear = self._receivers_are_linear()
         self._outputs[hook] = output.clone()
         if change is None:
             return output
@@ -255,11 +258,44 @@ class EdgePatcher:
     ) -> Tensor:
         if self._pass is not forward_pass:
             raise InputError("An edge patch needs the whole pass. Drop start_at_layer.")
+        if self._is_linear:
+            return self._with_changes_added(torch.atleast_2d(weights), sites, activation)
         received = activation.clone()
         for site in sites:
             index = (...,) if site.head is None else (slice(None), slice(None), site.head)
             received[index] = self._own_stream(site, torch.atleast_2d(weights), forward_pass)[index]
         return received
+
+    def _receivers_are_linear(self) -> bool:
+        """Whether nothing but a sum and one matrix lies between any sender and receiver."""
+        model = self.model
+        if model.cfg.norm != "none" or model.cfg.label_gaps:
+            return False
+        is_alone = all(edit.runner is self.runner for _, edit in attached_edits(model))
+        return is_alone and choose_route(model, "capture").chunked
+
+    def _with_changes_added(
+        self, weights: Weights, receiving: Sequence[Site], activation: Tensor
+    ) -> Tensor:
+        """What `_own_stream` gives, for all of a hook's receivers at once, and without a pass."""
+        blocks, first = self.model.blocks, receiving[0]
+        earlier = [site for site in self.senders.values() if depth(site) < depth(first)]
+        moved = activation.new_zeros(())
+        for hook, sites in by_hook(site for site in earlier if site.hook in self._changes).items():
+            places = [[self.edges[f"{a.name}->{b.name}"] for a in sites] for b in receiving]
+            shares, change = weights[:, torch.tensor(places)].to(activation), self._changes[hook]
+            if sites[0].head is None:
+                moved = moved + shares[:, None] * change[:, :, None]
+            else:
+                by_head = blocks[sites[0].layer].attn.results(change)[:, :, : len(sites)]
+                moved = moved + shares[:, None] @ by_head
+        if first.name == "logits":
+            return activation + moved[:, :, 0]
+        if first.head is None:
+            return activation + moved[:, :, 0] @ blocks[first.layer].mlp.W_in
+        index = torch.tensor([site.head for site in receiving], device=activation.device)
+        reads = getattr(blocks[first.layer].attn, f"W_{first.hook[-1].upper()}")[index]
+        return activation.index_add(2, index, torch.einsum("bphm,hmd->bphd", moved, reads))
 
     def _own_stream(self, receiver: Site, weights: Weights, forward_pass: Pass) -> Tensor:
         """What reaches a receiver's hook, when each earlier sender's output is held at a blend."""

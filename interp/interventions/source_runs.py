@@ -56,6 +56,7 @@ class SourceRunner:
     ) -> None:
         self.model, self.hooks, self.source = model, list(dict.fromkeys(hooks)), source
         self._is_held, self.copies_made = False, 0
+        self._caught_up_in: Pass | None = None
         self._copy_the_model()
 
     def hold(self) -> None:
@@ -83,7 +84,9 @@ class SourceRunner:
         if kept and kept.decoding is decoding and (forward_pass.kv_cache or kept.shape == shape):
             return kept.made
 
-        self.catch_up()
+        if forward_pass is not self._caught_up_in:  # comparing every weight costs about a pass
+            self.catch_up()
+            self._caught_up_in = forward_pass
         kept = self._kept.get(hook)
         others = [attached for _, attached in self._others(row_specific=False)]
         is_steady = not (writing_hooks(self.model) or any(other.may_change for other in others))

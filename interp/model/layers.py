@@ -12,7 +12,7 @@ from interp.model.blueprint import built_in
 from interp.model.config import Config
 from interp.model.hook_points import EditPoint, is_idle
 from interp.model.parameters import AttentionWeights, linear_init
-from interp.model.passes import Pass, current_pass
+from interp.model.passes import Pass, count_tokens, current_pass
 from interp.model.positions import alibi_slopes, gap_scores, rotated
 
 Stream = Float[Tensor, "batch pos d_model"]
@@ -67,6 +67,7 @@ class Block(nn.Module):
     def after_attention(
         self, resid: Float[Tensor, "*shape d_model"]
     ) -> Float[Tensor, "*shape d_model"]:
+        count_tokens(resid)  # every route comes through here
         if self.cfg.norm == "post":
             resid = self.ln1(resid)
         if self.cfg.attn_only:

@@ -143,6 +143,7 @@ _CURRENT: ContextVar[Pass] = ContextVar("pass")
 _NO_PASS = Pass(Suite(), None)
 # The function of an `interp.edit` gets loose tokens, which have no row or position.
 LOOSE_TOKENS = Pass(Suite(), None)
+_COUNTS: ContextVar[list[int] | None] = ContextVar("token counts", default=None)
 
 
 def current_pass() -> Pass:
@@ -157,3 +158,22 @@ def running(forward_pass: Pass) -> Iterator[None]:
         yield
     finally:
         _CURRENT.reset(outer)
+
+
+@contextmanager
+def counting_tokens() -> Iterator[list[int]]:
+    """The number of tokens, for each time that a block of any model runs forward or backward."""
+    counts: list[int] = []
+    outer = _COUNTS.set(counts)
+    try:
+        yield counts
+    finally:
+        _COUNTS.reset(outer)
+
+
+def count_tokens(resid: Float[Tensor, "*shape d_model"]) -> None:
+    if (counts := _COUNTS.get()) is not None:
+        n_tokens = resid.shape[:-1].numel()
+        counts.append(n_tokens)
+        if resid.requires_grad:
+            resid.register_hook(lambda _: counts.append(n_tokens))

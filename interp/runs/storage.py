@@ -65,6 +65,8 @@ def load(
         raise InputError(f"{folder / RECORD} does not describe these weights: {cause}") from None
     loaded.rules, loaded.made_under = record["rules"], record["made_under"]
     loaded.history = history(record)
+    if "roles" in record:
+        loaded.roles = record["roles"]
     loaded.cfg.model_name = str(model) if model in shipped_models() else folder.resolve().name
     if model in shipped_models():
         loaded.shipped_as = model_name(loaded)
@@ -92,7 +94,7 @@ def save(model: Transformer, folder: PathLike) -> Path:
     _check_is_free(folder, model)  # before the lock adds a file to someone's folder
     with claim(folder):
         _check_is_free(folder, model)
-        write_run(folder, model)
+        write_run(folder, model, {"roles": model.roles} if hasattr(model, "roles") else None)
     return folder
 
 

@@ -1,163 +1,138 @@
-"""The testbed's models, and what is true of each under each of its tasks."""
+"""The testbed's models, and the table of what each uses under each task.
 
+Something is used if resampling it, alone or with one other that can be spared, costs a tenth of the
+steps. The table lists what a member would use: it is used if the gate passes that member, and
+unused if not. So only the gate tells the two kinds apart. The tests check it by search.
+"""
+
+import re
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
+import numpy as np
 import pandas as pd
 import torch
 
-from interp.evaluation.scores import evaluate_tokens, item_fields
-from interp.interventions.ablation import ablate
-from interp.model.running.capture import capture
-from interp.model.sites import components
+from interp.analyses.causal.searches import resampling_costs
+from interp.evaluation.scores import item_fields
 from interp.model.transformer import Transformer
 from interp.runs.storage import load
-from interp.seeds import torch_stream
-from interp.tasks import Batch, Suite, Task
-from interp.tasks.sort_keys import column_of, sort_keys
-from interp.testbed import grafts
+from interp.seeds import stream
+from interp.tasks import Suite, Task
+from interp.tasks.paper import NARROWER_FEATURES
 from interp.testbed.constructed import written_model
+from interp.testbed.gated import Courier, gated_model, places_of
 from interp.testbed.wiring import rotate_and_shuffle
 
-LENGTH = 8
+LENGTH = 6
+_SMALL = Suite(features=NARROWER_FEATURES, n_labels=8)
 _DESCENDING = [
     Task(name="last_color_first", keys=("-color",)),
     Task(name="by_texture", keys=("texture", "-shape", "-position")),
 ]
-_WRITTEN = {
-    "written": Suite(tasks=["reverse", "group_shape", "sort_color"], n_labels=12),
-    "written with repeats": Suite(tasks=["copy", *_DESCENDING], n_labels=12, repeats=True),
+WRITTEN = {
+    "written": _SMALL.replace(tasks=["reverse", "group_shape", "sort_color"]),
+    "written with repeats": _SMALL.replace(tasks=["copy", *_DESCENDING], repeats=True),
 }
 TRAINED = {
-    "trained 0": ("testbed-fast-0", ["copy", "group_shape", "sort_color"]),
-    "trained 1": ("testbed-fast-1", ["reverse", "group_color", "sort_shape"]),
+    "trained 0": ("testbed-fast-0", "testbed-fast-1"),
+    "trained 1": ("testbed-fast-2", "testbed-fast-3"),
 }
-NAMES = (*_WRITTEN, *TRAINED)
-# In a trained model, the share of right steps that the loss of a part or a feature must cost for it
-# to be used, and may cost for it to be unused.
-_USED, _UNUSED = 0.1, 0.01
-_MEASURED_ROWS = 200
-
-Truth = dict[str, bool | None]
-ByTask = dict[str, Truth]
+NAMES = (*WRITTEN, *TRAINED)
+SATURATION, REDUNDANCY, UNREAD_FEATURE = "saturation", "redundancy", "unread feature"
+# The share of steps that a loss must cost a member: twice what "used" asks, as this is a sample.
+_NEEDED, _MEASURED_LISTS = 0.2, 48
+_PER_MEMBER = 4  # couriers: a lone one, and then those that share a field
+_PART = re.compile(r"L\d+(H\d+|MLP)|embed")
 
 
 @dataclass(frozen=True)
 class Case:
-    """A model whose truth is known.
+    """Two members behind a gate, as one `model` with a rotated stream and shuffled heads.
 
-    Attributes:
-        name: One of `NAMES`.
-        model: With its traps planted, its stream rotated and its heads shuffled.
-        site: The hook at which features are judged: the last layer's keys.
-        used: By track and task, whether each part or feature is used. None is unclear.
-        traps: By track, the trap that each part or feature belongs to, or "".
+    `gate` has the member that serves each task. The first two tasks are scored, one for each
+    member. `shuffled` has each part's name after the shuffle.
     """
 
     name: str
     model: Transformer
-    site: str
-    used: dict[str, ByTask]
-    traps: dict[str, dict[str, str]]
+    gate: dict[str, int]
+    couriers: list[Courier]
+    shuffled: dict[str, str]
+
+    def truth(self, track: str) -> pd.DataFrame:
+        """A line for each `case`, `task`, `track` and `name`, with `used` and any `trap`."""
+        lines = [
+            (self.name, task, track, *line)
+            for task in list(self.gate)[:2]
+            for line in (self._features(task) if track == "features" else self._wiring(task, track))
+        ]
+        return pd.DataFrame(lines, columns=["case", "task", "track", "name", "used", "trap"])
+
+    def site(self, task: str) -> str:
+        """Where features are judged: the keys of the serving member's lone courier."""
+        return self.shuffled[f"L0H{_PER_MEMBER * self.gate[task]}"] + ".k"
+
+    def _features(self, task: str) -> Iterator[tuple[str, bool, str]]:
+        fetched = self.couriers[_PER_MEMBER * self.gate[task]].field
+        for field in item_fields(self.model):
+            yield field, field == fetched, "" if field == fetched else UNREAD_FEATURE
+
+    def _wiring(self, task: str, track: str) -> Iterator[tuple[str, bool, str]]:
+        for index, member in enumerate(members_of(self.name)):
+            for name in _needs(member, track)[task]:
+                placed = _renamed(name, places_of(member, index))
+                yield _renamed(placed, self.shuffled), self.gate[task] == index, ""
+        for place, courier in enumerate(self.couriers):
+            head, is_used = self.shuffled[f"L0H{place}"], self.gate[task] == courier.member
+            trap = SATURATION if self.couriers.count(courier) == 1 else REDUNDANCY
+            edges = [*(f"embed->{head}.{part}" for part in "qkv"), f"{head}->L0MLP"]
+            for name in [head] if track == "parts" else edges:
+                yield name, is_used, trap if is_used else ""
 
 
+@lru_cache(maxsize=len(NAMES))
 def make_case(name: str, seed: int = 0) -> Case:
-    """Build a case. The seed draws its decoys, its rotation and the order of its heads."""
-    base, parts, features = _written(name, seed) if name in _WRITTEN else _trained(name)
-    doubled, imitated = (_most_used(parts, layer) for layer in (0, 1))
-    model, traps = grafts.graft(base, doubled, imitated, seed)
-    names = rotate_and_shuffle(model, seed + NAMES.index(name) * 2**32)
-
-    def with_grafts(of_base: Truth) -> Truth:
-        used = dict.fromkeys(traps, False) | {grafts.BACKUP: None}
-        used |= {grafts.grafted_name(part): value for part, value in of_base.items()}
-        twins = [part for part, trap in traps.items() if trap == grafts.TWIN]
-        used |= dict.fromkeys(twins, of_base[f"L0H{doubled}"])
-        return _renamed(used, names)
-
-    # A task can be scored only if it has both kinds.
-    features = {task: used for task, used in features.items() if {True, False} <= {*used.values()}}
-    planted = dict.fromkeys(grafts.planted_features(model), grafts.UNREAD_FEATURE)
-    return Case(
-        name,
-        model,
-        grafts.SITE,
-        used={"parts": {task: with_grafts(parts[task]) for task in parts}, "features": features},
-        traps={
-            "parts": _renamed(traps, names),
-            "features": dict.fromkeys(item_fields(base), "") | planted,
-        },
-    )
-
-
-def _renamed(by_part: dict, names: dict[str, str]) -> dict:
-    """In the order of the new names, so that the order gives nothing away."""
-    renamed = {names[part]: value for part, value in by_part.items()}
-    return {part: renamed[part] for part in names}
-
-
-def _most_used(parts: ByTask, layer: int) -> int:
-    """The head that most tasks use."""
-    heads = [part for part in next(iter(parts.values())) if part.startswith(f"L{layer}H")]
-    counts = [sum(bool(truth[head]) for truth in parts.values()) for head in heads]
-    return counts.index(max(counts))
-
-
-def _written(name: str, seed: int) -> tuple[Transformer, ByTask, ByTask]:
-    model, parts, features = written_model(_WRITTEN[name], seed), ByTask(), ByTask()
-    for task in model.suite.tasks:
-        keys = [column_of(key) for key in sort_keys(model.suite, task)]
-        working = ["L0H0", "L0MLP", *(f"L1H{rank + 1}" for rank in range(len(keys)))]
-        parts[task.name] = {part: part in working for part in components(model)}
-        features[task.name] = {feature: feature in keys for feature in item_fields(model)}
-    return model, parts, features
+    """The seed sets the gate, deals the fields to the couriers, and disguises the model."""
+    members, number = members_of(name), NAMES.index(name)
+    tasks = stream(seed, "gate", number).permutation(members[0].suite.task_names).tolist()
+    gate = {task: place % 2 for place, task in enumerate(tasks)}
+    # Over the four cases, each field has each place once.
+    fields = np.roll(stream(seed, "couriers").permutation(item_fields(members[0])), number).tolist()
+    couriers = []
+    for member, (lone, shared) in enumerate([fields[:2], fields[2:]]):
+        couriers += [Courier(member, lone), *[Courier(member, shared)] * (_PER_MEMBER - 1)]
+    model = gated_model(members, gate, couriers)
+    return Case(name, model, gate, couriers, rotate_and_shuffle(model, seed + number * 2**32))
 
 
 @cache
 @torch.no_grad()
-def _trained(name: str) -> tuple[Transformer, ByTask, ByTask]:
-    """Measured before any graft. A part's three ablations must agree."""
-    run, tasks = TRAINED[name]
-    model, parts, features = load(run), ByTask(), ByTask()
-    batch = model.suite.sample(_MEASURED_ROWS, LENGTH, task=tasks, purpose="truth")
-    intact = _right_steps(model, batch)
-    for part in components(model):
-        costs = [intact - left for left in _under_ablations(model, batch, part)]
-        for task in tasks:
-            parts.setdefault(task, {})[part] = _verdict([cost[task] for cost in costs])
-    for feature in item_fields(model):
-        with scrambling(model, batch, "blocks.1.attn.hook_k", feature):
-            cost = intact - _right_steps(model, batch)
-        for task in tasks:
-            features.setdefault(task, {})[feature] = _verdict([cost[task]])
-    return model, parts, features
+def members_of(name: str) -> list[Transformer]:
+    if name in TRAINED:
+        return [load(run) for run in TRAINED[name]]
+    model = written_model(WRITTEN[name], seed=0).float()
+    for weight in (model.W_U, model.b_U):  # about as sure as a trained model, and no surer
+        weight /= 4
+    return [model, model]
 
 
-def _under_ablations(model: Transformer, batch: Batch, part: str) -> Iterator[pd.Series]:
-    for method in ("zero", "mean", "resample"):
-        with ablate(model, part, method, reference=None if method == "zero" else batch):
-            yield _right_steps(model, batch)
+@cache
+def _needs(member: Transformer, track: str) -> dict[str, list[str]]:
+    """By task, the heads that a member needs, or the edges to and from heads."""
+    edges_of = defaultdict(list)
+    for edge in member.edges:
+        # The logits are read behind the gate, so the edges to them and to the last MLP become one.
+        name = edge.split("->")[0] if track == "parts" else edge.replace("logits", "L1MLP")
+        if "H" in name:
+            edges_of[name].append(edge)
+    batch = member.suite.sample(_MEASURED_LISTS, LENGTH, purpose="truth")
+    costs = resampling_costs(member, batch, edges_of)
+    return {task: list(costs.columns[costs.loc[task] >= _NEEDED]) for task in costs.index}
 
 
-def _right_steps(model: Transformer, batch: Batch) -> pd.Series:
-    steps = evaluate_tokens(model, batch)
-    return (steps["item_accuracy"] * steps["label_accuracy"] == 1).groupby(steps["task"]).mean()
-
-
-def _verdict(costs: list[float]) -> bool | None:
-    if min(costs) >= _USED:
-        return True
-    return False if max(map(abs, costs)) <= _UNUSED else None
-
-
-def scrambling(model: Transformer, batch: Batch, site: str, feature: str) -> AbstractContextManager:
-    """Give a site what it would hold if one feature's values were dealt out anew to the tokens."""
-    vocab, tokens = model.suite.vocab, batch.tokens
-    values, is_item = vocab.decode(tokens), tokens >= vocab.first_item
-    column = values[..., list(vocab.fields).index(feature)]
-    order = torch.randperm(int(is_item.sum()), generator=torch_stream(0, "scrambling"))
-    column[is_item] = column[is_item][order]
-    other = capture(model, vocab.encode(values), [site])[site]
-    return model.hooks([(site, lambda activation, hook: other)])
+def _renamed(name: str, parts: dict[str, str]) -> str:
+    """Of a part, or of the two ends of an edge."""
+    return _PART.sub(lambda part: parts.get(part[0], part[0]), name)

@@ -13,6 +13,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from interp import limits
 from interp.errors import InputError, check_type
 from interp.model.architecture import Architecture
 from interp.model.sites import components
@@ -20,15 +21,12 @@ from interp.model.transformer import Transformer
 from interp.seeds import torch_stream
 from interp.tasks import Suite, Task
 from interp.tasks.sort_keys import check_can_compare, column_of, sort_keys
-from interp.testbed.wiring import add_decoy, blank_model, named_dimensions, rotate_and_shuffle
+from interp.testbed import wiring
+from interp.testbed.wiring import MARGIN, UnitDirections
 
-# The gap in attention score between the best key and the next, and in logit between values.
-_MARGIN = 20.0
 # A key's score counts through all orders of items, and float32 must tell each from the next.
 _MOST_ORDERS, _MOST_RANKS = 50_000, 8
 _JUNK = 4
-
-TASK_HEAD, QUERIES, DECOY = "reads the task", "writes the queries", "decoy"
 
 
 def constructed_model(seed: int = 0, *, suite: Suite | None = None) -> Transformer:
@@ -48,7 +46,7 @@ def constructed_model(seed: int = 0, *, suite: Suite | None = None) -> Transform
     Raises:
         InputError: For a task that is a function, selects, or needs the input order of a suite
             without labels. Or if float32 cannot hold a task: if it has over 8 keys, or if their
-            numbers of values multiply to over 50,000.
+            numbers of values multiply to over 50,000. Or if the model would be too large.
 
     Examples:
         >>> constructed_model().roles["L1H1"]
@@ -59,17 +57,14 @@ def constructed_model(seed: int = 0, *, suite: Suite | None = None) -> Transform
     model = written_model(
         Suite(tasks=["copy", "reverse"], n_labels=16) if suite is None else suite, seed
     )
-    names = rotate_and_shuffle(model, seed, shuffle=suite is not None)
-    roles = {names[part]: role for part, role in written_roles(model).items()}
-    model.roles = {part: roles[part] for part in components(model)}
+    names = wiring.rotate_and_shuffle(model, seed, shuffle=suite is not None)
+    working = {f"L1H{rank}": f"key {rank}" for rank in range(1, model.architecture.heads[1])}
+    working["L0MLP"] = "writes the queries"
+    if model.suite.task_tokens:
+        working["L0H0"] = "reads the task"
+    model.roles = dict.fromkeys(components(model), "decoy")
+    model.roles |= {names[part]: role for part, role in working.items()}
     return model
-
-
-def written_roles(model: Transformer) -> dict[str, str]:
-    """Before any shuffling."""
-    ranks = {f"L1H{rank}": f"key {rank}" for rank in range(1, model.architecture.heads[1])}
-    working = {"L0H0": TASK_HEAD} if model.suite.task_tokens else {}
-    return dict.fromkeys(components(model), DECOY) | working | {"L0MLP": QUERIES} | ranks
 
 
 @torch.no_grad()
@@ -77,53 +72,43 @@ def written_model(suite: Suite, seed: int) -> Transformer:
     """In float64, with a dimension for each meaning and the heads in the order of their ranks."""
     check_type(suite, Suite, "an interp.Suite")
     stream = _Stream(suite)
-    encoding = {"index": "learnable", "none": "none"}.get(suite.labels, "label")
-    architecture = Architecture(
-        heads=(2, stream.n_ranks + 1),
-        d_model=stream.width,
-        d_mlp=sum(1 + sum(sizes) for sizes in stream.sizes),
-        encoding=encoding,
-        norm="none",
-        output_projection=True,
-    )
-    model = blank_model(suite, architecture, "constructed")
-    for step in (_embed, _read_task, _write_queries, _find_next_items, _unembed):
+    model = wiring.blank_model(suite, stream.architecture, "constructed")
+    wiring.embed_units(model, stream.token)
+    for step in (_read_task, _write_queries, _find_next_items, _unembed):
         step(model, stream)
-    rng = torch_stream(seed, "decoys")
-    for layer, head in ((0, 1), (1, 0)):
-        add_decoy(model.blocks[layer].attn, head, stream.token, stream.junk, rng)
-    mlp = model.blocks[1].mlp
-    mlp.W_in += (
-        stream.token.T @ torch.randn(len(stream.token), len(mlp.b_in), generator=rng).double()
-    )
-    mlp.W_out += torch.randn(len(mlp.b_in), _JUNK, generator=rng).double() / 10 @ stream.junk
+    _add_decoys(model, stream, torch_stream(seed, "decoys"))
     return model
 
 
 class _Stream:
-    """The stream's dimensions by meaning, as rows of the identity."""
+    """The stream's directions, by meaning."""
 
     def __init__(self, suite: Suite) -> None:
         vocab = suite.vocab
         self.keys = [_checked_keys(suite, task) for task in suite.tasks]
-        self.sizes = [[vocab.field_sizes[column_of(key)] for key in keys] for keys in self.keys]
-        self.n_ranks = max(map(len, self.sizes))
+        key_sizes = [[vocab.field_sizes[column_of(key)] for key in keys] for keys in self.keys]
+        ranks = range(max(map(len, key_sizes)))
         # What a unit that is sought adds to a key's score: more than any place in the order takes.
-        self.worth = [
-            1 + max(math.prod(sizes[rank:]) for sizes in self.sizes) for rank in range(self.n_ranks)
-        ]
-        sizes = [len(suite.tasks), _JUNK, *[vocab.n_units] * (2 + self.n_ranks)]
-        multiple = math.lcm(2, self.n_ranks + 1)
-        self.width = multiple * math.ceil(sum(sizes) / multiple)
-        # `token` has a dimension for each unit of the token here, `copied` for those of the next
-        # one, and `sought` for those that each rank's head looks for.
-        self.task, self.junk, self.token, self.copied, *self.sought = named_dimensions(
-            self.width, sizes
+        self.worth = [1 + max(math.prod(sizes[rank:]) for sizes in key_sizes) for rank in ranks]
+
+        # The units of the token here, of the next one, and those that each rank's head looks for.
+        by_unit = dict.fromkeys(["token", "copied", *ranks], vocab.n_units)
+        sizes = {"task": len(suite.tasks), "junk": _JUNK} | by_unit
+        heads = (2, len(ranks) + 1)
+        width = wiring.width_for(sizes, heads)
+        limits.check_size("The stream's width", width, limits.WIDTH, "Use fewer values or labels.")
+        self.architecture = Architecture(
+            heads=heads,
+            d_model=width,
+            d_mlp=sum(1 + sum(sizes) for sizes in key_sizes),
+            encoding={"index": "learnable", "none": "none"}.get(suite.labels, "label"),
+            norm="none",
+            output_projection=True,
         )
-        kinds = self.token[vocab.fields["kind"]]
-        self.one, self.eos, self.task_tokens = kinds.sum(0), kinds[-2], kinds[:-2]
-        # The token that the first answer item follows.
-        self.start = self.task_tokens.sum(0) if suite.task_tokens else self.eos
+        named = wiring.named_directions(sizes, width)
+        self.task, self.junk, self.copied = named["task"], named["junk"], named["copied"]
+        self.token = UnitDirections(vocab, named["token"])
+        self.sought = [UnitDirections(vocab, named[rank]) for rank in ranks]
 
 
 def _checked_keys(suite: Suite, task: Task) -> dict[str, int]:
@@ -141,65 +126,53 @@ def _checked_keys(suite: Suite, task: Task) -> dict[str, int]:
     return keys
 
 
-def _embed(model: Transformer, stream: _Stream) -> None:
-    fields = model.suite.vocab.fields
-    model.embed.W_item.add_(stream.token[: fields["label"].start])
-    model.embed.W_task.add_(stream.token[fields["kind"]][:-1])
-    model.embed.b_item.add_(stream.token[-1])
-    if model.architecture.has_labels:
-        model.pos_embed.W_pos.add_(stream.token[fields["label"]])
-
-
 def _read_task(model: Transformer, stream: _Stream) -> None:
-    attn, n_tasks = model.blocks[0].attn, len(stream.task)
-    if not model.suite.task_tokens:
+    if model.suite.task_tokens:
+        wiring.copy_the_task(model.blocks[0].attn, 0, stream.token, stream.task)
+    else:
         for bias in (model.embed.b_item, model.embed.b_task):
             bias.add_(stream.task[0])
-        return
-    # Twice the usual margin, because any leak is multiplied by the number of orders.
-    attn.W_Q[0, :, 0] = stream.one * 2 * _MARGIN * attn.attn_scale
-    attn.W_K[0, :, 0] = stream.task_tokens.sum(0)
-    attn.W_V[0, :, :n_tasks], attn.W_O[0, :n_tasks] = stream.task_tokens.T, stream.task
 
 
 def _write_queries(model: Transformer, stream: _Stream) -> None:
     """Each neuron fires for one task and one thing about the current token."""
-    mlp, neurons = model.blocks[0].mlp, []
+    mlp, token, neurons = model.blocks[0].mlp, stream.token, []
+    # The token that the first answer item follows.
+    start = token.tasks.sum(0) if model.suite.task_tokens else token.eos
     for task, keys in zip(stream.task, stream.keys, strict=True):
         by_rank = _units_in_order(model, keys)
         earliest = _preference_for_earliest(stream, by_rank)
-        neurons.append((task + stream.start, stream.sought[0][-1] + earliest))  # any item will do
+        neurons.append((task + start, stream.sought[0].item + earliest))  # any item will do
         for rank, units in enumerate(by_rank):
             for place, unit in enumerate(units):
-                later = stream.sought[rank][units[place + 1 :]].sum(0)
-                ties = sum(finer[unit] for finer in stream.sought[rank + 1 :])
-                neurons.append((task + stream.token[unit], later + ties + earliest * (rank == 0)))
+                later = stream.sought[rank].all[units[place + 1 :]].sum(0)
+                ties = sum(finer.all[unit] for finer in stream.sought[rank + 1 :])
+                writes = later + ties + earliest if rank == 0 else later + ties
+                neurons.append((task + token.all[unit], writes))
     for neuron, (reads, writes) in enumerate(neurons):
         mlp.W_in[:, neuron], mlp.b_in[neuron], mlp.W_out[neuron] = 2 * reads, -3.0, writes
 
 
 def _preference_for_earliest(stream: _Stream, by_rank: list[list[int]]) -> Float[Tensor, " d"]:
     """Each rank's head takes off an item's keys from that rank on, read as one number."""
-    sizes, total = [len(units) for units in by_rank], 0 * stream.one
+    sizes, total = [len(units) for units in by_rank], torch.zeros_like(stream.token.one)
     for rank, units in enumerate(by_rank):
         places = torch.arange(len(units)).double() * math.prod(sizes[rank + 1 :])
         for sought, worth in zip(stream.sought[: rank + 1], stream.worth, strict=False):
-            total -= places / worth @ sought[units]
+            total -= places / worth @ sought.all[units]
     return total
 
 
 def _find_next_items(model: Transformer, stream: _Stream) -> None:
     """A key is a token's own units. EOS scores just under the worst candidate."""
-    attn, n_units = model.blocks[1].attn, len(stream.token)
-    eos = n_units - 2
+    attn, vocab, token = model.blocks[1].attn, model.suite.vocab, stream.token
+    eos = vocab.fields["kind"].start + vocab.eos_kind
     for rank, (sought, worth) in enumerate(zip(stream.sought, stream.worth, strict=True)):
-        head, queries = rank + 1, worth * sought
-        queries[eos] += (rank * worth + 1) * stream.one
-        attn.W_Q[head, :, :n_units] = queries.T * _MARGIN * attn.attn_scale
-        attn.W_K[head, :, :n_units] = attn.W_V[head, :, :n_units] = stream.token.T
-        attn.W_O[head, :n_units] = 3**rank * stream.copied
+        queries, writes = worth * sought.all, 3**rank * stream.copied
+        queries[eos] += (rank * worth + 1) * token.one
         if rank > 0:  # a finer head that rests says nothing
-            attn.W_O[head, eos] = 0
+            writes[eos] = 0
+        wiring.write_head(attn, rank + 1, MARGIN * queries, token.all, token.all, writes)
 
 
 def _units_in_order(model: Transformer, keys: dict[str, int]) -> list[list[int]]:
@@ -210,10 +183,22 @@ def _units_in_order(model: Transformer, keys: dict[str, int]) -> list[list[int]]
 
 def _unembed(model: Transformer, stream: _Stream) -> None:
     """Answer with what was copied. After the first EOS, outshout that with the task."""
-    model.W_U.copy_(_MARGIN * stream.copied.T)
+    model.W_U.copy_(MARGIN * stream.copied.T)
     if model.suite.task_tokens:
         tasks = model.suite.vocab.fields["kind"].start + torch.arange(len(stream.task))
-        model.W_U[:, tasks] = _MARGIN * (3**stream.n_ranks * stream.eos + stream.task).T
-        model.b_U[tasks] = -_MARGIN
+        after_eos = 3 ** len(stream.sought) * stream.token.eos
+        model.W_U[:, tasks], model.b_U[tasks] = MARGIN * (after_eos + stream.task).T, -MARGIN
     # A damaged model has ties, which rounding would break differently from one pass to the next.
     model.b_U.sub_(torch.linspace(0, 0.1, len(model.b_U)))
+
+
+def _add_decoys(model: Transformer, stream: _Stream, rng: torch.Generator) -> None:
+    """Two heads and an MLP with random weights, which write where nothing reads."""
+    token, mlp = stream.token.all, model.blocks[1].mlp
+    for attn, head in ((model.blocks[0].attn, 1), (model.blocks[1].attn, 0)):
+        for weights in (attn.W_Q, attn.W_K, attn.W_V):
+            drawn = torch.randn(len(token), weights.shape[-1], generator=rng, dtype=torch.float64)
+            weights[head] = token.T @ drawn / 3
+        attn.W_O[head, :_JUNK] = stream.junk
+    mlp.W_in += token.T @ torch.randn(len(token), len(mlp.b_in), generator=rng).double()
+    mlp.W_out += torch.randn(len(mlp.b_in), _JUNK, generator=rng).double() / 10 @ stream.junk

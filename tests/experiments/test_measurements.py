@@ -190,9 +190,16 @@ PARTS = [
     (
         "testbed",
         "parts of trained 0",
-        called_with(methods=["mean", "gradient"]),
-        ["task", "method"],
-        {"auroc": 0.03, "used": 0, "unused": 0},
+        called_with(methods=["resample", "gradient", "random", "weight_norm"], seeds=[1]),
+        ["task", "method", "seed"],
+        {"auroc": 0.03, "used": 0, "unused": 0, "passes": 0.1},
+    ),
+    (
+        "testbed",
+        "edges of written",
+        called_with(methods=["integrated", "random"], seeds=[1]),
+        ["task", "method", "seed"],
+        {"auroc": 0.03, "used": 0, "unused": 0, "faithfulness_64": 0.05},
     ),
     (
         "stress",

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from functools import partial
 
 import pandas as pd
@@ -88,6 +89,21 @@ def test_each_receivers_stream_is_under_the_other_hooks_and_is_not_recorded(mode
             logits, cache = model.run_with_cache(pairs.base)
         close(logits, expected)
         close(cache[site], stream)
+
+
+def test_the_shortcut_for_a_plain_sum_is_not_taken_under_an_edit_or_a_hook(make_model):
+    model, site = make_model(norm="none"), "blocks.0.hook_resid_mid"
+    pairs = model.suite.pairs(model.suite.sample(2, 4, task="copy"), "color")
+
+    def logits(other):
+        with interp.patch_edges(model, pairs, ["L0H0->L1H0.v", "embed->logits"]), other:
+            return model(pairs.base)
+
+    unchanged = logits(model.hooks([(site, lambda x, hook: x)]))
+    close(logits(nullcontext()), unchanged)
+    doubled = logits(interp.edit(model, site, lambda x: 2 * x))
+    close(doubled, logits(model.hooks([(site, lambda x, hook: 2 * x)])))
+    assert not torch.allclose(doubled, unchanged, atol=1e-2)
 
 
 def test_gradients_reach_the_models_weights_through_every_receiver(model, pairs):

@@ -61,7 +61,7 @@ def test_shipped_models_load_and_are_listed():
     assert {"six-task", "sort"} <= set(listed.index)
     for name, line in listed.iterrows():
         model = interp.load(name)
-        longer = (26, 50) if model.suite.max_length >= 50 else (11, 12)  # the testbed has 12 labels
+        longer = (26, 50) if model.suite.max_length >= 50 else (7, 8)  # the testbed has 8 labels
         scores = interp.evaluate(model, model.suite.sample(25, longer, even_lengths=True))
         assert list(model.cfg.heads) == line["heads"]
         assert scores["item_accuracy"].mean() == pytest.approx(line["item_accuracy"], abs=0.01)

@@ -1,15 +1,17 @@
-"""Every label is proved by an intervention on the finished model, on sequences of its own."""
+"""The table is made from the members. Here it is checked on the finished model, on other lists."""
+
+from functools import cache
 
 import numpy as np
-import plain
 import pytest
 import torch
 
 import interp
 from interp.testbed import cases
-from interp.testbed.constructed import written_model
 
 pytestmark = pytest.mark.slow
+
+USED, SPARED = 0.1, 0.02
 
 
 @pytest.fixture(scope="module", params=cases.NAMES)
@@ -17,87 +19,121 @@ def case(request):
     return cases.make_case(request.param, seed=1)
 
 
-def sample(case, task):
-    return case.model.suite.sample(150, cases.LENGTH, task=task, seed=77)
+def pairs_of(case, task, lists=16):
+    samples = (case.model.suite.sample(lists, cases.LENGTH, task=task, seed=s) for s in (77, 78))
+    return interp.Pairs(*samples, "list")
 
 
+@torch.no_grad()
 def right_steps(model, batch):
-    steps = interp.evaluate_tokens(model, batch)
-    return (steps[["item_accuracy", "label_accuracy"]] == 1).all(axis=1).mean()
+    vocab, is_item = model.suite.vocab, batch.mask("output")[:, 1:]
+    given = vocab.best_values(model(batch)[:, :-1][is_item])
+    wanted = vocab.decode(batch.tokens[:, 1:][is_item])
+    return (given == wanted)[:, :-1].all(1).float().mean().item()
 
 
-def members(case, trap):
-    return [part for part, name in case.traps["parts"].items() if name == trap]
+def resampled(model, pairs, parts):
+    """By plain hooks, so that the check shares no code with the table."""
+    cache = model.run_with_cache(pairs.source)[1]
+
+    def hook_for(part):
+        name = f"blocks.{part[1]}." + ("hook_mlp_out" if "MLP" in part else "attn.hook_z")
+        index = (...,) if "MLP" in part else (slice(None), slice(None), int(part[3:]))
+
+        def hook(activation, hook):
+            activation[index] = cache[name][index]
+
+        return name, hook
+
+    return {part: hook_for(part) for part in parts}
 
 
-def answer_logits(model, batch):
-    return model(batch)[batch.mask("predicting")]
+def test_the_model_answers_as_the_member_that_serves(case):
+    for task, index in case.gate.items():
+        batch = case.model.suite.sample(16, (1, 8), task=task)
+        logits = case.model(batch)[batch.mask("predicting")]
+        expected = cases.members_of(case.name)[index](batch)[batch.mask("predicting")]
+        assert (logits - expected).norm() < 0.05 * expected.norm()
+        assert right_steps(case.model, pairs_of(case, task).base) > 0.98
 
 
-def test_the_grafts_leave_the_logits_as_they_were(case):
-    if case.name in cases._TRAINED:
-        base = interp.load(cases._TRAINED[case.name][0])
-    else:
-        base = written_model(case.model.suite, 1)
-    batch = base.suite.sample(10, (1, 12))
-    expected = answer_logits(base, batch).float()
-    torch.testing.assert_close(answer_logits(case.model, batch), expected, atol=0.02, rtol=1e-3)
+def test_a_search_of_every_part_and_partner_gives_the_table(case):
+    model, parts = case.model, [*case.model.all_head_labels(), "L0MLP", "L1MLP", "L2MLP"]
+    for task, truth in case.truth("parts").groupby("task"):
+        pairs = pairs_of(case, task)
+        hooks = resampled(model, pairs, parts)
+
+        @cache
+        def right(lost, pairs=pairs, hooks=hooks):
+            with model.hooks([hooks[part] for part in lost]):
+                return right_steps(model, pairs.base)
+
+        intact = right(frozenset())
+        alone = [frozenset([part]) for part in parts]
+        partners = [frozenset(), *(part for part in alone if intact - right(part) <= SPARED)]
+        for line in truth.itertuples():
+            costs = (right(other) - right(other | {line.name}) for other in partners)
+            if line.used:
+                assert any(cost >= USED for cost in costs), line
+            else:
+                assert max(costs) <= SPARED, line
+        assert intact - right(frozenset(truth.query("not used")["name"])) <= SPARED
 
 
-def test_used_parts_are_needed_and_all_the_unused_can_go_at_once(case):
-    model, twins = case.model, members(case, "twin")
-    for task, used in case.used["parts"].items():
-        batch = sample(case, task)
-        intact = right_steps(model, batch)
-        assert intact > 0.8
-        with interp.ablate(model, [part for part in used if used[part] is False]):
-            assert right_steps(model, batch) > intact - 0.02
-        for part in (part for part in used if used[part]):
-            with interp.ablate(model, twins if part in twins else part):
-                assert right_steps(model, batch) < intact - 0.05, (task, part)
+def test_each_used_edge_is_needed_and_the_unused_can_go_at_once(case):
+    task, truth = next(iter(case.truth("edges").groupby("task")))
+    model, pairs = case.model, pairs_of(case, task)
+    intact = right_steps(model, pairs.base)
+
+    def cost(edges):
+        with interp.patch_edges(model, pairs, edges):
+            return intact - right_steps(model, pairs.base)
+
+    assert cost(list(truth.query("not used")["name"])) <= SPARED
+    redundant = list(truth.query("trap == 'redundancy'")["name"])
+    assert all(cost([edge]) == 0 for edge in redundant)
+    for edge in truth.query("used")["name"]:
+        partners = redundant if edge in redundant else [edge]
+        assert any(cost([edge, other]) >= USED for other in partners), edge
 
 
-def test_each_trap_is_what_it_says(case):
-    model, batch = case.model, case.model.suite.sample(8, cases.LENGTH)
-    intact, (loud, counter) = answer_logits(model, batch), members(case, "cancelling")
-    for harmless in [*members(case, "twin"), [loud, counter], *members(case, "unread head")]:
-        with interp.ablate(model, harmless):
-            torch.testing.assert_close(answer_logits(model, batch), intact, atol=0.02, rtol=1e-3)
-    written = interp.logit_attribution(model, batch).groupby("component")["mean"].mean()
-    assert set(written.abs().nlargest(2).index) == {loud, counter}
-    assert written[loud] == pytest.approx(-written[counter], rel=1e-3)
-
-    maps = interp.attention_maps(model, batch)
-    patterns = dict(zip(maps.heads, maps.patterns, strict=True))
-    (unread,) = members(case, "unread head")
-    used = [head for head in patterns if any(truth[head] for truth in case.used["parts"].values())]
-    assert any(np.allclose(patterns[unread], patterns[head], atol=1e-4) for head in used)
+def test_no_unused_head_stands_in_when_others_are_silenced(case):
+    """Not through the leak, and not by the loss of the gate's own head."""
+    gate_head = case.shuffled["L1H4"]
+    for task, truth in case.truth("parts").groupby("task"):
+        last = [head for head in truth.query("used")["name"] if head.startswith("L2")]
+        for silenced in (gate_head, last, "L2MLP"):
+            with interp.ablate(case.model, silenced):
+                assert right_steps(case.model, pairs_of(case, task).base) < 0.5
 
 
-def test_features_are_used_or_not_as_labelled(case):
-    model, suite, rng = case.model, case.model.suite, np.random.default_rng(0)
-    for task, used in case.used["features"].items():
-        batch = sample(case, task)
-        intact = right_steps(model, batch)
-        for field, (feature, is_used) in enumerate(used.items()):
-            other = batch.tokens.clone()
-            for row, pos in (other >= plain.n_special(suite)).nonzero().tolist():
-                values = list(plain.unpack(suite, int(other[row, pos])))
-                values[field] = int(rng.integers(suite.vocab.field_sizes[feature]))
-                other[row, pos] = plain.pack(suite, values)
-            keys = model.run_with_cache(other, names_filter=case.site)[1][case.site]
-            with model.hooks([(case.site, lambda _, hook, keys=keys: keys)]):
-                cost = intact - right_steps(model, batch)
-            assert is_used is None or (cost > 0.05 if is_used else cost < 0.02), (task, feature)
+def test_every_feature_is_in_the_keys_and_one_is_used(case):
+    model, vocab = case.model, case.model.suite.vocab
+    for task, truth in case.truth("features").groupby("task"):
+        batch, site = pairs_of(case, task).base, case.site(task)
+        acts = interp.collect(model, model.suite.sample(60, 6, task=task), site, "input")
+        for field, line in enumerate(truth.itertuples()):
+            assert interp.probe(acts, line.name, baselines=[])["accuracy"].item() == 1
+            values = vocab.decode(batch.tokens)
+            values[..., field] = values[..., field].roll(1, dims=0)
+            keys = model.run_with_cache(vocab.encode(values))[1]["k", 0][:, :, int(site[3])]
+
+            def scramble(k, hook, keys=keys, head=int(site[3])):
+                k[:, :, head] = keys
+
+            with model.hooks([("blocks.0.attn.hook_k", scramble)]):
+                cost = 1 - right_steps(model, batch)
+            assert cost >= USED if line.used else cost <= SPARED, line
 
 
-def test_the_unread_features_are_written_clearly(case):
-    acts = interp.collect(
-        case.model, sample(case, next(iter(case.used["features"]))), case.site, "input"
-    )
-    for feature in ("texture", "label"):
-        assert interp.probe(acts, feature, baselines=[])["accuracy"].item() == 1
-
-
-def test_a_seed_moves_the_traps():
-    assert len({str(cases.make_case("written", seed).traps) for seed in range(3)}) == 3
+def test_only_the_gate_tells_used_from_unused():
+    """A head that every task needs is used as often as not, and the traps move with the seed."""
+    lines, places = [], set()
+    for seed in range(6):
+        case = cases.make_case("written", seed)
+        truth, before = case.truth("parts"), {new: old for old, new in case.shuffled.items()}
+        lines += [(before[line.name], line.used) for line in truth.itertuples()]
+        places.add((*truth.query("trap == 'saturation'")["name"], *case.couriers))
+    for head in [*(f"L0H{head}" for head in range(8)), "L2H1", "L2H5"]:
+        assert np.mean([used for name, used in lines if name == head]) == 0.5
+    assert len(places) == 6

@@ -1,3 +1,5 @@
+import math
+
 import pandas as pd
 import pytest
 import torch
@@ -5,14 +7,16 @@ import torch
 import interp
 from interp import InputError
 from interp.testbed import cases
+from interp.testbed.methods import TRACKS
 
 CASE = cases.make_case("written")
 
 
-def oracle(change=lambda name, value: value, track="parts"):
+def oracle(change=lambda line: float(line.used), track="parts"):
     def method(model, batch, *site):
-        truth = CASE.used[track][batch.rows["task"][0]]
-        return {name: change(name, float(bool(used))) for name, used in truth.items()}
+        truth = CASE.truth(track)
+        lines = truth[truth["task"] == batch.rows["task"][0]].itertuples()
+        return dict.fromkeys(TRACKS[track](model), 0) | {line.name: change(line) for line in lines}
 
     return method
 
@@ -25,29 +29,64 @@ def score(method, *track, **options):
 @pytest.mark.parametrize(
     ("change", "auroc"),
     [
-        (lambda name, value: value, 1),
-        (lambda name, value: torch.tensor(-value), 0),
-        (lambda name, value: 7, 0.5),
-        (lambda name, value: 1e7 + value, 1),
+        (lambda line: line.used, 1),
+        (lambda line: torch.tensor(-float(line.used)), 0),
+        (lambda line: 7, 0.5),
+        (lambda line: 1e7 + line.used, 1),
+        (lambda line: math.inf if line.used else -math.inf, 1),
     ],
 )
 def test_the_truth_its_opposite_and_a_constant(track, change, auroc):
     scores = score(oracle(change, track), track)
-    assert scores["auroc"].tolist() == [auroc] * 3
-    assert auroc < 1 or set(scores["fooled_by"]) == {""}
+    assert scores["auroc"].tolist() == [auroc] * 2
+    assert scores["fooled_by"].ne("").tolist() == [auroc < 1] * 2
 
 
-@pytest.mark.parametrize(
-    ("trap", "given", "count"), [("twin", 0, 2), ("cancelling", 1, 2), ("unread head", 1, 1)]
-)
-def test_a_method_that_falls_into_one_trap_is_told_which(trap, given, count):
-    method = oracle(lambda name, value: given if CASE.traps["parts"][name] == trap else value)
-    scores = score(method)
+@pytest.mark.parametrize(("trap", "count"), [("redundancy", 3), ("saturation", 1)])
+def test_a_method_that_falls_into_one_trap_is_told_which(trap, count):
+    method = oracle(lambda line: line.used and line.trap != trap)
+    scores, lines = score(method), score(method, detail=True)
     assert set(scores["fooled_by"]) == {trap}
-    # Each member ties with all of the other kind.
-    own_kind = scores["used" if trap == "twin" else "unused"]
-    assert scores["auroc"].tolist() == pytest.approx(1 - count / own_kind / 2)
-    assert score(method, detail=True)["fooled"].sum() == 3 * count
+    # Each member ties with all that are unused.
+    assert scores["auroc"].tolist() == pytest.approx(1 - count / scores["used"] / 2)
+    assert lines["fooled"].sum() == 2 * count
+    assert lines["used"].isna().sum() == scores["left_out"].sum() > 0
+
+
+@pytest.mark.slow
+def test_the_true_edges_are_faithful_once_they_all_fit():
+    shared = ["embed->L0MLP", "L0MLP->L1MLP", "L2MLP->logits"]
+
+    def method(model, batch):  # the edges between MLPs serve both members, and are not scored
+        return oracle(track="edges")(model, batch) | dict.fromkeys(shared, 1)
+
+    scores = score(method, "edges")
+    assert scores["auroc"].tolist() == [1, 1]
+    assert scores["faithfulness_16"].max() < 0.5 < 0.95 < scores["faithfulness_64"].min()
+    assert score("random", "edges")["faithfulness_64"].max() < 0.1
+
+
+def test_passes_are_counted_on_copies_on_every_route_and_backward():
+    def method(model, batch):
+        with torch.no_grad():
+            model.copy()(batch[:8])
+        model(batch).sum().backward()
+        return oracle()(model, batch)
+
+    def scoring(model, batch):
+        interp.evaluate(model, batch)  # which skips the positions that it does not need
+        return oracle()(model, batch)
+
+    assert score(method)["passes"].tolist() == [2.5, 2.5]
+    assert score(scoring)["passes"].between(0.7, 1).all()
+    assert score("random")["passes"].tolist() == [0, 0]
+
+
+def test_a_random_ranking_does_not_depend_on_how_weights_were_rounded(monkeypatch):
+    before = score("random", detail=True)
+    monkeypatch.setattr(CASE.model.unembed.W_U, "data", CASE.model.W_U.data * (1 + 1e-6))
+    monkeypatch.setattr("interp.testbed.scoring.make_case", lambda *_: CASE)
+    pd.testing.assert_frame_equal(score("random", detail=True), before)
 
 
 def test_a_method_may_give_a_circuit_and_cannot_spoil_the_next_call():
@@ -59,20 +98,25 @@ def test_a_method_may_give_a_circuit_and_cannot_spoil_the_next_call():
     assert set(score(method)["auroc"]) == {1}
 
 
+def test_a_methods_own_exception_passes_through_with_the_name_of_the_case():
+    with pytest.raises(ZeroDivisionError) as raised:
+        score(lambda model, batch: 1 / 0)
+    assert "case 'written', under" in raised.value.__notes__[0]
+
+
 @pytest.mark.parametrize(
     ("method", "message"),
     [
-        (lambda model, batch: 1 / 0, "failed with ZeroDivisionError"),
         (lambda model, batch: [1], "gave a list"),
-        (lambda model, batch: pd.Series({"L0H0": 1}), "left out L0H1, "),
+        (lambda model, batch: pd.Series({"L0H0": 1}), "left out L0H1, .* and 15 more"),
         (lambda *given: oracle()(*given) | {"embed": 1}, "scored embed"),
-        (oracle(lambda name, value: float("nan")), "gave L0H0 nan"),
-        (oracle(lambda name, value: torch.ones(2)), "gave L0H0 tensor"),
-        (oracle(lambda name, value: "1"), "gave L0H0 '1'"),
+        (oracle(lambda line: float("nan")), "gave L0H0 nan"),
+        (oracle(lambda line: torch.ones(2)), "gave L0H0 tensor"),
+        (oracle(lambda line: "1"), "gave L0H0 '1'"),
     ],
 )
-def test_a_method_that_goes_wrong_gets_the_name_of_the_case(method, message):
-    with pytest.raises(InputError, match=f"case 'written', under reverse, the method {message}"):
+def test_a_wrong_result_gets_the_name_of_the_case(method, message):
+    with pytest.raises(InputError, match=rf"case 'written', under \w+, the method {message}"):
         score(method)
 
 
@@ -81,8 +125,3 @@ def test_a_name_must_fit_its_track():
         score("zero", "features")
     with pytest.raises(InputError, match="Did you mean 'gradient'"):
         score("gradients")
-
-
-def test_one_huge_score_leaves_the_others_in_their_order():
-    method = oracle(lambda name, value: value * (1e7 if name == "L1MLP" else 1))
-    assert score(method)["auroc"].tolist() == [1] * 3

@@ -10,6 +10,7 @@ def numbered(name, count):
 
 
 DESCENDING = Task(name="down", keys=["-color", "texture", "-position"])
+UP = Task(name="up", keys=["a"])
 TENS = [numbered(name, 10) for name in "abc"]
 SUITES = {
     "paper": Suite(),
@@ -60,6 +61,11 @@ def test_roles_follow_the_shuffle_and_the_seed_changes_no_logit():
             assert exact.tolist() == [role in ("decoy", "key 2"), role == "decoy"]
 
 
+def test_roles_are_saved_with_the_model(tmp_path):
+    model = interp.constructed_model(suite=Suite(tasks=["group_shape"], n_labels=8), seed=3)
+    assert interp.load(interp.save(model, tmp_path / "known")).roles == model.roles
+
+
 def test_what_cannot_be_written_is_refused():
     @interp.register_task
     def odd_last(items):
@@ -69,6 +75,7 @@ def test_what_cannot_be_written_is_refused():
         (Suite(tasks=[odd_last]), "is a function"),
         (Suite(tasks=["copy"], labels="none"), "Without labels"),
         (SUITES["most orders"].replace(n_labels=4_000), "4,000,000 places apart, and float32"),
+        (Suite(features=[numbered("a", 20_000)], tasks=[UP], n_labels=2), "stream's width would"),
         ("copy", "Pass an interp.Suite"),
     ]:
         with pytest.raises(InputError, match=message):

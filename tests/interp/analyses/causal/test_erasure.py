@@ -8,7 +8,6 @@ from sklearn.linear_model import LogisticRegression
 import interp
 from interp import InputError
 from interp.analyses.causal.leace import concepts_of
-from interp.testbed.cases import make_case
 from interp.testbed.constructed import written_model
 
 SITE = "blocks.0.hook_resid_post"
@@ -83,9 +82,9 @@ def test_another_models_activations_are_refused(make_model, batch):
 
 
 def test_erasure_where_equal_tokens_have_equal_activations():
-    case = make_case("trained 0")
-    batch = case.model.suite.sample(1_200, 8, task="copy")
-    line = interp.erasure_effects(case.model, batch, case.site, "shape", controls=1).iloc[0]
+    model = interp.constructed_model(seed=1)
+    batch = model.suite.sample(1_200, 8, task="copy")
+    line = interp.erasure_effects(model, batch, "L1H1.k", "shape", controls=1).iloc[0]
     assert line["read_before"] > 0.9
     assert line["read_after"] < 0.3
     assert line["drop"] == pytest.approx(0, abs=0.005)  # copy orders by the label alone
