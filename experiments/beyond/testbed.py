@@ -128,6 +128,6 @@ def by_method(lines: pd.DataFrame) -> pd.DataFrame:
     table = pd.DataFrame({"AUROC": auroc["mean"], "interval": interval})
     kinds = lines["case"].str.split().str[0].rename(None)
     by_kind = lines.pivot_table("auroc", "method", kinds, sort=False).map(plain)
-    passes = lines.groupby("method")["passes"].mean().map("{:.0f}".format)
+    passes = lines.groupby("method")["passes"].mean().map("{:.1f}".format)
     traps = lines["fooled_by"].str.get_dummies(", ").drop(columns="", errors="ignore")
     return table.join([by_kind, passes, traps.groupby(lines["method"]).mean().map(percent)])

@@ -281,7 +281,7 @@ class EdgePatcher:
         blocks, first = self.model.blocks, receiving[0]
         earlier = [site for site in self.senders.values() if depth(site) < depth(first)]
         moved = activation.new_zeros(())
-        for hook, sites in by_hook(site for site in earlier if site.hook in self._changes).items():
+        for hook, sites in by_hook([s for s in earlier if s.hook in self._changes]).items():
             places = [[self.edges[f"{a.name}->{b.name}"] for a in sites] for b in receiving]
             shares, change = weights[:, torch.tensor(places)].to(activation), self._changes[hook]
             if sites[0].head is None:

@@ -54,15 +54,19 @@ def test_a_method_that_falls_into_one_trap_is_told_which(trap, count):
 
 
 @pytest.mark.slow
-def test_the_true_edges_are_faithful_once_they_all_fit():
-    shared = ["embed->L0MLP", "L0MLP->L1MLP", "L2MLP->logits"]
-
-    def method(model, batch):  # the edges between MLPs serve both members, and are not scored
-        return oracle(track="edges")(model, batch) | dict.fromkeys(shared, 1)
+def test_the_written_circuit_is_faithful_once_it_fits():
+    def method(model, batch):
+        """The table leaves out edges that both members share, and those that decide few steps."""
+        circuit = ["embed->L0MLP", "L0MLP->L1MLP", "L2MLP->logits"]
+        for head, used in oracle()(model, batch).items():
+            if used and head.startswith("L2"):
+                circuit += [f"L1MLP->{head}.q", f"L0MLP->{head}.k", f"L0MLP->{head}.v"]
+        return oracle(track="edges")(model, batch) | dict.fromkeys(circuit, 1)
 
     scores = score(method, "edges")
     assert scores["auroc"].tolist() == [1, 1]
-    assert scores["faithfulness_16"].max() < 0.5 < 0.95 < scores["faithfulness_64"].min()
+    assert scores["faithfulness_16"].max() < 0.5
+    assert scores["faithfulness_32"].tolist() == pytest.approx([1, 1])
     assert score("random", "edges")["faithfulness_64"].max() < 0.1
 
 

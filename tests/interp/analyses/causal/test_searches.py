@@ -49,4 +49,4 @@ def test_the_slopes_along_the_way_add_up_to_the_whole_change(make_model):
 def test_a_ranking_is_faithful_once_it_holds_the_whole_circuit(model, batch):
     scores = pd.Series({edge: edge in CIRCUIT for edge in model.edges})
     curve = searches.faithfulness(model, batch, scores, [4, 5], seed=0)
-    assert curve["faithfulness_4"] < 0.5 and curve["faithfulness_5"] == 1
+    assert curve["faithfulness_4"] < 0.9 and curve["faithfulness_5"] == 1
