@@ -11,7 +11,7 @@ done
 sweep --preset six-task --preset sort
 sweep --preset sort-1 --preset sort-2 --preset group --preset six-task-4-4 --seeds 0
 sweep --preset six-task-exact --preset six-task-long --seeds 0
-sweep --preset six-task-prenorm --preset six-task-robust --seeds 0
+sweep --preset six-task-prenorm --preset six-task-prenorm-exact --preset six-task-robust --seeds 0
 sweep --preset six-select --seeds 0
 sweep --preset six-select-hard --seeds 0
 sweep --preset six-task-250 --seeds 0-1

@@ -112,7 +112,8 @@ def _checked_runs(folder: Path) -> interp.Runs:
     runs = interp.Runs(folder)
     for key, record in runs.records.items():
         if key[0] in PRESETS:
-            if changes := training_changes(record):
+            is_fine_tuned = "start_from" in PRESETS[key[0]]
+            if changes := training_changes(record, count_start=not is_fine_tuned):
                 raise InputError(
                     f"{runs.folders[key]} is named {key[0]!r}, but was trained with {changes}. "
                     "Move it to another folder."

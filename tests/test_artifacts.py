@@ -12,9 +12,9 @@ from training.config import stored_config
 RUNS = interp.Runs()
 
 
-def test_every_run_finished_and_they_fit_in_46_mb():
+def test_every_run_finished_and_they_fit_in_48_mb():
     assert RUNS.unfinished == []
-    assert sum(path.stat().st_size for path in ARTIFACTS.rglob("*") if path.is_file()) < 46e6
+    assert sum(path.stat().st_size for path in ARTIFACTS.rglob("*") if path.is_file()) < 48e6
 
 
 def test_every_run_has_the_configuration_that_its_name_stands_for():

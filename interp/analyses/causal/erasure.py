@@ -90,7 +90,8 @@ def erasure_effects(
 
     Any erasure does some damage, so random targets of the same kind are erased too, like a probe's
     control task. The target's values are shuffled among the items, or among the labels, ranks,
-    positions, next items or next labels if it is a function of those.
+    positions, next items or next labels if it is a function of those. A target that correlates with
+    a feature that is used takes some of that feature with it, which these controls do not.
 
     Args:
         model: It runs with whatever hooks and interventions are on it.

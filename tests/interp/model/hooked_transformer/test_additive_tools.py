@@ -207,8 +207,6 @@ def test_faithfulness_of_no_edges_is_zero(model):
 def prenorm(request, make_model):
     if request.param == "random":
         return make_model(heads=(2, 2), norm="pre", output_projection=True, length_scaling=True)
-    if request.param not in interp.list_models().index:
-        pytest.skip(f"{request.param} is not among the shipped models")
     return interp.load(request.param)
 
 

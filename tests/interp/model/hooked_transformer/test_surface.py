@@ -51,7 +51,7 @@ def test_no_switch_is_accepted_and_ignored(model):
     for name in switches.keys() - honoured:
         with pytest.raises(InputError, match=f"no cfg.{name}"):
             setattr(model.cfg, name, switches[name])
-    with pytest.raises(InputError, match="patch_path"):
+    with pytest.raises(InputError, match="patch_edges"):
         model.set_use_hook_mlp_in(True)
     model.set_use_attn_in(False)
 

@@ -108,7 +108,7 @@ def test_tools_that_take_the_stream_for_a_sum_are_refused(model, pairs):
         lambda: analysis.faithfulness(model, source, base, metric, []),
         lambda: analysis.get_act_patch_direct_path(model, base, *caches, metric, 0, 0),
     ):
-        with pytest.raises(InputError, match=r"interp\.patch_path"):
+        with pytest.raises(InputError, match=r"interp\.patch_edges"):
             tool()
     with pytest.raises(InputError, match=r"interp\.logit_lens"):
         analysis.logit_lens(model, base)
