@@ -262,6 +262,7 @@ def _check_method(method: str, along: str | None, steps: int | None) -> tuple[st
     return along, check_whole("steps", _STEPS if steps is None else steps)
 
 
+@torch.no_grad()
 def _exact_rises(targets: Targets, pairs: Pairs, at: str, intact: pd.DataFrame) -> Rises:
     route = choose_route(targets.model, "capture")
     scores = np.empty((len(targets.notes), len(intact), len(PAIR_METRICS)))
@@ -278,7 +279,6 @@ def _exact_rises(targets: Targets, pairs: Pairs, at: str, intact: pd.DataFrame) 
     return _interventions(targets), scores - intact[PAIR_METRICS].to_numpy()
 
 
-@torch.no_grad()
 def _patched_logits(
     targets: Targets, tokens: Int[Tensor, "batch pos"], rows: Int[np.ndarray, " batch"]
 ) -> Iterator[tuple[int, Float[Tensor, "scored d_out"]]]:
