@@ -11,7 +11,10 @@ from interp.analyses.failures import least_margins
 from interp.errors import InputError
 from interp.seeds import stream
 from interp.tasks.held_out import held_out_mask
+from interp.tasks.rules import answer_order
 from interp.tasks.sampling import draw_batch
+from interp.tasks.sequences import Sequences, joined
+from interp.tasks.vocabulary import NA
 from training.config import Config
 from training.recipes import Recipe
 
@@ -62,7 +65,36 @@ def fresh_lists(
     item_weights, label_weights = _log_weights(recipe, suite, lengths, rng)
     left_out = held_out_mask(suite)[tasks] if suite.held_out else None
     sequences = suite.draw(rng, lengths, item_weights, label_weights, left_out=left_out)
+    if recipe.excerpt_fraction:
+        is_excerpt = rng.random(len(rows)) < recipe.excerpt_fraction
+        sequences = joined([sequences, _excerpts(suite, lengths, tasks, rng)])
+        sequences = sequences[rows + is_excerpt * len(rows)]
     return Batch(suite, sequences, rows, tasks)
+
+
+def _excerpts(
+    suite: Suite,
+    lengths: Int[np.ndarray, " row"],
+    tasks: Int[np.ndarray, " row"],
+    rng: np.random.Generator,
+) -> Sequences:
+    """Short sequences in which most steps are as close a call as in a long one."""
+    left_out = held_out_mask(suite)[tasks] if suite.held_out else None
+    long_lengths = rng.integers(lengths, suite.max_length + 1)
+    long = suite.draw(rng, long_lengths, left_out=left_out)
+    answers = answer_order(suite, long.items.astype(int), long_lengths, tasks)
+
+    items, labels = np.zeros((2, len(lengths), lengths.max()), dtype=int)
+    for row, length in enumerate(lengths):
+        answer = answers[row][answers[row] != NA]
+        size = rng.integers(length // 2, length + 1)
+        # A stretch may hang over either end, so that the first and last steps get their share.
+        start = rng.integers(-size, len(answer) + 1)
+        priority = rng.random(long_lengths[row])
+        priority[answer[max(start, 0) : start + size]] = -1
+        kept = np.sort(priority.argsort()[:length])
+        items[row, :length], labels[row, :length] = long.items[row, kept], long.labels[row, kept]
+    return Sequences(items, labels, lengths)
 
 
 def _draw_lengths(

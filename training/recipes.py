@@ -17,6 +17,7 @@ _NEED_FRESH_SEQUENCES = (
     "length_power",
     "crowded_fraction",
     "clustered_fraction",
+    "excerpt_fraction",
 )
 
 
@@ -36,6 +37,8 @@ class Recipe(Settings):
             share that get their close labels.
         clustered_fraction: The share of sequences whose labels come in tight clusters, with wide
             gaps between them. This takes the place of their crowded labels.
+        excerpt_fraction: The share of sequences that are cut from a longer one: a stretch of its
+            answer, and a few other items. This takes the place of both kinds above.
         hard_fraction: The share of a batch that is the hardest of three times as many rows: those
             with the least margin at their worst step.
         own_rows: The rows that a step draws from the run's `data` and from what its searches have
@@ -73,6 +76,7 @@ class Recipe(Settings):
     length_power: Amount = Field(default=0.0, le=100)
     crowded_fraction: Fraction = 0.0
     clustered_fraction: Fraction = 0.0
+    excerpt_fraction: Fraction = 0.0
     hard_fraction: Fraction = 0.0
 
     own_rows: Count = Field(default=48, le=65_536)

@@ -42,6 +42,7 @@ ADDED_TO_RECIPE = {
     "search_lengths": [8, 3, 5, 12, 2],
     "search_items": 1_200,
     "search_rounds": 100,
+    "excerpt_fraction": 0.0,
     "hard_fraction": 0.0,
 }
 # A condition that was not recorded is None, and a resumed run takes it from its model.
