@@ -35,15 +35,15 @@ class Explanation:
 
     Attributes:
         row: The row's number in its batch.
-        step: The place in the answer, from 0.
+        step: The place in the answer: -1 for the task token, the items from 0, and EOS last.
         task: The row's task.
         intervention: What was being done to the model, as in a table of scores.
-        confidence: The probability that a repair had to give the wanted item.
-        steps: A line per `step` of the row: the `wanted` and `predicted` item, whether that is
-            `right`, and the wanted item's `probability`.
-        stops: Whether the model predicts EOS after the row's last item.
-        fields: The same for this step, with a line per `field`: each feature, the label, and
-            under a task that selects the "kind": an item or EOS.
+        confidence: The probability that a repair had to give the wanted token.
+        steps: A line per `step` of the row, which is also its index: the `wanted` and `predicted`
+            token, whether that is `right`, and the wanted token's `probability`.
+        summary: One sentence on what the model wrote at this step, and what was wrong with it.
+        fields: As `steps`, for this step, with a line per `field`: an item's features and label,
+            and the token's "kind", which is a task, EOS or an item.
             `rival` is the best other value, and `margin` the logit difference: wanted less rival.
         attention: A line per `head` and key: its `pos`, `role` and `token`, whether it `is_wanted`
             (the wanted item, in the input), and the head's `attention` to it.
@@ -51,7 +51,7 @@ class Explanation:
             "other" is the rest: embeddings, biases, and edits of the residual stream. Empty if the
             model's code was changed so that its parts may not add up.
         repairs: A line per `head` and `repair`, best first: whether it `uses_answer`, what was then
-            `predicted`, whether that is `right`, the wanted item's `probability`, and whether it
+            `predicted`, whether that is `right`, the wanted token's `probability`, and whether it
             `mends`. Empty if the step is right.
     """
 
@@ -61,7 +61,7 @@ class Explanation:
     intervention: str
     confidence: float
     steps: pd.DataFrame
-    stops: bool
+    summary: str
     fields: pd.DataFrame
     attention: pd.DataFrame
     added: pd.DataFrame
@@ -70,18 +70,23 @@ class Explanation:
 
     @property
     def wanted(self) -> str:
-        """The item that the answer has at this step."""
+        """The token that the answer has at this step."""
         return self.steps["wanted"][self.step]
 
     @property
     def predicted(self) -> str:
-        """The model's best value of each field."""
+        """The token that the model writes there."""
         return self.steps["predicted"][self.step]
 
     @property
     def right(self) -> bool:
-        """Whether the prediction is the wanted item."""
+        """Whether the prediction is the wanted token."""
         return bool(self.steps["right"][self.step])
+
+    @property
+    def stops(self) -> bool:
+        """Whether the model predicts EOS after the row's last item."""
+        return bool(self.steps["right"].iloc[-1])
 
     @property
     def head(self) -> str | None:
@@ -186,14 +191,14 @@ class Explanation:
 
     def _sections(self) -> Iterator[tuple[str, pd.DataFrame | None]]:
         """A sentence, and the table of text that follows it."""
-        yield self._title(), self._shown_fields()
+        yield f"{self._title()} {self.summary}", self._shown_fields()
         yield "Where each head looked most (* the wanted item):", self._shown_attention()
         if self.added.empty:
             yield "What each head added is left out, because this model's code was changed.", None
         else:
             yield "What each part added to the wanted logit, less the rival's:", self._shown_added()
         if not self.right:
-            words = "The wanted item's probability after each repair (* mends), from"
+            words = "The wanted token's probability after each repair (* mends), from"
             yield f"{words} {self.steps['probability'][self.step]:.2f}:", self._shown_repairs()
         yield self.verdict, None
 
@@ -205,8 +210,6 @@ class Explanation:
             title += f" Wrong steps: {len(wrong)} of {len(self.steps)}, first at step {wrong[0]}."
         else:
             title += " No step of this row is wrong."
-        if not self.stops:
-            title += " After the last item, the model fails to stop."
         return title if self.intervention == "none" else f"{title} Under: {self.intervention}."
 
     def _shown_fields(self) -> pd.DataFrame:

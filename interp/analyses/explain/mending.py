@@ -46,10 +46,7 @@ def try_repairs(runner: RowRunner, repairs: Sequence[Repair], confidence: float)
         with repair.on(runner.model):
             logits = runner.logits()[repair.step.pos]
         line = {"head": repair.head, "repair": repair.name, "uses_answer": repair.uses_answer}
-        step = repair.step
-        lines.append(
-            line | score_prediction(runner.model, logits, step.wanted_token, step.may_stop)
-        )
+        lines.append(line | score_prediction(runner.model, logits, repair.step.wanted_token))
     table = pd.DataFrame(lines, columns=_REPAIR_COLUMNS)
     table = table.astype({"uses_answer": bool, "right": bool, "probability": float})
     table["mends"] = table["right"] & (table["probability"] >= confidence)

@@ -15,7 +15,7 @@ from interp.analyses.explain.one_row import (
     score_prediction,
     token_name,
 )
-from interp.analyses.explain.repairs import Step, may_stop, step_positions
+from interp.analyses.explain.repairs import Step, step_positions
 from interp.evaluation.scores import item_fields
 from interp.model.sites import Site, components
 from interp.model.transformer import Transformer
@@ -23,19 +23,19 @@ from interp.tasks import NA, Batch
 
 
 def score_steps(model: Transformer, row: Batch, logits: Float[Tensor, "pos d_out"]) -> pd.DataFrame:
-    tokens = row.tokens[0].tolist()
+    tokens, positions = row.tokens[0].tolist(), step_positions(row)
     lines = [
         {"step": step, "wanted": token_name(model, tokens[pos + 1])}
-        | score_prediction(model, logits[pos], tokens[pos + 1], may_stop(row))
-        for step, pos in enumerate(step_positions(row))
+        | score_prediction(model, logits[pos], tokens[pos + 1])
+        for step, pos in positions.items()
     ]
-    return pd.DataFrame(lines)
+    return pd.DataFrame(lines, index=list(positions))
 
 
 def compare_fields(model: Transformer, step: Step, logits: Logits) -> pd.DataFrame:
     vocab, lines = model.suite.vocab, []
     wanted_values = vocab.decode(torch.tensor(step.wanted_token)).tolist()
-    compared = [*item_fields(model), "kind"] if step.may_stop else item_fields(model)
+    compared = [*item_fields(model), "kind"]
     for field, wanted in zip(vocab.fields, wanted_values, strict=True):
         if field not in compared or wanted == NA:
             continue

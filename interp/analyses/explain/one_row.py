@@ -10,7 +10,6 @@ from torch import Tensor
 
 from interp.analyses.explain.repairs import Step
 from interp.errors import InputError
-from interp.evaluation.scores import item_fields
 from interp.model.running.capture import Captured, capture, widened
 from interp.model.running.decoding import check_logits
 from interp.model.running.routes import choose_route, forward_logits
@@ -58,18 +57,10 @@ class RowRunner:
         }
 
 
-def score_prediction(
-    model: Transformer, logits: Logits, wanted_token: int, may_stop: bool
-) -> dict[str, object]:
-    """The token that `logits` predict, whether it is the wanted one, and that one's probability.
-
-    Unless the model `may_stop`, it is taken to predict an item.
-    """
-    vocab, wanted = model.suite.vocab, torch.tensor(wanted_token)
-    values, log_probs = vocab.best_values(logits), vocab.log_probs(logits, wanted)
-    if not may_stop:
-        values[-1], log_probs = vocab.item_kind, log_probs[: len(item_fields(model))]
-    predicted = int(vocab.encode(values))
+def score_prediction(model: Transformer, logits: Logits, wanted_token: int) -> dict[str, object]:
+    """The token that `logits` predict, whether it is the wanted one, and that one's probability."""
+    predicted = int(model.suite.best_tokens(logits))
+    log_probs = model.suite.vocab.log_probs(logits, torch.tensor(wanted_token))
     return {
         "predicted": token_name(model, predicted),
         "right": predicted == wanted_token,

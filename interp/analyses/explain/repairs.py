@@ -23,7 +23,7 @@ Scores = Float[Tensor, "row key"]
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One prediction under teacher forcing: of an answer item, or of EOS if the task selects."""
+    """One prediction under teacher forcing: of the task token, an answer item or EOS."""
 
     row: int
     number: int
@@ -32,8 +32,7 @@ class Step:
     is_task: Bool[Tensor, " key"]
     prompt_size: int
     wanted_token: int
-    wanted_key: int  # where that item is in the input, or NA for EOS
-    may_stop: bool  # whether the model has to choose between an item and EOS
+    wanted_key: int  # where that item is in the input, or NA if no item is wanted
     has_labels: bool
 
     @classmethod
@@ -51,7 +50,6 @@ class Step:
             prompt_size=int(batch.suite.vocab.prompt_size(part.lengths[0])),
             wanted_token=int(tokens[pos + 1]),
             wanted_key=int(layout["next_pos"][0, pos]),
-            may_stop=may_stop(part),
             has_labels=model.architecture.has_labels,
         )
 
@@ -71,14 +69,11 @@ class Step:
         return (agreed >= self.prompt_size) & (torch.tensor(forward_pass.positions) < agreed)
 
 
-def may_stop(row: Batch) -> bool:
-    return row.suite.tasks[row.task[0]].selects
-
-
-def step_positions(row: Batch) -> range:
-    """Those that predict an answer item, and then EOS if stopping is a part of the task."""
-    first, n_items = row.suite.vocab.first_step(int(row.lengths[0])), int(row.answer_lengths[0])
-    return range(first, first + (n_items + 1 if may_stop(row) else n_items))
+def step_positions(row: Batch) -> dict[int, int]:
+    """The position that predicts each step: the task token at -1, the items from 0, then EOS."""
+    first_item = row.suite.vocab.first_step(int(row.lengths[0]))
+    steps = range(-1 if row.suite.task_tokens else 0, int(row.answer_lengths[0]) + 1)
+    return {step: first_item + step for step in steps}
 
 
 def silence(scores: Scores, step: Step) -> Scores:

@@ -1,5 +1,6 @@
 """Explain one step: observe what the model did there, then try repairs on each head."""
 
+from collections.abc import Sequence
 from numbers import Real
 
 import pandas as pd
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from interp.analyses.explain.explanation import Explanation
 from interp.analyses.explain.mending import check_healthy, list_repairs, try_repairs
+from interp.analyses.explain.mistakes import describe_step
 from interp.analyses.explain.observing import (
     attribute_margins,
     compare_fields,
@@ -38,21 +40,20 @@ def explain(
     """What the model did at one step of one row, and which single head's repair mends it.
 
     A repair changes one head's attention at this one step, and the model is run again. It mends the
-    step if the wanted item is then predicted, with a probability of at least `confidence`.
+    step if the wanted token is then predicted, with a probability of at least `confidence`.
     docs/explaining.md defines the repairs, and says what one that mends does and does not show.
 
     Args:
         model: The model. Hooks and interventions that are on stay on.
         batch: The batch that holds the row, or text such as "copy: red circle solid, ...". It runs
-            under teacher forcing, which up to a row's first wrong step is the same as rollout.
+            under teacher forcing, which up to a row's first wrong step is free decoding too.
         row: The row's number.
-        step: The place in the answer, from 0. By default the first wrong one, or if none is wrong,
-            the one whose item is least probable. Under a task that selects, EOS is the last step,
-            and to stop at any other is wrong.
+        step: The place in the answer. Its items count from 0, the task token before them is -1,
+            and EOS comes last. By default the first wrong step, or else the least probable one.
         healthy: A model of the same suite and architecture, from which to patch each head, as one
             more repair. If `model` has hooks or interventions, it defaults to `model` without.
-        confidence: The probability that a repair must give the wanted item. Many mistakes are near
-            ties, which any nudge may flip. With 0, flipping is enough.
+        confidence: The probability that a repair must give the wanted token. Many mistakes are
+            near ties, which any nudge may flip. With 0, flipping is enough.
 
     Returns:
         An explanation, which prints, shows in a notebook, and holds its parts as tables.
@@ -70,9 +71,9 @@ def explain(
         ('L0H0', False)
     """
     batch = as_batch(model, batch, one_each=True)
-    row = _check_index("row", row, len(batch), "This batch")
+    row = _check_index("row", row, range(len(batch)), "This batch")
     if step is not None:
-        step = _check_index("step", step, len(step_positions(batch[row])), f"Row {row}")
+        step = _check_index("step", step, list(step_positions(batch[row])), f"Row {row}")
     if not isinstance(confidence, Real) or not 0 <= confidence < 1:
         raise InputError(f"confidence must be at least 0 and below 1, not {confidence!r}.")
     if healthy is not None:
@@ -94,7 +95,7 @@ def explain(
         intervention=model.intervention,
         confidence=float(confidence),
         steps=by_step,
-        stops=_stops(model, batch[row], logits),
+        summary=_summary(batch[row], chosen, logits[chosen.pos]),
         fields=fields,
         attention=read_attention(runner, chosen, sites),
         added=attribute_margins(runner, chosen, fields),
@@ -103,20 +104,20 @@ def explain(
     )
 
 
-def _stops(model: Transformer, one_row: Batch, logits: Float[Tensor, "pos unit"]) -> bool:
-    vocab, tokens = model.suite.vocab, one_row.tokens[0]
-    said = vocab.encode(vocab.best_values(logits[len(tokens) - 2][None].cpu()))
-    return bool(said == tokens[-1])
+def _summary(row: Batch, step: Step, logits: Float[Tensor, " unit"]) -> str:
+    answer, place = row.tokens[0, step.prompt_size :].tolist(), len(step.tokens) - step.prompt_size
+    return describe_step(row.suite.vocab, answer, place, int(row.suite.best_tokens(logits)))
 
 
-def _check_index(name: str, index: int, count: int, owner: str) -> int:
-    if check_whole(name, index, least=0) >= count:
-        raise InputError(f"{owner} has no {name} {index}. Choose one from 0 to {count - 1}.")
+def _check_index(name: str, index: int, known: Sequence[int], owner: str) -> int:
+    if check_whole(name, index, least=known[0]) > known[-1]:
+        choices = f"from {known[0]} to {known[-1]}"
+        raise InputError(f"{owner} has no {name} {index}. Choose one {choices}.")
     return int(index)
 
 
 def _step_to_explain(steps: pd.DataFrame) -> int:
     """The first wrong step, or if none is wrong, the least sure one."""
     if steps["right"].all():
-        return int(steps["probability"].argmin())
-    return int(steps["right"].argmin())
+        return int(steps["probability"].idxmin())
+    return int(steps["right"].idxmin())

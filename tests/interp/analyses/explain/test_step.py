@@ -1,5 +1,7 @@
 """`explain` must name a planted fault, and its tables must agree with plain hooks."""
 
+from contextlib import nullcontext
+
 import changed
 import numpy as np
 import pandas as pd
@@ -9,6 +11,12 @@ from variants import MIXTURES, VARIANTS
 
 import interp
 from interp import InputError
+from interp.analyses.explain.mistakes import describe_step, due_places
+
+FIVE = (
+    "star green solid, circle orange solid, square blue striped, circle red solid, "
+    "cross purple solid"
+)
 
 ARCHITECTURES = {"post-norm": {}} | {name: VARIANTS[name] for name in MIXTURES}
 
@@ -21,6 +29,12 @@ def known():
 @pytest.fixture
 def rows(known):
     return known.suite.sample(2, (5, 7), seed=1)
+
+
+def first_wrong_item(model, rows):
+    """In row 3. These faults may spoil the task token before it too."""
+    steps = interp.evaluate_tokens(model, rows).query("row == 3")
+    return int(steps.query("item_accuracy < 1 or label_accuracy < 1")["step"].min())
 
 
 def blind_the_task_reader(model):
@@ -60,7 +74,7 @@ def shift_the_labels(model):
 )
 def test_a_planted_fault_is_named_and_its_repair_holds(known, rows, fault, head, repairs):
     fault(known)
-    explanation = interp.explain(known, rows, row=3)
+    explanation = interp.explain(known, rows, row=3, step=first_wrong_item(known, rows))
     assert (explanation.head, explanation.repair in repairs) == (head, True)
     assert explanation.uses_answer == (repairs == ["redirect"])
     assert ("uses the true answer" in explanation.verdict) == explanation.uses_answer
@@ -69,8 +83,7 @@ def test_a_planted_fault_is_named_and_its_repair_holds(known, rows, fault, head,
     with explanation.repaired(known):
         after = interp.evaluate_tokens(known, rows, "rollout").set_index(["row", "step"])
     scores = ["item_accuracy", "label_accuracy"]
-    is_right = (before.loc[3, scores] == 1).all(axis=1)
-    assert explanation.step == is_right.argmin()
+    assert before.loc[(3, explanation.step), scores].min() < 1
     assert after.loc[(3, explanation.step), scores].tolist() == [1, 1]
     assert ("uses the true answer" in after["intervention"].iloc[0]) == explanation.uses_answer
     pd.testing.assert_frame_equal(after.drop(3)[scores], before.drop(3)[scores])
@@ -116,7 +129,7 @@ def silence_row_3(z, hook):
 )
 def test_under_an_intervention_the_head_that_it_harms_is_named(known, rows, intervention, head):
     with intervention(known, rows):
-        explanation = interp.explain(known, rows, row=3)
+        explanation = interp.explain(known, rows, row=3, step=first_wrong_item(known, rows))
         assert explanation.intervention == known.intervention
         with explanation.repaired(known):
             tokens = interp.evaluate_tokens(known, rows, "rollout").set_index(["row", "step"])
@@ -132,10 +145,10 @@ def test_the_tables_agree_with_plain_hooks(make_model, other_suite, variant):
     meta = batch[2].meta
     (pos,), (wanted_key,) = meta.query("step == 2").index, meta.query("rank == 2").index[:1]
     tokens, wanted = batch.tokens[2:3, : pos + 1], batch.tokens[2, pos + 1]
-    n_fields, is_item = len(explanation.fields), tokens[0] >= vocab.first_item
+    is_item = tokens[0] >= vocab.first_item
 
     def probability(logits):
-        return vocab.log_probs(logits[0, pos], wanted)[:n_fields].sum().exp().item()
+        return vocab.log_probs(logits[0, pos], wanted).sum().exp().item()
 
     logits, cache = model.run_with_cache(tokens)
     assert explanation.steps["probability"][2] == pytest.approx(probability(logits), rel=1e-3)
@@ -181,14 +194,15 @@ def test_the_tables_agree_with_plain_hooks(make_model, other_suite, variant):
 def test_a_mere_flip_mends_only_without_confidence(known, rows):
     blind_the_copier(known)
     known.W_U.div_(10)
-    assert "nearest is redirect of L1H1" in interp.explain(known, rows, row=3).verdict
-    assert interp.explain(known, rows, row=3, confidence=0).head is not None
+    assert "nearest is redirect of L1H1" in interp.explain(known, rows, row=3, step=0).verdict
+    assert interp.explain(known, rows, row=3, step=0, confidence=0).head is not None
 
 
 def test_a_right_row_gets_its_least_probable_step_and_no_repair(trained):
     batch = trained.suite.sample(1, 6, task="sort_color")
     explanation = interp.explain(trained, batch)
-    assert explanation.step == interp.evaluate_tokens(trained, batch)["log_prob"].argmin()
+    log_probs = trained.suite.vocab.log_probs(trained(batch)[0, :-1], batch.tokens[0, 1:]).sum(-1)
+    assert explanation.step == log_probs[7:].argmin() - 1  # position 7 predicts the task token
     assert explanation.right and explanation.repairs.empty and explanation.head is None
     assert "No step of this row is wrong" in " ".join(str(explanation).split())
 
@@ -196,7 +210,8 @@ def test_a_right_row_gets_its_least_probable_step_and_no_repair(trained):
 def test_changed_code_is_run_as_it_is_and_not_split_into_parts(model, batch):
     changed.subclassed_model(model)
     explanation = interp.explain(model, batch[:2], row=1)
-    expected = interp.evaluate_tokens(model, batch[1])["log_prob"]
+    tokens, logits = batch[1].tokens[0], model(batch[1]).detach()[0]
+    expected = model.suite.vocab.log_probs(logits[:-1], tokens[1:]).sum(-1)[len(tokens) // 2 - 1 :]
     assert np.log(explanation.steps["probability"]).tolist() == pytest.approx(expected, abs=1e-3)
     assert explanation.added.empty and "code was changed" in str(explanation)
 
@@ -229,3 +244,51 @@ def test_mistakes_are_named(model, batch, known):
     model.add_hook("hook_embed", lambda x, hook: x + torch.randn(x.shape, generator=rng))
     with pytest.raises(InputError, match="each time it runs"):
         interp.explain(model, batch)
+
+
+@pytest.mark.parametrize(
+    ("off", "text", "words"),
+    [
+        ([], "sort_color: circle orange solid 44", "fails to stop"),
+        (["L1H1"], f"reverse: {FIVE}", "stops too soon"),
+        (["L0H0"], f"reverse: {FIVE}", "should open with its task"),
+    ],
+)
+def test_the_first_mistake_is_explained_whatever_it_is(trained, off, text, words):
+    with interp.ablate(trained, off) if off else nullcontext():
+        explanation = interp.explain(trained, text)
+        said = trained.to_str_tokens(trained.generate(text))
+    wanted = trained.to_str_tokens(trained.suite.parse(text).tokens[0])
+    pos = next(pos for pos, token in enumerate(said) if token != wanted[pos])
+    assert (explanation.predicted, explanation.wanted) == (said[pos], wanted[pos])
+    assert explanation.step == pos - len(wanted) // 2 - 1
+    assert words in explanation.summary and not explanation.repairs.empty
+
+
+@pytest.mark.parametrize(
+    ("written", "mistakes"),
+    [
+        ("tabcdef.", {}),
+        ("tacdef.", {"c": "skips"}),
+        ("tacbdef.", {"c": "skips", "b": "goes back"}),
+        ("tafbcde.", {"f": "skips", "b": "fails to stop"}),
+        ("tabxdef.", {"x": "with the wrong label"}),
+        ("tababcdef.", {"a": "goes back", "b": "goes back"}),
+        ("tabc.", {".": "stops too soon"}),
+        ("uabcdef.", {"u": "should open"}),
+        ("tabudef.", {"u": "a task token"}),
+    ],
+)
+def test_a_slip_is_one_mistake_and_has_its_name(known, written, mistakes):
+    vocab = known.suite.vocab
+    ids = {name: vocab.item_tokens(item, 0) for item, name in enumerate("abcdef")}
+    ids |= {"t": 1, "u": 2, ".": vocab.eos, "x": ids["c"] + 1}
+    answer = [ids[name] for name in "tabcdef."]
+    places = due_places(answer, [ids[name] for name in written])
+    found = [
+        (name, describe_step(vocab, answer, place, ids[name]))
+        for name, place in zip(written, places, strict=True)
+        if ids[name] != answer[place]
+    ]
+    assert [name for name, _ in found] == list(mistakes)
+    assert all(mistakes[name] in sentence for name, sentence in found)
