@@ -257,6 +257,7 @@ def failures(
 
 @app.command(**_example("explore --model six-task-exact"))
 def explore(
+    context: typer.Context,
     model: Model = "six-task",
     port: Annotated[int | None, Option(min=1, max=65_535, help="[default: a free one]")] = None,
     browser: Annotated[bool, Option(help="Open the page in a browser.")] = True,
@@ -264,7 +265,7 @@ def explore(
     """Type a list, switch heads off, and watch the answer change, on a page on this machine."""
     from experiments.explore import serve
 
-    serve(model, port, browser)
+    serve(model, port, browser, list(map(Path, context.find_root().params["files"] or ())))
 
 
 @app.command(**_example("models --json"))

@@ -12,17 +12,16 @@ with app.setup:
 
     import interp
     from experiments.explore.content import (
-        EXAMPLE,
+        LONGEST_FOR_CIRCUITSVIS,
         SAMPLE_LISTS,
         AblatedModel,
+        Answer,
         LoadedModel,
         as_text,
-        first_list,
-        items_of,
-        task_of,
-        typed_list,
     )
+    from experiments.explore.entry import EXAMPLE, Entry, first_entry
     from interp.model.sites import components
+    from interp.views.pages.lists import words_in_order
 
 
 @app.cell
@@ -32,7 +31,8 @@ def start():
     model_name = mo.ui.dropdown(list(_names), _first, label="Model", allow_select_none=False)
     last_shown, seeds = {"text": EXAMPLE}, itertools.count()
     mo.Html("""<style>
-      .mistake { color: #b3261e; } .quiet { color: #595959; font-size: .875rem; }
+      .mistake { color: #b3261e; } .sentence { font-weight: 600; margin: .5rem 0; }
+      .quiet { color: #595959; font-size: .875rem; }
       #accuracy :is(th, td), .explanation :is(th, td) { padding: 0 .6rem; text-align: right; }
       .explanation { font-size: .85rem; } .explanation p { margin-top: .6rem; font-weight: 600; }
     </style>""")
@@ -44,28 +44,28 @@ def load(last_shown, model_name):
     with mo.status.spinner("Loading the model"):
         loaded = LoadedModel(model_name.value, interp.load(model_name.value))
     suite = loaded.model.suite
-    _row, _note = first_list(suite, last_shown["text"])
-    batch, _set_batch = mo.state(_row)
-    message, set_message = mo.state(as_text(_note, "quiet"))
+    _entry, _note = first_entry(suite, last_shown["text"])
+    entry, _set_entry = mo.state(_entry)
+    note, set_note = mo.state(_note)
 
-    def show(row, note=""):
-        last_shown["text"] = row.texts[0]
-        _set_batch(row)
-        set_message(as_text(note, "quiet"))
+    def show(new_entry, new_note=""):
+        last_shown["text"] = new_entry.row.texts[0]
+        _set_entry(new_entry)
+        set_note(new_note)
 
     _head = "L1H2, the head that orders textures," if loaded.name == "six-task" else "a head"
     mo.md(f"# sortlens\nTry switching off {_head} and watch the model's answer change.")
-    return batch, loaded, message, set_message, show, suite
+    return entry, loaded, note, set_note, show, suite
 
 
 @app.cell
-def choose_task(batch, show, suite):
+def choose_task(entry, show, suite):
     task = mo.ui.dropdown(
         suite.task_names,
-        task_of(batch()),
+        entry().task,
         label="Task",
         allow_select_none=False,
-        on_change=lambda name: show(suite.parse(items_of(suite, batch()), task=name)),
+        on_change=lambda name: show(entry().with_task(name)),
     )
     return (task,)
 
@@ -85,11 +85,11 @@ def choose_length(suite):
 
 
 @app.cell
-def controls(batch, length, model_name, search, seeds, show, suite, task):
+def controls(entry, length, model_name, search, seeds, show, suite, task):
     draw = mo.ui.button(
         label="Draw a random list",
         on_click=lambda _: show(
-            suite.sample(1, length.value, seed=next(seeds), task=task_of(batch()))
+            Entry.of(suite.sample(1, length.value, seed=next(seeds), task=entry().task))
         ),
     )
     mo.hstack([model_name, task, length, draw, search], justify="start", gap=1.5, wrap=True)
@@ -97,39 +97,38 @@ def controls(batch, length, model_name, search, seeds, show, suite, task):
 
 
 @app.cell
-def type_a_list(batch, set_message, show, suite):
-    def _read(text):
-        try:
-            show(typed_list(suite, text, task_of(batch())))
-        except interp.InputError as error:
-            set_message(as_text(str(error), "mistake"))
-
+def type_a_list(entry, show, suite):
     # It is read on Enter. A box that is read between two keys can lose the second.
     box = mo.ui.text(
-        items_of(suite, batch()),
-        label="Type a list and press Enter",
+        entry().text,
+        label="Type a list and press Enter. These are its words, in the order that they sort:",
         full_width=True,
-        on_change=_read,
+        on_change=lambda text: show(entry().with_text(text)),
     )
-    mo.output.append(box)
+    mo.vstack([box, mo.Html(words_in_order(suite))])
     return
 
 
 @app.cell
-def say(message):
-    mo.Html(message())
-    return
-
-
-@app.cell
-def switch(loaded):
+def switch(loaded, set_note):
     switches = mo.ui.dictionary(
-        {part: mo.ui.switch(True, label=part) for part in components(loaded.model)}
+        {part: mo.ui.switch(True, label=part) for part in components(loaded.model)},
+        on_change=lambda _: set_note(""),  # what a search found was about other switches
     )
     method = mo.ui.radio(
-        ["zero", "mean"], "zero", label="A part that is off gives its", inline=True
+        ["zero", "mean"],
+        "zero",
+        label="A part that is off gives",
+        inline=True,
+        on_change=lambda _: set_note(""),
     )
-    mo.hstack([*switches.values(), method], justify="start", gap=1, wrap=True)
+    _words = (
+        "L1H2 is attention head 2 of layer 1, and moves information between tokens. An MLP works "
+        'on each token alone. To switch a part off is to ablate it: under "mean" it gives its '
+        "average output, whatever the list."
+    )
+    _row = mo.hstack([*switches.values(), method], justify="start", gap=1, wrap=True)
+    mo.vstack([_row, mo.Html(as_text(_words, "quiet"))])
     return method, switches
 
 
@@ -142,65 +141,92 @@ def ablate(loaded, method, switches):
 
 
 @app.cell
-def find_a_failure(ablated, search, set_message, show):
+def find_a_failure(ablated, entry, search, set_note, show):
     mo.stop(not search.value)
     with mo.status.spinner("Searching. This takes a few seconds."):
-        _found, _note = ablated.smallest_failure()
-    show(_found, _note) if _found else set_message(as_text(_note, "quiet"))
+        _found, _note = ablated.smallest_failure(entry().task)
+    if _found:
+        show(Entry.of(_found), _note)
+    else:
+        set_note(_note)
     return
 
 
 @app.cell
-def answer(batch, ablated):
-    mo.Html(f'<div id="answer">{ablated.answer(batch())}</div>')
+def say(entry, note):
+    mo.Html(as_text(entry().mistake, "mistake") if entry().mistake else as_text(note(), "quiet"))
+    return
+
+
+@app.cell
+def write(ablated, entry, suite):
+    answer = Answer(ablated, entry().row)
+    place, _set_place = mo.state(next(iter(answer.mistakes), answer.first_item))
+    picks = mo.ui.array(
+        [
+            mo.ui.button(label=f"token {_place}", on_click=lambda _, at=_place: _set_place(at))
+            for _place in range(len(answer.written))
+        ]
+    )
+    _words = "EOS, or <eos>, is the token that ends a list. A dashed box is a mistake."
+    if suite.labels != "none":
+        _words = f"The number under an item is its label, which stands in for a position. {_words}"
+    _lines = answer.lines([_pick.text for _pick in picks])
+    mo.Html(f'<div id="answer">{_lines}</div>{as_text(_words, "quiet")}')
+    return answer, place
+
+
+@app.cell
+def step(answer, place):
+    _words = (
+        "Click any token of the model's answer. Lines show what each head attended to as that "
+        "token was written: in the prompt above, or in the answer so far, below."
+    )
+    _parts = [as_text(_words, "quiet"), as_text(answer.sentence(place()), "sentence")]
+    _parts.append(f'<div style="overflow-x: auto">{answer.drawing(place())}</div>')
+    mo.vstack([mo.md("## One step"), mo.Html(f'<div id="step">{"".join(_parts)}</div>')])
+    return
+
+
+@app.cell
+def fold():
+    shows_tables = mo.ui.checkbox(label="Show the tables: what each part added, and what mends it")
+    mo.output.append(shows_tables)
+    return (shows_tables,)
+
+
+@app.cell
+def tables(answer, place, shows_tables):
+    mo.stop(not shows_tables.value)
+    _is_astray = any(_mistake < place() for _mistake in answer.mistakes)
+    _words = "The answer went wrong before this token. The tables are about its first mistake."
+    _tables = f'<div class="explanation">{mo.as_html(answer.explanation(place()))}</div>'
+    mo.Html(as_text(_words if _is_astray else "", "quiet") + _tables)
     return
 
 
 @app.cell
 def accuracy(loaded, ablated):
-    _about = (
+    _words = (
         f"Whole answers that are right, on {SAMPLE_LISTS} random lists of {loaded.sample_length}:"
     )
-    mo.Html(as_text(_about, "quiet") + ablated.accuracy())
+    mo.vstack([mo.md("## Many lists"), mo.Html(as_text(_words, "quiet") + ablated.accuracy())])
     return
 
 
 @app.cell
-def choose_step(batch, ablated):
-    _explanation = ablated.explanation(batch())
-    step = mo.ui.slider(
-        steps=range(len(_explanation.steps)),
-        value=_explanation.step,
-        label="Step",
-        show_value=True,
-        debounce=True,
-    )
-    mo.vstack([mo.md("## One step\nWhere each head looks, given the right answer so far."), step])
-    return (step,)
-
-
-@app.cell
-def explain(batch, ablated, step):
-    _heads, _explanation = ablated.step(batch(), step.value)
-    _words = f'<div class="explanation">{mo.as_html(_explanation)}</div>'
-    mo.hstack([mo.Html(f'<div id="step">{_heads}</div>'), mo.Html(_words)], widths=[5, 4])
-    return
-
-
-@app.cell
-def python(batch, ablated, step):
-    _code = mo.ui.code_editor(
-        ablated.code(batch(), step.value), disabled=True, show_copy_button=True
-    )
+def python(answer, place):
+    _code = mo.ui.code_editor(answer.code(place()), disabled=True, show_copy_button=True)
     mo.vstack([mo.md("## The same in Python"), _code])
     return
 
 
 @app.cell
-def heads(batch, ablated):
-    mo.vstack(
-        [mo.md("## Every head, on the model's own answer"), mo.iframe(ablated.attention(batch()))]
-    )
+def heads(answer):
+    _words = f"These maps are drawn for lists of up to {LONGEST_FOR_CIRCUITSVIS} items."
+    _is_short = answer.row.lengths[0] <= LONGEST_FOR_CIRCUITSVIS
+    _maps = mo.iframe(answer.heads()) if _is_short else mo.Html(as_text(_words, "quiet"))
+    mo.vstack([mo.md("## Every head, on the model's own answer"), _maps])
     return
 
 

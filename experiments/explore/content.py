@@ -1,51 +1,26 @@
-"""What the live page shows, worked out by the library. Each method gives HTML or text."""
+"""What the live page shows, worked out by the library."""
 
 import html
-import re
+import json
+import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import pandas as pd
+import torch
 
 import interp
 from interp.analyses.explain.explanation import Explanation
-from interp.views.pages.lists import Line, ListsView, answer_lines
+from interp.analyses.explain.mistakes import describe_step, due_places
+from interp.views.pages.lists import ListsView, answer_lines, split_answers
+from interp.views.pages.step import draw_step
 
-EXAMPLE = (
-    "sort_shape: star orange solid, square red dotted, cross green solid, square blue empty, "
-    "square red solid, star purple empty, square purple solid"
-)
 SAMPLE_LISTS, SAMPLE_LENGTH = 30, 10
-
-
-def first_list(suite: interp.Suite, text: str) -> tuple[interp.Batch, str]:
-    """The list that was last shown, if this suite can hold it, and a note if anything changed."""
-    task = suite.task_names[0]
-    with suppress(interp.InputError):
-        return suite.parse(text), ""
-    with suppress(interp.InputError):
-        rows = suite.parse(text.partition(": ")[2], task=task)
-        return rows, f"This model lacks that task, so here is {task}."
-    note = "" if text == EXAMPLE else "This model cannot read that list, so here is another."
-    return suite.sample(1, min(7, suite.max_length), task=task), note
-
-
-def typed_list(suite: interp.Suite, text: str, task: str) -> interp.Batch:
-    """Under `task`, unless the text names its own."""
-    rows = suite.parse(text)
-    return rows if len(rows) == 1 else suite.parse(text, task=task)
-
-
-def task_of(batch: interp.Batch) -> str:
-    return batch.rows["task"][0]
-
-
-def items_of(suite: interp.Suite, batch: interp.Batch) -> str:
-    """Without labels where those are the default ones, so that an item is easy to add."""
-    items = batch.texts[0].removeprefix(f"{task_of(batch)}: ")
-    plain = re.sub(r" #\d+(?=, |$)", "", items)
-    return plain if suite.parse(plain, task=task_of(batch)).texts == batch.texts else items
+SEARCH_LENGTH, SEARCHES = 8, 60
+LONGEST_FOR_CIRCUITSVIS = 50  # its memory grows with the square of the length
 
 
 @dataclass(frozen=True)
@@ -55,9 +30,24 @@ class LoadedModel:
     name: str
     model: interp.Transformer
 
+    def __post_init__(self) -> None:
+        for task in self.model.suite.tasks:
+            if not task.has_rule:
+                raise interp.InputError(
+                    f"The task {task.name!r} is a function, and none of that name is registered. "
+                    "Name its file first, as in: sortlens --import my_task.py explore ..."
+                )
+
     @property
     def sample_length(self) -> int:
         return min(SAMPLE_LENGTH, self.model.suite.max_length)
+
+    @property
+    def trained_lengths(self) -> tuple[int, int]:
+        """The shortest and the longest. Where nothing recorded them, any."""
+        history = self.model.history
+        shortest = min((run.recipe.get("lengths", [1])[0] for run in history), default=1)
+        return shortest, max((run.longest for run in history), default=self.model.suite.max_length)
 
     @cached_property
     def sample(self) -> interp.Batch:
@@ -84,11 +74,6 @@ class AblatedModel:
             return nullcontext()
         return interp.ablate(self.loaded.model, self.off, self.method, reference=reference)
 
-    def answer(self, batch: interp.Batch) -> str:
-        with self.ablation:
-            (generated,) = self.loaded.model.generate(batch)
-        return ListsView(self.loaded.model.suite, [("", answer_lines(batch, generated))]).html()
-
     def accuracy(self) -> str:
         """Whole answers that are right, by task."""
         scores = {"intact": self.loaded.intact}
@@ -98,55 +83,89 @@ class AblatedModel:
             name: table.groupby("task", sort=False)["exact"].mean()
             for name, table in scores.items()
         }
-        return (
-            pd.DataFrame(shares)
-            .T.rename_axis(columns=None)
-            .to_html(float_format="{:.0%}".format, border=0, table_id="accuracy")
-        )
+        by_task = pd.DataFrame(shares).T.rename_axis(columns=None)
+        return by_task.to_html(float_format="{:.0%}".format, border=0, table_id="accuracy")
 
-    def attention(self, batch: interp.Batch) -> str:
+    def smallest_failure(self, task: str) -> tuple[interp.Batch | None, str]:
+        shortest, longest = self.loaded.trained_lengths
+        length = min(max(SEARCH_LENGTH, shortest), longest)
         with self.ablation:
-            return interp.view_attention(self.loaded.model, batch, mode="free").page()
-
-    def explanation(self, batch: interp.Batch, step: int | None = None) -> Explanation:
-        """By default of the first wrong step, or else of the least sure one."""
-        with self.ablation:
-            return interp.explain(self.loaded.model, batch, step=step)
-
-    def step(self, batch: interp.Batch, step: int) -> tuple[str, Explanation]:
-        """Each head's attention on the input items, and the explanation."""
-        explanation = self.explanation(batch, step)
-        inputs, outputs = (batch.tokens[batch.mask(role)].tolist() for role in ("input", "output"))
-        lines = [Line("so far", outputs[:step])] if step else []
-        wanted = [*outputs, batch.suite.vocab.eos][step]
-        lines.append(Line("wanted", [wanted], _deciding(batch, step)))
-        for head, keys in explanation.attention.groupby("head", sort=False):
-            weights = keys.query("role == 'input'")["attention"]
-            note = "switched off" if head in self.off else f"{1 - weights.sum():z.0%} elsewhere"
-            lines.append(Line(str(head), inputs, note, weights=weights.tolist()))
-        return ListsView(self.loaded.model.suite, [("", lines)]).html(), explanation
-
-    def smallest_failure(self) -> tuple[interp.Batch | None, str]:
-        with self.ablation:
-            found = interp.find_failures(self.loaded.model, climbs=60, progress=False)
-        outcome = f"{found.broken} of {found.climbs} searches ended in a wrong answer"
+            found = interp.find_failures(
+                self.loaded.model, length, task, climbs=SEARCHES, shortest=shortest, progress=False
+            )
+        outcome = f"{found.broken} of {found.climbs} searches under {task} ended in a wrong answer"
         if not found:
             return None, f"{outcome}. That is no proof that the model is always right."
-        return found[0], f"{outcome}. This is the smallest list that they found."
+        return found[0], f"{outcome}. This is their smallest list of a length seen in training."
 
-    def code(self, batch: interp.Batch, step: int) -> str:
-        sample = f"sample = model.suite.sample({SAMPLE_LISTS}, {self.loaded.sample_length})"
-        setup = ["import interp", "", f"model = interp.load({self.loaded.name!r})"]
-        setup += [f"text = {batch.texts[0]!r}", sample]
+
+class Answer:
+    """What a model writes for one list. A *place* counts its tokens from the prompt's end."""
+
+    def __init__(self, ablated: AblatedModel, row: interp.Batch) -> None:
+        self.ablated, self.row, self.model = ablated, row, ablated.loaded.model
+        with ablated.ablation, torch.no_grad():
+            (self.tokens,) = self.model.generate(row)
+            _, self.cache = self.model.run_with_cache(
+                self.tokens[None], names_filter=lambda name: name.endswith("hook_pattern")
+            )
+        self.wanted, self.written = split_answers(row, self.tokens)
+        self.due = due_places(self.wanted, self.written)
+        pairs = enumerate(zip(self.written, self.due, strict=True))
+        self.mistakes = [place for place, (token, due) in pairs if token != self.wanted[due]]
+        self.first_item = 1 if row.suite.task_tokens else 0
+
+    def lines(self, controls: Sequence[str]) -> str:
+        """With a control over each token that the model wrote."""
+        *others, written = answer_lines(self.row, self.tokens, whole=True)
+        lines = [*others, replace(written, controls=controls)]
+        return ListsView(self.model.suite, [("", lines)]).html()
+
+    def sentence(self, place: int) -> str:
+        due = self.due[place]
+        sentence = describe_step(self.model.suite.vocab, self.wanted, due, self.written[place])
+        step = due - self.first_item
+        with suppress(interp.InputError):  # a task that is a function has no keys
+            if 0 < step < self.row.answer_lengths[0]:
+                sentence += f" Here {self.row.deciding_keys()['decided_by'][step]} decides."
+        return sentence
+
+    def drawing(self, place: int) -> str:
+        pos = self.model.suite.vocab.prompt_size(int(self.row.lengths[0])) + place
+        attention = {
+            f"L{layer}H{head}": self.cache["pattern", layer][0, head, pos - 1, :pos].cpu().numpy()
+            for layer, n_heads in enumerate(self.model.cfg.heads)
+            for head in range(n_heads)
+        }
+        tokens, wanted = self.tokens[: pos + 1].tolist(), self.wanted[self.due[place]]
+        return draw_step(self.model.suite, tokens, wanted, attention, self.ablated.off)
+
+    def explained_step(self, place: int) -> int:
+        """`explain` feeds in the right answer, which is the model's own only up to a mistake."""
+        return min([place, *self.mistakes]) - self.first_item
+
+    def explanation(self, place: int) -> Explanation:
+        with self.ablated.ablation:
+            return interp.explain(self.model, self.row, step=self.explained_step(place))
+
+    def heads(self) -> str:
+        with self.ablated.ablation:
+            return interp.view_attention(self.model, self.row, mode="free").page()
+
+    def code(self, place: int) -> str:
+        loaded, off = self.ablated.loaded, self.ablated.off
+        setup = [*_import_lines(), "", f"model = interp.load({loaded.name!r})"]
+        setup.append(f"text = {self.row.texts[0]!r}")
+        setup.append(f"sample = model.suite.sample({SAMPLE_LISTS}, {loaded.sample_length})")
         body = [
             "print(model.generate(text))",
             "print(interp.evaluate(model, sample, 'free').groupby('task')['exact'].mean())",
-            f"print(interp.explain(model, text, step={step}))",
+            f"print(interp.explain(model, text, step={self.explained_step(place)}))",
             "interp.view_attention(model, text, mode='free').save('heads.html')",
         ]
-        if self.off:
-            mean = ", 'mean', reference=sample" if self.method == "mean" else ""
-            setup.append(f"with interp.ablate(model, {self.off!r}{mean}):")
+        if off:
+            mean = ", 'mean', reference=sample" if self.ablated.method == "mean" else ""
+            setup.append(f"with interp.ablate(model, {off!r}{mean}):")
             body = [f"    {line}" for line in body]
         return "\n".join(setup + body)
 
@@ -155,10 +174,10 @@ def as_text(text: str, kind: str) -> str:
     return f'<p class="{kind}" role="status">{html.escape(text)}</p>'
 
 
-def _deciding(batch: interp.Batch, step: int) -> str:
-    if step == batch.answer_lengths[0]:
-        return "the answer ends"
-    with suppress(interp.InputError):  # a task that is a function has no keys
-        key = batch.deciding_keys()["decided_by"][step]
-        return "the first item" if step == 0 else f"{key} decides"
-    return ""
+def _import_lines() -> list[str]:
+    """With the files that `sortlens --import` ran, which register the user's tasks."""
+    files = json.loads(os.environ.get("SORTLENS_IMPORTS", "[]"))
+    lines = ["import runpy", "import sys", "import interp", ""] if files else ["import interp"]
+    for file in files:
+        lines += [f"sys.path.append({str(Path(file).parent)!r})", f"runpy.run_path({file!r})"]
+    return lines

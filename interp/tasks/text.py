@@ -19,7 +19,10 @@ if TYPE_CHECKING:
     from interp.tasks.batch import Batch
     from interp.tasks.suite import Suite
 
+Item = tuple[int, int | None]  # its number in the pool, and its label if it was given one
+
 _BYTE_ORDER_MARK = "\ufeff"
+_MOST_WORDS_LISTED = 100
 
 
 def parse_sequences(
@@ -29,7 +32,7 @@ def parse_sequences(
 
     A text that names a task goes under that one, and any other under `tasks`, or else under all.
     """
-    parse_item = cache(partial(_parse_item, suite))
+    parse_items = cache(partial(_parse_items, suite))
 
     def read(text: str) -> tuple[ItemsAndLabels, list[int]] | None:
         check_type(text, str, "each sequence as text")
@@ -38,7 +41,7 @@ def parse_sequences(
             return None
         if named_task is not None and tasks not in (None, [named_task]):
             raise InputError("Name the task once: before a colon, or as an argument.")
-        sequence = _parse_sequence(suite, pieces, parse_item)
+        sequence = _parse_sequence(suite, pieces, parse_items)
         if named_task is None:
             return sequence, tasks or list(range(len(suite.tasks)))
         return sequence, [named_task]
@@ -70,7 +73,9 @@ def parse_token(suite: "Suite", text: str) -> int:
     specials = [fold(name) for name in suite.vocab.special_names]
     if fold(text) in specials:
         return specials.index(fold(text))
-    item, label = _parse_item(suite, fold(text))
+    (item, label), *others = _parse_items(suite, fold(text))
+    if others:
+        raise InputError(f"{text!r} is several tokens. Put a comma between them.")
     if label is None and suite.labels != "none":
         raise InputError(f"To stand as a token, {text!r} needs a label, such as #3.")
     return suite.vocab.item_tokens(item, label or 0)
@@ -130,13 +135,12 @@ def _split(suite: "Suite", text: str) -> list[str]:
 
 
 def _parse_sequence(
-    suite: "Suite", pieces: list[str], parse_item: Callable[[str], tuple[int, int | None]]
+    suite: "Suite", pieces: list[str], parse_items: Callable[[str], list[Item]]
 ) -> ItemsAndLabels:
     if not pieces:
         raise _empty(suite)
-    parsed = [parse_item(piece) for piece in pieces]
-    labels = [label for _, label in parsed if label is not None]
-    return checked_sequence(suite, [item for item, _ in parsed], labels)
+    items, labels = zip(*(item for piece in pieces for item in parse_items(piece)), strict=True)
+    return checked_sequence(suite, list(items), labels)
 
 
 def _empty(suite: "Suite") -> InputError:
@@ -144,14 +148,23 @@ def _empty(suite: "Suite") -> InputError:
     return InputError(f"The sequence is empty. Type items such as '{example}', between commas.")
 
 
-def _parse_item(suite: "Suite", piece: str) -> tuple[int, int | None]:
-    """An item's number in the pool, and its label if it has one."""
-    named: dict[str, int] = {}
+def _parse_items(suite: "Suite", piece: str) -> list[Item]:
+    """One item, or several whole ones: a text box turns pasted line breaks into spaces."""
+    items: list[dict[str, int]] = [{}]
     for field, index in read_words(suite.features, piece):
-        if field in named:
-            raise InputError(f"{piece!r} gives {field} twice. Put a comma between items.")
-        named[field] = index
+        if field in items[-1]:
+            items.append({})
+        items[-1][field] = index
+    fields = [set(item) for item in items]
+    # Unless all have the same fields, a word could belong to either of two neighbours.
+    is_plain = fields[0] >= set(suite.feature_names) and fields.count(fields[0]) == len(fields)
+    if len(items) > 1 and not is_plain:
+        twice = next(iter(items[1]))
+        raise InputError(f"{piece!r} gives {twice} twice. Put a comma between items.")
+    return [_checked_item(suite, piece, item) for item in items]
 
+
+def _checked_item(suite: "Suite", piece: str, named: dict[str, int]) -> Item:
     for feature in suite.features:
         if feature.name not in named:
             raise InputError(
@@ -177,7 +190,8 @@ def read_words(features: Sequence[Feature], text: str) -> Iterator[tuple[str, in
 
     for word in re.findall(rf"(?:{phrases})(?!\S)|\S+", fold(text)):
         if word not in meanings and not re.fullmatch(r"#?[0-9]{1,9}", word):
-            raise unknown("word", word, [value for f in features for value in f.values])
+            words = [value for feature in features for value in feature.values]
+            raise unknown("word", word, words, _MOST_WORDS_LISTED)
         (field, index), *others = meanings.get(word) or [("label", int(word.lstrip("#")))]
         if others:
             raise InputError(f"{word!r} is a value of several features. Write '{field}={word}'.")

@@ -14,18 +14,19 @@ from playwright.sync_api import expect
 
 import interp
 from experiments import explore
-from experiments.explore.content import EXAMPLE
+from experiments.explore.entry import EXAMPLE
 
 pytestmark = pytest.mark.slow
 PATIENCE = 90_000  # milliseconds, for a busy machine
 
 
 @contextlib.contextmanager
-def serving(*options):
+def serving(*options, before=()):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     script = "from experiments.cli import main; main()"
-    command = [sys.executable, "-c", script, "explore", "--no-browser", "--port", str(port)]
+    command = [sys.executable, "-c", script, *before, "explore", "--no-browser"]
+    command += ["--port", str(port)]
     server, url = (
         psutil.Popen([*command, *options], stdin=subprocess.DEVNULL),
         f"http://127.0.0.1:{port}",
@@ -76,7 +77,8 @@ def open_tab(browser):
 def expect_line(page, title, names):
     page.wait_for_function(
         """([title, names]) => names == [...document.querySelectorAll(
-            `#answer [data-line="${title}"] .cell`)].map(cell => cell.title).join("|")""",
+            `#answer [data-line="${title}"] .cell`)].map(cell => cell.title)
+            .filter(name => !name.startsWith("<")).join("|")""",
         arg=[title, "|".join(names)],
     )
 
@@ -89,7 +91,11 @@ def type_in(page, text):
 def items_said(model, text):
     names = model.to_str_tokens(model.generate(model.to_tokens(text)))
     prompt_size = names.index("<eos>") + 1
-    return names[prompt_size + 1 : 2 * prompt_size - 1]
+    return [name for name in names[prompt_size:] if not name.startswith("<")]
+
+
+def click_token(page, place):
+    page.locator("#answer [data-line=model] .cell").nth(place).click()
 
 
 def test_switches_change_this_tab_alone_as_the_library_says(
@@ -111,8 +117,10 @@ def test_switches_change_this_tab_alone_as_the_library_says(
         expect(page.locator("#accuracy tbody tr:last-child td")).to_have_text(
             [f"{x:.0%}" for x in exact]
         )
-    wrong = sum(a != b for a, b in zip(said, intact, strict=False))
-    assert page.locator("#answer .wrong").count() >= wrong > 0
+        if method == "zero":
+            assert said == [name for name in intact if name != "square red dotted #10"]
+            expect(page.locator("#answer .wrong")).to_have_count(1)
+            expect(page.locator(".sentence")).to_contain_text("skips square red dotted #10")
     expect(page.frame_locator("iframe").locator("body")).to_contain_text("mean ablation of L1H2")
     expect(page.frame_locator("iframe").locator("canvas").first).to_be_visible()
 
@@ -137,15 +145,28 @@ def test_typing_a_mistake_a_step_and_the_smallest_failure(url, open_tab, trained
     expect_line(page, "model", items_said(trained, text))
     type_in(page, "<img src=x> star solid")
     expect(page.locator(".mistake")).to_contain_text("Unknown word '<img'")
+    expect(page.locator(".mistake")).to_contain_text("striped")
     expect_line(page, "model", items_said(trained, text))
 
-    page.get_by_role("slider").last.press("End")
-    expect(page.locator("#step [data-line=wanted]")).to_contain_text("position decides")
-    looks = interp.explain(trained, text, step=2).attention.query(
-        "head == 'L1H0' and role == 'input'"
-    )
-    shares = [f"{weight:.0%}" for weight in looks["attention"]]
-    expect(page.locator("#step [data-line=L1H0] .cell b")).to_have_text(shares)
+    page.get_by_label("Task").select_option("reverse")
+    expect_line(page, "model", items_said(trained, text.replace("group_color", "reverse")))
+    expect(page.locator("input[type=text]")).to_have_value("<img src=x> star solid")
+    page.locator("input[type=text]").fill("")
+    page.keyboard.insert_text("blue star solid\nred circle empty\n")  # as a paste does
+    page.keyboard.press("Enter")
+    expect_line(page, "wanted", ["circle red empty #37", "star blue solid #12"])
+
+    type_in(page, text)
+    expect_line(page, "model", items_said(trained, text))
+    click_token(page, 3)
+    expect(page.locator(".sentence")).to_contain_text("which is right. Here position decides")
+    _, cache = trained.run_with_cache(trained.suite.parse(text))
+    pattern, lines = cache["pattern", 1][0, 0, 7], page.locator("#step [data-head=L1H0] line")
+    drawn = {int(line.get_attribute("data-pos")): line for line in lines.all()}
+    assert list(drawn) == (pattern >= 0.03).nonzero()[:, 0].tolist()
+    for pos, line in drawn.items():
+        width = float(line.get_attribute("stroke-width"))
+        assert width == pytest.approx(0.5 + 7 * pattern[pos].item(), abs=0.01)
 
     page.get_by_role("button", name="Draw a random list").click()
     drawn = trained.suite.sample(1, 10, task="group_color").texts[0]
@@ -153,9 +174,13 @@ def test_typing_a_mistake_a_step_and_the_smallest_failure(url, open_tab, trained
     expect(page.locator(".mistake")).to_have_count(0)
 
     page.get_by_role("button", name="Find the smallest failure").click()
-    smallest = interp.find_failures(trained, climbs=60).texts[0]
+    smallest = interp.find_failures(trained, task="group_color", climbs=60, shortest=5).texts[0]
     expect_line(page, "input", smallest.partition(": ")[2].split(", "))
     expect(page.locator("#answer .wrong").first).to_be_visible()
+    expect(page.locator(".sentence")).not_to_contain_text("which is right")
+    expect(page.get_by_text("searches under group_color")).to_be_visible()
+    page.get_by_role("switch").nth(2).click()
+    expect(page.get_by_text("searches under group_color")).to_have_count(0)
 
     page.get_by_label("Model", exact=True).select_option("six-task-exact")
     expect(page.get_by_role("switch")).to_have_count(10)
@@ -174,7 +199,8 @@ def test_a_suite_of_ones_own_gets_words_that_stay_text(open_tab, other_suite, tm
         page = open_tab(url)
         type_in(page, "small </script>, very large =1+1")
         names = ["very large =1+1 #9", "small </script> #3"]
-        expect(page.locator("#answer [data-line=model] .cell")).to_have_text(names)
+        expect_line(page, "model", names)
+        page.get_by_text("Show the tables").click()
         expect(page.locator(".explanation")).to_contain_text("$cost$ <b>")
         expect(page.locator("#accuracy")).to_contain_text("=big <i>first")
 
@@ -186,7 +212,41 @@ def test_an_empty_answer_has_one_step_which_is_to_stop(url, open_tab):
     type_in(page, "reds: blue star solid #3, green circle empty #9")
     expect(page.locator("#answer [data-line=wanted]")).to_contain_text("no item")
     expect(page.locator("#answer [data-line=model]")).to_contain_text("right")
-    expect(page.locator("#step [data-line=wanted]")).to_contain_text("the answer ends")
+    expect(page.locator(".sentence")).to_contain_text("writes <eos>, which is right")
+
+
+def test_a_long_list_gets_its_answer_and_no_maps(url, open_tab):
+    page = open_tab(url)
+    page.get_by_label("Model", exact=True).select_option("six-task-250")
+    expect(page.get_by_role("switch")).to_have_count(10)
+    text = interp.load("six-task-250").suite.sample(1, 256, task="copy").texts[0]
+    type_in(page, text)
+    expect_line(page, "wanted", text.partition(": ")[2].split(", "))
+    expect(page.get_by_text("drawn for lists of up to 50")).to_be_visible()
+    expect(page.locator("iframe")).to_have_count(0)
+    click_token(page, 200)
+    expect(page.locator("#step [data-line=prompt]")).to_contain_text("…")
+
+
+def test_a_function_task_needs_its_file_and_the_code_imports_it(open_tab, tmp_path):
+    rule = tmp_path / "my_rule.py"
+    rule.write_text(
+        "import interp\n"
+        "@interp.register_task\n"
+        "def odd_ones_last(items):\n"
+        "    return items['position'] % 2\n"
+    )
+    save = "interp.save(interp.Transformer(interp.Suite(tasks=['copy', odd_ones_last])), 'run')"
+    subprocess.run([sys.executable, "-c", rule.read_text() + save], cwd=tmp_path, check=True)
+    with pytest.raises(interp.InputError, match="--import"):
+        explore.serve(str(tmp_path / "run"), None, False)
+
+    with serving("--model", str(tmp_path / "run"), before=["--import", str(rule)]) as url:
+        page = open_tab(url)
+        page.get_by_label("Task").select_option("odd_ones_last")
+        expect(page.locator(".cm-content")).to_contain_text("odd_ones_last")
+        code = "\n".join(page.locator(".cm-line").all_text_contents())
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
 def test_without_the_extra_it_says_what_to_install(monkeypatch):

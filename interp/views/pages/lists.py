@@ -14,19 +14,23 @@ from matplotlib.path import Path
 from matplotlib.transforms import Affine2D
 from torch import Tensor
 
+from interp.analyses.explain.mistakes import due_places
 from interp.tasks import PAD, Batch, Suite, paper
 from interp.views.pages.view import View, render
+
+Cell = dict[str, Any]
+_NO_COLOR = "#595959"
 
 
 @dataclass(frozen=True)
 class Line:
-    """Tokens under a title. Each may be marked as `wrong`, or carry one of the `weights`."""
+    """Tokens under a title. Those at the places in `wrong` are marked."""
 
     title: str
     tokens: Sequence[int]
     note: str = ""
     wrong: Sequence[int] = ()
-    weights: Sequence[float] = ()
+    controls: Sequence[str] = ()  # HTML that lies unseen over each token, and takes its clicks
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,44 +58,70 @@ class ListsView(View):
         """For a page that is not ours."""
         return render(self.template, view=self)
 
-    def cells(self, line: Line) -> list[dict[str, Any]]:
-        tokens = torch.tensor(line.tokens, dtype=torch.long)
-        names = self.suite.vocab.token_names(tokens) if len(tokens) else []
-        return [
-            {"name": name, "wrong": place in line.wrong, "look": self._look(values)}
-            for place, (name, values) in enumerate(
-                zip(names, self.suite.vocab.decode(tokens).tolist(), strict=True)
-            )
+    def cells(self, line: Line) -> list[Cell]:
+        drawn = cells(self.suite, line.tokens)
+        return [cell | {"wrong": place in line.wrong} for place, cell in enumerate(drawn)]
+
+
+def cells(suite: Suite, tokens: Sequence[int]) -> list[Cell]:
+    """What items.html needs to show each token: its `name`, and its `look` if it can be drawn."""
+    vocab, ids = suite.vocab, torch.tensor(tokens, dtype=torch.long)
+    names, shown = vocab.token_names(ids) if len(ids) else [], []
+    for name, (*indices, label, kind) in zip(names, vocab.decode(ids).tolist(), strict=True):
+        look = None
+        if kind == vocab.item_kind and _can_be_drawn(suite):
+            pairs = zip(suite.features, indices, strict=True)
+            look = _look(**{feature.name: feature.values[index] for feature, index in pairs})
+            look["label"] = "" if suite.labels == "none" else str(label)
+        shown.append({"name": name, "look": look, "wrong": False})
+    return shown
+
+
+def words_in_order(suite: Suite) -> str:
+    """HTML with each feature's values as they sort, and their drawings."""
+    is_drawn = _can_be_drawn(suite)
+    features = {
+        feature.name: [
+            (value, _look(**{feature.name: value}) if is_drawn else None)
+            for value in feature.values
         ]
-
-    def _look(self, values: list[int]) -> dict[str, Any] | None:
-        """None for what cannot be drawn. A texture that has no pattern is written out."""
-        *indices, label, kind = values
-        is_papers = self.suite.features in (paper.FEATURES, paper.WIDER_FEATURES)
-        if kind != self.suite.vocab.item_kind or not is_papers:
-            return None
-        pairs = zip(self.suite.features, indices, strict=True)
-        shape, color, texture = (feature.values[index] for feature, index in pairs)
-        look = {"outline": _svg_path(shape), "ink": paper.INKS[color], "texture": texture}
-        return look | {"label": "" if self.suite.labels == "none" else label}
+        for feature in suite.features
+    }
+    return render("words_in_order.html", features=features)
 
 
-def answer_lines(row: Batch, said: Int[Tensor, " pos"]) -> list[Line]:
-    """One row's input, its right answer, and the answer in `said`, a row of `model.generate`.
+def split_answers(row: Batch, generated: Int[Tensor, " pos"]) -> tuple[list[int], list[int]]:
+    """A row's right answer, and the one in a row of `model.generate`, with their special tokens."""
+    start = row.suite.vocab.prompt_size(int(row.lengths[0]))
+    return row.tokens[0, start:].tolist(), generated[generated != PAD][start:].tolist()
 
-    The task token and EOS are left out where the model got them right.
+
+def answer_lines(row: Batch, generated: Int[Tensor, " pos"], whole: bool = False) -> list[Line]:
+    """One row's input, its right answer, and the model's, from a row of `model.generate`.
+
+    Unless they are wanted `whole`, the answers lack the task token and EOS where those are right.
     """
-    vocab, start = row.suite.vocab, row.suite.vocab.prompt_size(int(row.lengths[0]))
-    wanted, given = row.tokens[0, start:].tolist(), said[said != PAD][start:].tolist()
-    is_wrong = [at >= len(wanted) or wanted[at] != token for at, token in enumerate(given)]
-    shown = [at for at, token in enumerate(given) if is_wrong[at] or token >= vocab.first_item]
-    wrong = [place for place, at in enumerate(shown) if is_wrong[at]]
-    outputs = row.tokens[row.mask("output")].tolist()
+    first_item = 0 if whole else row.suite.vocab.first_item
+    answer, written = split_answers(row, generated)
+    due = [answer[place] for place in due_places(answer, written)]
+    pairs = zip(written, due, strict=True)
+    shown = [(token, wanted) for token, wanted in pairs if token != wanted or token >= first_item]
+    wrong = [place for place, (token, wanted) in enumerate(shown) if token != wanted]
+    outputs = [token for token in answer if token >= first_item]
     return [
         Line("input", row.tokens[row.mask("input")].tolist()),
-        Line("wanted", outputs, "" if outputs else "no item"),
-        Line("model", [given[at] for at in shown], "wrong" if wrong else "right", wrong),
+        Line("wanted", outputs, "" if row.answer_lengths[0] else "no item"),
+        Line("model", [token for token, _ in shown], "wrong" if wrong else "right", wrong),
     ]
+
+
+def _can_be_drawn(suite: Suite) -> bool:
+    return suite.features in (paper.FEATURES, paper.WIDER_FEATURES, paper.NARROWER_FEATURES)
+
+
+def _look(shape: str = "square", color: str = "", texture: str = "solid") -> dict[str, str]:
+    ink = paper.INKS.get(color, _NO_COLOR)
+    return {"outline": _svg_path(shape), "ink": ink, "texture": texture, "label": ""}
 
 
 def outline(shape: str) -> Path:

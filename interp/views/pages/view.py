@@ -63,7 +63,9 @@ class View(ABC):
     def _repr_html_(self) -> str:
         # A frame of its own keeps the script away from the notebook's page. It sets its own height.
         size = "width: 100%; height: 900px; border: 0"
-        return f'<iframe srcdoc="{html.escape(self.page())}" style="{size}"></iframe>'
+        # On one line, since markdown would end the element at a blank one.
+        page = html.escape(self.page()).replace("\n", "&#10;")
+        return f'<iframe srcdoc="{page}" style="{size}"></iframe>'
 
 
 @cache

@@ -1,5 +1,9 @@
 """The pages, in headless Chromium with no network."""
 
+import html
+import re
+
+import marimo
 import numpy as np
 import pandas as pd
 import pytest
@@ -162,3 +166,9 @@ def test_awkward_names_stay_text(make_model, other_suite, open_page, tmp_path):
     assert page.locator("section :is(b, i)").count() == 0
     assert "'=big <i>first" in (tmp_path / "out/everything/i-table-i.csv").read_text()
     assert (tmp_path / "out/everything/figure.png").is_file()
+
+
+def test_a_view_stays_whole_in_markdown(trained):
+    view = interp.view_attention(trained, "copy: red square dotted, blue star empty")
+    text = marimo.md(f"The heads:\n\n{marimo.as_html(view)}").text
+    assert html.unescape(re.search('srcdoc="(.*?)"', text, re.DOTALL)[1]) == view.page()
