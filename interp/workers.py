@@ -24,8 +24,8 @@ def worker_pool(size: int, *, run_the_script: bool = False) -> Iterator[Executor
     """
     context = None
     if run_the_script:
-        forks = "forkserver" in multiprocessing.get_all_start_methods()
-        context = multiprocessing.get_context("forkserver" if forks else "spawn")
+        # macOS has a fork server too, but its system libraries do not survive a fork.
+        context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
         # So torch is imported once for all. The server could take a user's training.py for ours.
         context.set_forkserver_preload(["interp.runs.storage"])
     threads = max(1, joblib.cpu_count() // size)

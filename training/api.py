@@ -81,7 +81,7 @@ def train(
         out: The run folder. Without one, nothing is written or scored.
         resume: Continue the run in `out`, with the threads, frozen weights and random state that
             it had. If it had hooks, on activations or on gradients, pass a `model` with the same.
-        device: Where to train. By default the CPU.
+        device: Where to train. By default where `model` is, or else on the CPU.
         threads: CPU threads. By default torch's.
         snapshot_every: Keep a loadable model every so many steps, or with "log" at ten steps a
             decade. See `interp.over_training`.
@@ -117,7 +117,7 @@ def train(
     if folder:
         check_storable(model)
     conditions = current_conditions(
-        config, model, model_was_given, device or "cpu", threads, snapshot_every
+        config, model, model_was_given, device or model.cfg.device, threads, snapshot_every
     )
     if folder and not (resume and (folder / RECORD).exists()):
         existing_run(folder, config, resume)  # before the lock adds a file to someone's folder

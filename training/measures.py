@@ -58,7 +58,7 @@ def row_scores(
     if split != "held_out":
         return row_table(model, batch, mode, decoded or decode_answers(model, batch, mode))
     decoded = decoded or list(decode_answers(model, batch, mode))
-    is_held_out = batch.layout["next_held_out"][batch.layout.mask("predicting")] == 1
+    is_held_out = batch.layout["next_held_out"][batch.layout.has_step] == 1
     steps = token_table(model, batch, mode, decoded)[is_held_out]
     means = steps.groupby("row")[_CURVES].mean().set_axis(HELD_OUT_SCORES, axis=1)
     return row_table(model, batch, mode, decoded).join(means)

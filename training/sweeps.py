@@ -1,12 +1,14 @@
 """Many runs, each in a process of its own, so that one that dies takes no other with it."""
 
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import joblib
 import pandas as pd
 from rich.console import Console
@@ -18,6 +20,7 @@ from interp.runs.folders import CURVES, RECORD, SCORES, WEIGHTS
 from interp.runs.records import read_table
 from interp.runs.run_settings import column_name, training_changes
 from interp.runs.storage import check_device, load
+from interp.tasks import register_task
 from interp.workers import worker_pool
 from training.api import train
 from training.config import Config, Source
@@ -60,7 +63,7 @@ def sweep(
         recipe: In place of each configuration's.
         steps: In place of each recipe's.
         start_from: The model that every run fine-tunes, as in `train`.
-        processes: Runs at once. By default, one a core.
+        processes: Runs at once. By default one a core, or one in all on a GPU.
         scheduler: The address of a Dask scheduler to run on.
         keep_weights: Without them, a new run keeps only its scores.
         device: Where to train.
@@ -143,14 +146,28 @@ def _trainers(
         with cluster.connect(scheduler) as client, cluster.announcing_waits(client, scheduler):
             yield partial(cluster.train_on, client, options), processes or cluster.RUNS_AT_ONCE
         return
-    check_device(options["device"])
-    yield partial(_train_in_a_process, options), processes or joblib.cpu_count()
+    # Each process would keep a context of its own in the GPU's memory.
+    by_default = joblib.cpu_count() if check_device(options["device"]).type == "cpu" else 1
+    yield partial(_train_in_a_process, options), processes or by_default
 
 
 def _train_in_a_process(options: dict[str, Any], config: Config, folder: Path) -> None:
     with worker_pool(1, run_the_script=True) as process:
-        process.submit(_train, options, config, folder).result()
+        process.submit(_train, options, config, folder, _pickled_rules(config)).result()
 
 
-def _train(options: dict[str, Any], config: Config, folder: Path) -> None:
+def _pickled_rules(config: Config) -> dict[str, bytes]:
+    """The functions of its tasks, since no process can import a notebook's cell."""
+    rules = {}
+    for task in (task for task in config.suite.tasks if task.function):
+        # A function that holds a lock or an open file can still come from the user's script.
+        with suppress(TypeError, pickle.PicklingError):
+            rules[task.name] = cloudpickle.dumps(task.function)
+    return rules
+
+
+def _train(options: dict[str, Any], config: Config, folder: Path, rules: dict[str, bytes]) -> None:
+    for task in config.suite.tasks:
+        if task.name in rules and not task.has_rule:
+            register_task(pickle.loads(rules[task.name]), returns=task.returns)
     train(config, out=folder, resume=True, **options)  # the model stays in its process

@@ -18,6 +18,7 @@ from interp.model.hook_points import EditPoint, hook_tables, is_hooked, is_part_
 from interp.model.layers import Attention
 from interp.model.parameters import pad_to
 from interp.model.running.routes import example_row
+from interp.seeds import forked_generators
 
 if TYPE_CHECKING:
     from interp.model.transformer import Transformer
@@ -61,7 +62,7 @@ def _check_stands_alone(copied: "Transformer", original: "Transformer") -> None:
     """A function is not copied, so one that closes over the original would go on running it."""
     # On a copy of the copy, as a pass may change a module's state.
     trial, tokens = deepcopy(copied), example_row(copied.suite).to(copied.cfg.device)
-    with torch.random.fork_rng(), _WeightWatch(original) as watch:
+    with forked_generators(tokens.device), _WeightWatch(original) as watch:
         trial.eval()(tokens)
     if watch.used:
         raise InputError(
