@@ -10,7 +10,9 @@ class InputError(ValueError):
     """A mistake in what was asked for. The message names the value and the remedy."""
 
 
-def unknown(kind: str, value: object, choices: Iterable[object]) -> InputError:
+def unknown(
+    kind: str, value: object, choices: Iterable[object], most: int = _MOST_LISTED
+) -> InputError:
     """The error for a name that is not one of `choices`, with the nearest one suggested.
 
     Examples:
@@ -21,9 +23,9 @@ def unknown(kind: str, value: object, choices: Iterable[object]) -> InputError:
     nearest = difflib.get_close_matches(str(value).casefold(), by_folded, n=1, cutoff=0.5)
     hint = f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
     names = list(by_folded.values())
-    listed = ", ".join(names[:_MOST_LISTED])
-    if len(names) > _MOST_LISTED:
-        listed += f" and {len(names) - _MOST_LISTED} more"
+    listed = ", ".join(names[:most])
+    if len(names) > most:
+        listed += f" and {len(names) - most} more"
     return InputError(f"Unknown {kind} {value!r}.{hint} Choose from: {listed or 'none'}.")
 
 

@@ -20,7 +20,7 @@ def _not_ambiguous(value: object) -> object:
 
 
 Whole = Annotated[int, BeforeValidator(_not_a_flag), BeforeValidator(_not_ambiguous), Field(ge=0)]
-Count = Annotated[Whole, Field(ge=1)]
+Count = Annotated[int, BeforeValidator(_not_a_flag), BeforeValidator(_not_ambiguous), Field(ge=1)]
 Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[Amount, Field(le=1)]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -57,11 +58,14 @@ def decode_answers(model: Transformer, batch: Batch, mode: str) -> Iterator[Answ
 
 
 def generated_tokens(model: Transformer, batch: Batch, mode: str) -> Tokens:
-    """`batch.tokens`, with the answers that `evaluate` scores in this mode."""
+    """`batch.tokens`, with the model's own answers. Where tasks select, those may be longer."""
     check_choice("mode", mode, MODES)
     vocab, tokens = model.suite.vocab, batch.tokens.clone()
     if mode == "teacher":
         return tokens
+    if mode == "free" and model.suite.selects:
+        said = model.generate(batch).cpu()
+        return widened_to(said, max(said.shape[1], tokens.shape[1]))
     for answers in decode_answers(model, batch, mode):
         values = vocab.best_values(answers.logits)
         if mode == "rollout":
@@ -72,24 +76,31 @@ def generated_tokens(model: Transformer, batch: Batch, mode: str) -> Tokens:
     return tokens
 
 
+def widened_to(tokens: Tokens, width: int) -> Int[Tensor, "batch width"]:
+    return F.pad(tokens, (0, width - tokens.shape[1]), value=PAD)
+
+
 def generated_meta(batch: Batch, said: Tokens) -> pd.DataFrame:
     """`batch.meta` for these tokens. `next_` is what was said next, and `wanted_` what was due."""
-    meta = Layout(batch.suite, said).table(batch.sequence)
-    is_step = meta["step"].notna()
+    layout = Layout(batch.suite, said)
+    meta, is_real = layout.table(batch.sequence), said != PAD
+    predicts = layout.mask("predicting")[is_real.numpy()]
     following = meta.groupby("row").shift(-1)
     for name in meta.filter(regex="^next_"):
         field = name.removeprefix("next_")
-        meta[f"wanted_{field}"], meta[name] = meta[name], following[field].where(is_step)
+        meta[f"wanted_{field}"], meta[name] = meta[name], following[field].where(predicts)
 
-    is_real, is_same = said != PAD, said == batch.tokens
+    is_same = said == widened_to(batch.tokens, said.shape[1])
     next_is_same = torch.cat([is_same[:, 1:], is_same[:, -1:]], dim=1)
     has_erred = (is_real & ~is_same).roll(-1, dims=1)[is_real].numpy()  # also about when to stop
-    is_right = pd.Series(next_is_same[is_real], dtype="boolean")
-    meta["said_right"] = is_right.where(is_step | has_erred)
+    is_right = pd.Series(next_is_same[is_real].numpy(), dtype="boolean")
+    meta["said_right"] = is_right.where(predicts & following["pos"].notna() | has_erred)
 
     # A column of the user's may describe a true token that was not said.
-    true_meta = batch.meta[is_real[batch.mask()].numpy()].reset_index(drop=True)
-    for name in true_meta.columns.drop(meta.columns, errors="ignore"):
-        is_by_row = batch.meta.groupby("row")[name].nunique(dropna=False).max() == 1
-        meta[name] = true_meta[name].where((is_same & next_is_same)[is_real].numpy() | is_by_row)
+    for name in batch.meta.columns.drop(meta.columns, errors="ignore"):
+        by_row = batch.meta.groupby("row")[name]
+        is_by_row = by_row.nunique(dropna=False).max() == 1
+        places = meta[["row", "pos"]].assign(pos=0) if is_by_row else meta[["row", "pos"]]
+        values = places.merge(batch.meta[["row", "pos", name]], how="left")[name]
+        meta[name] = values.where((is_same & next_is_same)[is_real].numpy() | is_by_row)
     return meta

@@ -14,7 +14,7 @@ from interp.model.hook_points import Edit, StepwiseEdit, editing
 from interp.model.passes import LOOSE_TOKENS, Pass, running
 from interp.model.sites import Site, SiteNames
 from interp.model.transformer import Transformer
-from interp.seeds import torch_stream
+from interp.seeds import forked_generators, torch_stream
 from interp.tasks import Roles, Selection, Where
 
 Tokens = Float[Tensor, "token *width"]
@@ -137,7 +137,7 @@ def _example_activations(model: Transformer, sites: Sequence[Site]) -> dict[Site
 
 @torch.no_grad()
 def _is_random(function: Function, site: Site, tokens: Tokens) -> bool:
-    with torch.random.fork_rng():
+    with forked_generators(tokens.device):
         first, second = (_apply(function, site, tokens.clone()) for _ in range(2))
     return not torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)
 
@@ -159,8 +159,7 @@ def _name(function: Function, examples: Sequence[Tokens]) -> str:
     """With a digest of what it does to random tokens, of sizes from 0.1 to 30."""
     rng, results = torch_stream(0, "edit names"), []
     sizes = torch.logspace(-1, 1.5, _NAMING_TOKENS)
-    with torch.no_grad(), torch.random.fork_rng(), running(LOOSE_TOKENS):
-        torch.default_generator.manual_seed(0)
+    with torch.no_grad(), forked_generators(examples[0].device, seed=0), running(LOOSE_TOKENS):
         for example in examples:
             tokens = torch.randn(*example.shape[1:], _NAMING_TOKENS, generator=rng) * sizes
             results.append(function(tokens.movedim(-1, 0).contiguous().to(example)))

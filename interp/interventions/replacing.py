@@ -17,6 +17,7 @@ from interp.model.running.capture import capture_with_graph
 from interp.model.running.routes import example_row
 from interp.model.sites import Site, SiteNames, find_sites, is_attention_map, positions_first
 from interp.model.transformer import Transformer
+from interp.seeds import forked_generators
 from interp.tasks import Selection
 
 Units = int | Iterable[int] | None
@@ -81,7 +82,7 @@ def example_activations(model: Transformer, sites: Sequence[Site]) -> dict[Site,
     """Each site's activations on a short row, by token."""
     check_have_widths(sites)
     hooks, row = [site.hook for site in sites], example_row(model.suite)
-    with torch.random.fork_rng():
+    with forked_generators(model.cfg.device):
         captured = capture_with_graph(model.copy(), row, hooks)
     for hook, activation in captured.items():
         if activation.shape[:2] != row.shape:

@@ -73,10 +73,15 @@ class Layout:
         return name not in self._structure and name not in self._contents
 
     def mask(self, role: Roles = None) -> Bool[np.ndarray, "batch pos"]:
-        """The tokens that have one of these roles. "predicting" is any that has a step."""
+        """The tokens that have one of these roles."""
         roles = check_roles(role)
         chosen = np.isin(self["role"], [ROLES.index(name) for name in roles if name in ROLES])
-        return chosen | (self["step"] != NA) if PREDICTING in roles else chosen
+        return chosen | self._is_predicting if PREDICTING in roles else chosen
+
+    @property
+    def has_step(self) -> Bool[np.ndarray, "batch pos"]:
+        """The positions that predict an item of the true answer."""
+        return self["step"] != NA
 
     def names(self, column: str) -> Sequence[str] | None:
         """What a column's integers stand for, if `meta` shows it as text."""
@@ -98,6 +103,8 @@ class Layout:
         for column in nullable:
             numbers = self[column][row, pos]
             table[column] = pd.arrays.IntegerArray(numbers, mask=numbers < 0)
+        if self.suite.selects:
+            table["kept"] = table["kept"].astype("boolean")
         return pd.DataFrame(table | {"length": self.lengths[row]})
 
     @cached_property
@@ -124,6 +131,14 @@ class Layout:
         n_steps = (self._order != NA).sum(axis=1) if self.suite.selects else self.lengths
         step = self["pos"] + 1 - self._first_output
         return np.where((self["role"] != NA) & (step >= 0) & (step < n_steps[:, None]), step, NA)
+
+    @property
+    def _is_predicting(self) -> Bool[np.ndarray, "batch pos"]:
+        """Where tasks select, each position of an answer also decides whether to stop."""
+        if not self.suite.selects:
+            return self.has_step
+        is_first = self["pos"] + 1 == self._first_output
+        return is_first & (self["role"] != NA) | (self["role"] == ROLES.index("output"))
 
     @cached_property
     def _contents(self) -> dict[str, PerToken]:

@@ -28,13 +28,13 @@ TASKS = (
     Task(name="sort_color", keys=("color", "shape", "texture")),
 )
 
-# How to draw a value that names its own look. The inks are Okabe and Ito's, which readers with
-# a colour-vision deficiency can tell apart.
+# How to draw a value that names its own look. Inks whose hues the color-blind confuse, such as
+# purple and blue, differ in lightness.
 MARKERS = {"circle": "o", "square": "s", "pentagon": "p", "star": "*", "cross": "P"}
 INKS = {
-    "orange": "#E69F00",
-    "red": "#D55E00",
-    "purple": "#CC79A7",
-    "green": "#009E73",
-    "blue": "#0072B2",
+    "orange": "#FF9A00",
+    "red": "#C8101E",
+    "purple": "#5E1794",
+    "green": "#1BA36B",
+    "blue": "#2E8BF5",
 }

@@ -268,7 +268,7 @@ def same_group(query: Positions, key: Positions) -> np.ndarray:
 @register_relation
 def not_yet_output(query: Positions, key: Positions) -> np.ndarray:
     is_to_come = key["last_rank"] >= query["step"]
-    return key.has_role("input") & query.has_role("predicting") & is_to_come
+    return key.has_role("input") & (query["step"] != NA) & is_to_come
 
 
 @register_relation

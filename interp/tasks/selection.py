@@ -13,7 +13,7 @@ from interp.digests import digest
 from interp.errors import InputError
 from interp.tasks.columns import Column
 from interp.tasks.layout import Layout
-from interp.tasks.vocabulary import PREDICTING, Roles, check_roles
+from interp.tasks.vocabulary import Roles, check_roles
 
 if TYPE_CHECKING:
     from interp.tasks.batch import Batch
@@ -51,7 +51,6 @@ class Positions:
         Returns:
             Booleans that broadcast to [batch, query, key].
         """
-        self.read_answer |= PREDICTING in check_roles(role) and self._layout.needs_answer("step")
         return self._select(self._layout.mask(role))
 
     @property
@@ -140,8 +139,6 @@ class Selection:
     @cached_property
     def _in_words(self) -> str:
         described = f" at {' and '.join(self.roles)}" if self.roles else ""
-        if self.suite.selects and PREDICTING in (self.roles or ()):  # which ends with the answer
-            described += f" ({USES_ANSWER})"
         if self.booleans is not None:
             places = np.argwhere(self.booleans)
             described += f" where a mask holds ({len(places)} tokens, {digest(places, size=6)})"
@@ -172,7 +169,7 @@ def _apply(test: TokenTest, layout: Layout) -> tuple[Bool[np.ndarray, "batch pos
     if holds.dtype != bool or holds.shape != shape:
         raise InputError(
             f"The test in where= must return a boolean for each token, of shape {shape}. It "
-            f"returned {holds.dtype} of shape {holds.shape}."
+            f"returned {holds.dtype} of shape {holds.shape}. Compare a column: token['step'] == 3."
         )
     return holds[:, :, 0] & layout.mask(), tokens.read_answer
 

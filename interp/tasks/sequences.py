@@ -121,8 +121,10 @@ def length_range(suite: "Suite", length: Any) -> tuple[int, int]:
     return low, high
 
 
-def checked_sequence(suite: "Suite", items: list[int], labels: list[int]) -> ItemsAndLabels:
-    """A typed or given sequence that the suite can hold. With no labels, it gets default ones."""
+def checked_sequence(
+    suite: "Suite", items: list[int], labels: Sequence[int | None]
+) -> ItemsAndLabels:
+    """A typed or given sequence that the suite can hold. A label that is None gets a default."""
     length_range(suite, len(items))
     if not suite.repeats and len(set(items)) < len(items):
         repeated = max(items, key=items.count)
@@ -131,27 +133,45 @@ def checked_sequence(suite: "Suite", items: list[int], labels: list[int]) -> Ite
         raise InputError(
             f"{name!r} appears twice. Items must be distinct, unless the suite has repeats=True."
         )
-    return items, _checked_labels(suite, labels, len(items))
+    return items, _checked_labels(suite, labels)
 
 
-def _checked_labels(suite: "Suite", given: list[int], length: int) -> list[int]:
+def _checked_labels(suite: "Suite", labels: Sequence[int | None]) -> list[int]:
+    given, places = [label for label in labels if label is not None], range(len(labels))
     if suite.labels == "none":
         if any(given):
             raise InputError(f"This suite has no labels, so {given} will not do. Leave them out.")
-        return [0] * length
+        return [0] * len(labels)
     if suite.labels == "index":
-        if given and given != list(range(length)):
+        if any(labels[place] not in (None, place) for place in places):
             raise InputError(f"This suite labels items by position, not {given}. Leave labels out.")
-        return list(range(length))
-    if not given:
-        return [(2 * place + 1) * suite.n_labels // (2 * length) for place in range(length)]
-    if min(given) < 0 or max(given) >= suite.n_labels:
+        return list(places)
+    if any(not 0 <= label < suite.n_labels for label in given):
         raise InputError(f"Labels {given} will not do: they run from 0 to {suite.n_labels - 1}.")
     must_ascend = suite.labels != "shuffled"
-    if len(set(given)) < length or (must_ascend and given != sorted(given)):
+    if len(set(given)) < len(given) or (must_ascend and given != sorted(given)):
         rule = "ascending" if must_ascend else "all different"
-        raise InputError(f"Labels {given} will not do: give each item one, {rule}, or give none.")
-    return given
+        raise InputError(f"Labels {given} will not do: they must be {rule}.")
+    if not must_ascend:
+        free = [label for label in range(suite.n_labels) if label not in given]
+        defaults = iter(_spread(free, len(labels) - len(given)))
+        return [next(defaults) if label is None else label for label in labels]
+
+    filled, waiting = [-1], 0
+    for label in [*labels, suite.n_labels]:
+        if label is None:
+            waiting += 1
+            continue
+        between = range(filled[-1] + 1, label)
+        if len(between) < waiting:
+            raise InputError(f"Labels {given} leave no room for the other items. Space them out.")
+        filled, waiting = [*filled, *_spread(between, waiting), label], 0
+    return filled[1:-1]
+
+
+def _spread(labels: Sequence[int], count: int) -> list[int]:
+    """So many of them, evenly spaced."""
+    return [labels[(2 * place + 1) * len(labels) // (2 * count)] for place in range(count)]
 
 
 def sequences_from_arrays(suite: "Suite", items: Any, labels: Any, n_tasks: int) -> Sequences:
@@ -166,7 +186,7 @@ def sequences_from_arrays(suite: "Suite", items: Any, labels: Any, n_tasks: int)
     def read(row: int) -> ItemsAndLabels:
         numbers = _item_numbers(suite, item_rows[row])
         if not label_rows:
-            return checked_sequence(suite, numbers.tolist(), [])
+            return checked_sequence(suite, numbers.tolist(), [None] * len(numbers))
         if label_rows[row].shape != numbers.shape:
             raise InputError("Pass one label for each item, or pass none.")
         return checked_sequence(suite, numbers.tolist(), label_rows[row].tolist())

@@ -74,7 +74,7 @@ def deciding_keys(layout: Layout, tokens: Int[Tensor, "batch pos"]) -> pd.DataFr
     """The table of `Batch.deciding_keys`."""
     suite = layout.suite
     is_eligible = _eligible(suite, tokens) if suite.selects else layout.mask("input")
-    rows, positions = np.nonzero(layout.mask("predicting"))
+    rows, positions = np.nonzero(layout.has_step)
     decided_by = np.full(len(rows), FIRST, dtype=object)
     candidates, gaps = np.full((2, len(rows)), NA)
     prompt = slice(suite.vocab.prompt_size(layout.lengths.max()))

@@ -42,7 +42,8 @@ def score_method(
             and MLP, or else a `Circuit`, and on "edges" with each of `model.edges`. On "features",
             `method(model, batch, site)` gives one with each feature and "label". Or the name of one
             of ours, such as "resample", "acdc" or "erasure".
-        track: "parts", "edges" or "features". By default the first that has the method.
+        track: "parts", "edges" or "features". By default "parts", or the first that has a
+            method of that name.
         cases: Some of "written", "written with repeats", "trained 0" and "trained 1".
         detail: Give a line for each `name` instead, with its `score`, whether it is `used` (NA if
             it is not scored), the `trap` that it is in, and whether it `fooled` the method.
@@ -91,7 +92,7 @@ def _run(method: Callable, case: Case, track: str, batch: Batch) -> tuple[pd.Ser
     """The method's scores, and its cost in passes."""
     task, one_pass = batch.rows["task"][0], batch.tokens.numel() * len(case.model.blocks)
     site = [case.site(task)] if track == "features" else []
-    place = f"On the case {case.name!r}, under {task}, the method"
+    place = f"On the case {case.name!r}, under {task}, the method for track={track!r}"
     try:
         with counting_tokens() as counts:
             given = method(case.model.copy(), batch, *site)
@@ -106,10 +107,10 @@ def _checked(given: Any, names: list[str], place: str) -> pd.Series:
         given = dict.fromkeys(names, 0) | {name: 1 for name, _ in given.links}
     if not isinstance(given, Mapping | pd.Series):
         raise InputError(f"{place} gave a {type(given).__name__}. Return a number for each name.")
+    if unknown := [str(name) for name in dict(given) if name not in names]:
+        raise InputError(f"{place} scored {_some(unknown)}. That track has {_some(names)}.")
     if missing := [name for name in names if name not in given]:
         raise InputError(f"{place} left out {_some(missing)}. Give each a number, if only 0.")
-    if unknown := [str(name) for name in dict(given) if name not in names]:
-        raise InputError(f"{place} scored {_some(unknown)}. Score only {_some(names)}.")
     scores = pd.Series({name: _as_number(given[name]) for name in names})
     if scores.isna().any():
         name = scores.isna().idxmax()

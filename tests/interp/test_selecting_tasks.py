@@ -206,6 +206,34 @@ def test_kept_can_be_probed_and_erased(selecting):
         interp.erasure_effects(selecting, batch, SITE, "shape", role="output")
 
 
+def test_kept_is_a_mask(selecting):
+    acts = interp.collect(selecting, f"reds: {ONE_RED}", "hook_embed", "input")
+    assert acts.values[acts.meta["kept"]].tolist() == acts.values[[1]].tolist()
+    assert acts.meta[~acts.meta["kept"]]["pos"].tolist() == [1, 3]
+
+
+def test_the_predicting_role_decides_when_to_stop():
+    model = interp.load("six-select")
+    batch = model.suite.sample(20, 8, task="top_3")
+    layer = [*(f"L1H{head}" for head in range(4)), "L1MLP"]
+    with interp.ablate(model, layer, role="predicting"):
+        assert interp.evaluate(model, batch)["eos_accuracy"].mean() == 0
+    assert "eos_accuracy" in set(interp.ablation_effects(model, batch, "L1H0")["metric"])
+
+
+def test_an_answer_that_runs_on_is_collected_whole(selecting):
+    lean_to(selecting, "item")
+    text = f"reds: {ONE_RED}, square blue solid, star green empty"
+    said = selecting.generate(selecting.to_tokens(text))[0]
+    outputs = said[7:][said[7:] >= selecting.suite.vocab.first_item]
+    assert len(outputs) > 3  # the true answer has one
+    meta = interp.collect(selecting, text, SITE, "output", mode="free").meta
+    assert meta["label"].tolist() == selecting.suite.vocab.labels(outputs).tolist()
+    assert meta["next_label"][:-1].tolist() == meta["label"][1:].tolist()
+    assert not meta["said_right"].any()
+    assert len(interp.attention_maps(selecting, text, mode="free").tokens) == len(said)
+
+
 def test_maps_put_dropped_items_last_and_show_an_empty_answer(selecting):
     maps = interp.attention_maps(selecting, f"reds: {ONE_RED}")
     assert maps.positions.tolist() == [0, 2, 1, 3, 4, 5, 6, 7]
@@ -214,13 +242,13 @@ def test_maps_put_dropped_items_last_and_show_an_empty_answer(selecting):
     for mode in ("teacher", "free"):
         empty = interp.attention_maps(selecting, NO_REDS, mode=mode)
         figure = interp.plot_attention(empty)
-        assert figure.axes[0].images[0].get_array().shape[0] == 1
+        assert figure.axes[0].images[0].get_array().shape[0] == max(1, len(empty.tokens) - 5)
         assert "L0H0" in interp.view_attention(selecting, NO_REDS, mode=mode).page()
 
 
 def test_explain_takes_stopping_for_a_step(selecting):
     lean_to(selecting, "item")
-    runs_on = interp.explain(selecting, NO_REDS)
+    runs_on = interp.explain(selecting, NO_REDS, step=0)
     assert (runs_on.step, runs_on.wanted, runs_on.right) == (0, "<eos>", False)
     assert runs_on.fields["field"].tolist() == ["kind"]
     assert "redirect" not in set(runs_on.repairs["repair"])
@@ -228,11 +256,11 @@ def test_explain_takes_stopping_for_a_step(selecting):
 
     for _ in range(2):
         lean_to(selecting, "eos")
-    stops_early = interp.explain(selecting, f"reds: {ONE_RED}")
-    assert stops_early.steps["right"].tolist() == [False, True]
+    stops_early = interp.explain(selecting, f"reds: {ONE_RED}", step=0)
+    assert stops_early.steps["right"].tolist() == [False, False, True]
     assert stops_early.predicted == "<eos>"
     assert set(stops_early.attention.query("is_wanted")["pos"]) == {2}
-    with pytest.raises(InputError, match="from 0 to 1"):
+    with pytest.raises(InputError, match="from -1 to 1"):
         interp.explain(selecting, f"reds: {ONE_RED}", step=2)
 
 

@@ -109,7 +109,7 @@ def collect_many(
 
     run = Rows(batch, generated_tokens(model, batch, mode))
     layout = Layout(model.suite, run.tokens)
-    if not (mask := tokens.mask(layout)).any():
+    if not (mask := tokens.mask(layout, np.arange(len(batch)))).any():
         raise InputError(f"The model said no {tokens.describe(['token'])}. Try mode='rollout'.")
     matrices = read_sites(model, run, chosen_sites, mask)
     meta = batch.meta if mode == "teacher" else generated_meta(batch, run.tokens)

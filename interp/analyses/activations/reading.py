@@ -32,8 +32,8 @@ def read_sites(
     n_tokens = int(mask.sum())
     line = mask.cumsum().reshape(mask.shape) - 1
     values: dict[Site, np.ndarray] = {}
-    for rows, part, captured in capture_chunks(model, run.batch, hooks, run.tokens):
-        chosen = torch.from_numpy(mask[rows, : part.tokens.shape[1]])
+    for rows, _, captured in capture_chunks(model, run.batch, hooks, run.tokens):
+        chosen = torch.from_numpy(mask[rows, : captured[hooks[0]].shape[1]])
         taken = {site: flat(site, captured[site.hook][chosen]) for site in sites}
         if not values:  # the widths are known only now
             widths = {site: matrix.shape[1] for site, matrix in taken.items()}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from interp import limits
 from interp.errors import InputError, check_choice
-from interp.evaluation.answers import generated_meta, generated_tokens
+from interp.evaluation.answers import generated_meta, generated_tokens, widened_to
 from interp.evaluation.provenance import with_provenance
 from interp.evaluation.summary import summarize
 from interp.model.hook_points import is_hooked
@@ -229,16 +229,17 @@ def attention_maps(
     patterns = _patterns_of_row(model, tokens, line, sites).float().cpu().numpy()
 
     one_row = batch[row]
-    said = tokens[[line], : one_row.tokens.shape[1]]
+    size = max(one_row.tokens.shape[1], int((tokens[line] != PAD).sum()))
+    said, due = tokens[[line], :size], widened_to(one_row.tokens, size)
     layout = Layout(model.suite, said)
     positions = _positions(layout, order)
     meta = one_row.meta if mode == "teacher" else generated_meta(one_row, said)
-    names = (model.suite.vocab.token_names(side[0, positions]) for side in (said, one_row.tokens))
+    names = (model.suite.vocab.token_names(side[0, positions]) for side in (said, due))
     return AttentionMaps(
         patterns=patterns[:, positions][:, :, positions],
         heads=[site.name for site in sites],
         tokens=[
-            name if name == wanted else f"{name} (wanted {wanted})"
+            name if name == wanted else f"{name} (wanted {wanted.replace('<pad>', 'nothing')})"
             for name, wanted in zip(*names, strict=True)
         ],
         meta=meta.iloc[positions].reset_index(drop=True).assign(row=row),

@@ -174,7 +174,7 @@ def _at_predicting(
     check_batch(model, batch)
     check_has_steps(batch)
     for rows, part, captured in capture_chunks(model, batch, hooks):
-        mask = part.mask("predicting")
+        mask = torch.from_numpy(part.layout.has_step)
         yield rows, part, {name: activation[mask] for name, activation in captured.items()}
 
 
@@ -182,7 +182,7 @@ def _fields(
     model: Transformer, part: Batch, logits: Float[Tensor, "token d_out"]
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
     """Each field's name, logits and true values, at the predicting positions."""
-    mask = part.layout.mask("predicting")
+    mask = part.layout.has_step
     left_out = ["kind"] if model.architecture.has_labels else ["kind", "label"]
     for field, scores in part.suite.split_logits(logits).items():
         if field not in left_out:
@@ -191,7 +191,7 @@ def _fields(
 
 def _row_means(rows: np.ndarray, part: Batch, **by_token: Tensor) -> pd.DataFrame:
     """NaN for an empty answer."""
-    row_of_token = np.nonzero(part.layout.mask("predicting"))[0]
+    row_of_token = np.nonzero(part.layout.has_step)[0]
     counts = np.bincount(row_of_token, minlength=len(part))
     divisors = np.where(counts > 0, counts, np.nan)
     means = {

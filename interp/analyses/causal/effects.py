@@ -73,6 +73,8 @@ def ablation_effects(
     for mode_name in check_choices("mode", mode, MODES):
         intact = evaluate(model, batch, mode_name)
         metrics = list(intact.filter(["item_accuracy", "label_accuracy", "exact", "log_prob"]))
+        if model.suite.selects:  # then when to stop is a part of the task
+            metrics.append("eos_accuracy")
         changes = []
         for site in ablated:
             with ablation.of([site]):

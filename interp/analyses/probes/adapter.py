@@ -17,7 +17,7 @@ from sklearn.utils.metaestimators import available_if
 from interp.analyses.probes.estimators import grouped_folds, skorch_prefixes
 from interp.analyses.probes.targets import as_numbers, sorted_classes
 from interp.errors import InputError
-from interp.seeds import torch_stream
+from interp.seeds import forked_generators, torch_stream
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,12 +80,13 @@ class Adapter:
         copy.set_params(**grouped_folds(copy, values, target, folds))
         if self._modules:
             target = self._for_module(copy, target)
-        with torch.random.fork_rng(), torch.enable_grad():
-            torch.default_generator.manual_seed(torch_stream(seed, "probe").initial_seed())
+        own_seed = torch_stream(seed, "probe").initial_seed()
+        with forked_generators(self._device, own_seed), torch.enable_grad():
             return replace(self, estimator=copy.fit(self._cast(values), target))
 
     def predict(self, values: np.ndarray) -> np.ndarray:
-        predicted = np.asarray(self.estimator.predict(self._cast(values)))
+        with forked_generators(self._device):  # skorch draws from them even to predict
+            predicted = np.asarray(self.estimator.predict(self._cast(values)))
         if self.classes is None:
             if predicted.size != len(values) * len(self.columns):
                 raise ValueError(f"it does not give {len(self.columns)} number(s) for each row")
@@ -98,7 +99,8 @@ class Adapter:
 
     @available_if(lambda self: hasattr(self.estimator, "predict_proba"))
     def predict_proba(self, values: np.ndarray) -> np.ndarray:
-        probabilities = self.estimator.predict_proba(self._cast(values))
+        with forked_generators(self._device):
+            probabilities = self.estimator.predict_proba(self._cast(values))
         if probabilities.shape[1] > len(self.classes_):  # a module with outputs to spare
             probabilities = probabilities[:, : len(self.classes_)]
             return probabilities / probabilities.sum(axis=1, keepdims=True)
@@ -107,6 +109,13 @@ class Adapter:
     @cached_property
     def _modules(self) -> list[str]:
         return skorch_prefixes(self.estimator)
+
+    @property
+    def _device(self) -> str | torch.device:
+        if not self._modules:
+            return "cpu"
+        device = self.estimator.get_params()[f"{self._modules[-1]}device"]
+        return device if isinstance(device, str | torch.device) else "cpu"
 
     def _for_module(self, unfitted: Any, target: np.ndarray) -> np.ndarray:
         """The target as a torch loss takes it. A regressor's loss is wrapped to that end."""

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from jaxtyping import Bool, Float
 from scipy import linalg
 from sklearn.base import is_classifier
@@ -69,8 +68,7 @@ class Probe:
                 f"This probe reads {self._examples.shape[-1]} dimensions, not {matrix.shape[-1]}. "
                 "Pass activations of the site that it was fitted on."
             )
-        with torch.random.fork_rng():  # skorch draws from the global generator
-            outputs = [adapter.decode(adapter.predict(matrix)) for adapter in self._adapters]
+        outputs = [adapter.decode(adapter.predict(matrix)) for adapter in self._adapters]
         return (
             outputs[0] if len(outputs) == 1 else pd.DataFrame(dict(enumerate(outputs))).to_numpy()
         )

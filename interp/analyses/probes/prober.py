@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from sklearn.base import is_classifier
 from sklearn.dummy import DummyClassifier, DummyRegressor
 
@@ -23,6 +22,7 @@ from interp.analyses.probes.fitted import Probe
 from interp.analyses.probes.scoring import CODE_LENGTH, Dataset, Scoring, find_scorers
 from interp.analyses.probes.targets import Target, holds_quantities, target_name, target_table
 from interp.errors import InputError, check_choice, check_choices
+from interp.seeds import forked_generators
 
 Question = tuple[str, Target]  # a task, or "all", and what to decode under it
 BASELINES = ("chance", "control", *FROM_A_MODEL)
@@ -147,7 +147,7 @@ class Prober:
             code_splits = [splitter.code_blocks(asked[0] | rows) for rows in asked[1:]]
         return _Plan(train, tests, adapters, scorers, split, code_splits)
 
-    @torch.random.fork_rng()  # skorch draws from the global generator, even to predict
+    @forked_generators("cpu")  # a scorer may call a skorch estimator itself
     def _fit_and_score(
         self, plan: _Plan, baseline: str | None = None
     ) -> tuple[list[Adapter], np.ndarray]:

@@ -87,7 +87,10 @@ def capture_chunks(
     check_batch_to_run(model, batch)
     names = list(hooks)
     for rows, part in choose_route(model, "capture").split(batch):
-        tokens = part.tokens if generated is None else generated[rows, : part.tokens.shape[1]]
+        tokens = part.tokens
+        if generated is not None:  # where tasks select, a model's own answer may be the longer
+            longest = int((generated[rows] != PAD).sum(1).max())
+            tokens = generated[rows, : max(longest, tokens.shape[1])]
         captured = capture(model, tokens, names, rows)
         yield rows, part, {name: activation.cpu() for name, activation in captured.items()}
 

@@ -57,7 +57,9 @@ def test_random_tasks_give_the_plain_answers(fields, repeats, task_tokens, seed)
         ranks = [places.index(place) if place in places else -1 for place in range(len(inputs))]
         assert layout["rank"][number, first : size - 1].tolist() == ranks
         assert layout["kept"][number, first : size - 1].tolist() == [rank >= 0 for rank in ranks]
-        is_step = layout.mask("predicting")[number]
+        predicts = np.flatnonzero(layout.mask("predicting")[number]).tolist()
+        assert predicts == list(range(size + first - 1, len(row) - (1 if suite.selects else 2)))
+        is_step = layout.has_step[number]
         assert layout["step"][number, is_step].tolist() == list(range(len(places)))
         assert layout["next_label"][number, is_step].tolist() == [items[at][-1] for at in places]
 
@@ -190,10 +192,11 @@ def test_a_dropped_item_is_in_no_relation_of_the_answer_and_is_no_candidate():
 @pytest.mark.parametrize("task", ["copy", REDS])
 def test_a_step_reads_the_answer_only_where_it_tells_when_to_stop(task, make_model):
     model, selects = make_model(Suite(tasks=[task])), task == REDS
-    for tokens in ({"role": "predicting"}, {"where": lambda token: token["step"] == 0}):
-        with interp.ablate(model, "L0H0", **tokens):
-            assert ("uses the true answer" in model.intervention) == selects
-    at_steps = interp.Relation("at_steps", lambda query, key: query.has_role("predicting"))
+    with interp.ablate(model, "L0H0", where=lambda token: token["step"] == 0):
+        assert ("uses the true answer" in model.intervention) == selects
+    at_steps = interp.Relation("at_steps", lambda query, key: query["step"] >= 0)
     assert at_steps.uses_answer(model.suite) == selects
+    predicting = interp.Relation("predicts", lambda query, key: query.has_role("predicting"))
+    assert not predicting.uses_answer(model.suite)
     assert not find_relations("first_step")[0].uses_answer(model.suite)
     assert keys_of(model.suite.parse("star blue solid, cross blue empty"), "first_step") == [[0, 1]]
