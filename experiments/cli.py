@@ -342,7 +342,7 @@ def measure(
         str,
         Argument(
             help="claims, division, mistakes, circuits, erasure, steering, testbed, stress, "
-            "ten-times or ten-times-gaps, which take minutes. Or one that trains: forming, carry "
+            "or ten-times, which take minutes. Or one that trains: forming, carry "
             "or rates."
         ),
     ],

@@ -67,7 +67,7 @@ def _formatter(pattern: str, scale: float = 1) -> Formatter:
 
 accuracy = _formatter("{:.2%}")
 tenths = _formatter("{:.1%}")
-percent = _formatter("{:z.0%}")
+_whole_percent = _formatter("{:z.0%}")
 points = _formatter("{:z.1f} points", 100)
 fine_points = _formatter("{:z.2f} points", 100)
 plain = _formatter("{:z.2f}")
@@ -76,3 +76,8 @@ count = _formatter("{:.2g}")
 whole = _formatter("{:,.0f}")
 times = _formatter("{:.1f} times")
 steps = _formatter("{:z,.0f} steps")
+
+
+def percent(share: float) -> str:
+    """A whole number, unless that would pass a share off as all."""
+    return accuracy(share) if 0.995 <= share < 0.99995 else _whole_percent(share)

@@ -68,16 +68,29 @@ LABEL_GAPS: Fields = {
     "architecture": {"heads": (2, 4), "d_mlp": 128, "label_gaps": True},
     "recipe": TEN_TIMES["recipe"]
     | {
-        "steps": 12_000,
+        "steps": 14_000,
+        "excerpt_fraction": 0.5,
         "learning_rate": 3e-3,
         "weight_decay": 0.03,
         "cooldown_fraction": 0.6,
+        "precision": "float32",  # late in the run, bfloat16 rounds away much of the gradient
         "evaluations": 5,
         "validation_rows": 48,
     },
     "longer_lengths": (26, 250),
     "test_rows": 600,
     "decoded_rows": 120,
+}
+# What is left at length 250 is rare at 25, so this goes on with the lists that are nearly wrong.
+HARD_LISTS: Fields = LABEL_GAPS | {
+    "start_from": "six-task-gaps",
+    "recipe": LABEL_GAPS["recipe"]
+    | {
+        "steps": 2_600,
+        "hard_fraction": 0.5,
+        "learning_rate": 5e-4,
+        "weight_decay": 0.0,
+    },
 }
 # For TransformerLens's own tools, which take the stream for a plain sum.
 PRENORM_EXACT: Fields = {
@@ -189,6 +202,7 @@ LONGER = {
     "six-task-long": LONG,
     "six-task-250": TEN_TIMES,
     "six-task-gaps": LABEL_GAPS,
+    "six-task-10x": HARD_LISTS,
     "six-task-prenorm-exact": PRENORM_EXACT,
     "six-select": SELECT,
     "six-select-hard": SELECT_HARD,

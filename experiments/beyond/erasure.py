@@ -4,6 +4,7 @@ import pandas as pd
 
 import interp
 from experiments.beyond.models import leading_model
+from experiments.findings import draw_summary
 from experiments.measurements import measurement, shipped
 from experiments.paper.sections import NOT_RUN
 from experiments.presenting import percent, points
@@ -91,9 +92,9 @@ def _findings(suite: interp.Suite, order: pd.DataFrame) -> dict[str, str]:
     }
 
 
-def _draw(order: pd.DataFrame) -> object:
+def _draw(order: pd.DataFrame) -> tuple:
     means = pd.concat(
         order.assign(measure=name, mean=order[mean], low=order[low], high=order[high])
         for name, (mean, low, high) in _SHOWN.items()
     ).assign(metric="share")[["task", "target", "measure", "metric", "mean", "low", "high"]]
-    return interp.plot_summary(means, "target", "measure", panel="task", sharey=True, xlabel="")
+    return draw_summary(means, "target", "measure", panel="task", sharey=True, xlabel="")

@@ -1,36 +1,29 @@
-"""How well a model does at ten times its training length."""
+"""How well two models do at ten times their training length, and what the label gaps add."""
 
-import itertools
-
+import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
+import torch
 
 import interp
 import training
 from experiments.beyond.lengths import a_sequence_per_row
-from experiments.measurements import Measurement, measurement, shipped
+from experiments.beyond.models import first_seeds
+from experiments.findings import draw_summary
+from experiments.measurements import measurement, shipped
 from experiments.paper.sections import NOT_RUN
-from experiments.presenting import accuracy, pick, plain_means, tenths, wrong_steps
+from experiments.presenting import pick, plain_means, tenths
+from interp.model.positions import gap_scores
 
-NAME = "six-task-250"
+WITH_GAPS, WITHOUT = "six-task-10x", "six-task-250"
 LENGTHS = (1, 2, 5, 10, 25, 50, 100, 150, 200, 250)
-ROWS_A_TASK = 100
-_MODELS = shipped(f"{NAME}-quick-0", f"{NAME}-quick-1")
-_GROUP_TASKS = ("group_shape", "group_color")
-_GAP_EDGES = (0, 4, 8, 16, 24, 32, 255)
-_COLUMNS = {
-    "item_accuracy": "Items, teacher-forced",
-    "label_accuracy": "Labels, teacher-forced",
-    "exact": "Whole answers, writing freely",
-}
+_MODELS = shipped(*(f"{name}-quick-{seed}" for name in (WITH_GAPS, WITHOUT) for seed in (0, 1)))
+_METRICS = ["item_accuracy", "label_accuracy", "exact"]
+_WIDEST_GAP = 40
 
 
 @measurement("ten-times", _MODELS)
 def by_length(
-    model: interp.Transformer,
-    seed: int = 0,
-    lengths: tuple[int, ...] = LENGTHS,
-    rows: int = ROWS_A_TASK,
+    model: interp.Transformer, seed: int = 0, lengths: tuple[int, ...] = LENGTHS, rows: int = 100
 ) -> pd.DataFrame:
     """A line per length and task: teacher-forced accuracies, and `exact` under free decoding."""
     tables = []
@@ -39,83 +32,70 @@ def by_length(
         exact = interp.evaluate(model, batch, "free")["exact"]
         tables.append(interp.evaluate(model, batch).assign(exact=exact))
     groups = pd.concat(tables).groupby(["length", "task"], sort=False)
-    return groups[list(_COLUMNS)].mean().reset_index()
+    return groups[_METRICS].mean().reset_index()
 
 
-def mistakes_by_gap(model: interp.Transformer, batch: interp.Batch) -> pd.DataFrame:
-    """Teacher-forced steps inside a group, by how many labels lie ahead to its next item."""
-    meta = batch.meta
-    stays_in_group = (meta["role"] == "output") & (meta["group"].shift(-1) == meta["group"])
-    steps = meta[stays_in_group.fillna(False)]
-    steps = steps.merge(interp.evaluate_tokens(model, batch), on=["row", "step"])
-    is_wrong = wrong_steps(steps)
-    names = [f"{low + 1} to {high}" for low, high in itertools.pairwise(_GAP_EDGES)]
-    gaps = pd.cut(steps["next_label"] - steps["label"], _GAP_EDGES, labels=names).rename("gap")
-    return is_wrong.groupby(gaps, observed=True).agg(steps="size", wrong="sum").reset_index()
+def scores_by_gap(model: interp.Transformer, batch: interp.Batch) -> pd.DataFrame:
+    """What a gap adds to each head's score before length scaling, on average over answer items.
 
-
-@measurement("ten-times-gaps", _MODELS)
-def by_gap(
-    model: interp.Transformer,
-    seed: int = 0,
-    length: int = LENGTHS[-1],
-    rows: int = ROWS_A_TASK,
-    tasks: tuple[str, ...] = _GROUP_TASKS,
-) -> pd.DataFrame:
-    return mistakes_by_gap(model, model.suite.sample(rows, length, task=list(tasks), seed=seed))
-
-
-def _stored_for(measurement: Measurement, runs: interp.Runs) -> pd.DataFrame:
-    """The stored lines on the models of this name among `runs`, with their training `seed`."""
+    The term is linear in its weights, so their mean gives its mean exactly.
+    """
+    gaps = np.arange(-_WIDEST_GAP, _WIDEST_GAP + 1)
+    query, keys = torch.tensor([[_WIDEST_GAP]]), torch.from_numpy(_WIDEST_GAP + gaps)[None]
     tables = []
-    for run in pick(runs.table, name=NAME, has_weights=True).itertuples():
-        lines = measurement.read(interp.load(runs.folders[NAME, run.recipe, run.seed]))
-        if lines is not None:
-            tables.append(lines.assign(seed=run.seed))
-    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+    for layer, n_heads in enumerate(model.cfg.heads):
+        acts = interp.collect(model, batch, f"blocks.{layer}.attn.hook_gap_weights", "output")
+        for task in acts.meta["task"].unique():
+            weights = torch.from_numpy(acts.where(task=task).values.mean(0))
+            by_head = gap_scores(weights.view(1, 1, n_heads, -1), query, keys)[0, :, 0]
+            for head, scores in enumerate(by_head.numpy()):
+                line = {"task": task, "head": f"L{layer}H{head}", "gap": gaps, "score": scores}
+                tables.append(pd.DataFrame(line))
+    return pd.concat(tables, ignore_index=True)
 
 
 @interp.experiment
-def ten_times(runs: interp.Runs) -> dict:
+def ten_times(runs: interp.Runs, seed: int) -> dict:
     """Ten times the training length
 
-    six-task-250 has 350 items and 256 labels, and is trained on lists of at most 25. It embeds and
-    predicts labels through fixed sines and cosines, so that what it learns of some labels holds
-    for their neighbours. Its short training lists are drawn to pose the problems of long ones:
-    large groups, and labels that are far apart with a rival just behind. Each length is tested on
-    100 lists a task. Writing freely, an answer counts only if every token is right.
+    Both models have 350 items and 256 labels, and are trained on lists of at most 25. six-task-250
+    must learn how labels compare, as the paper's models do. six-task-10x is given that: each head's
+    score has a term for the gap between two labels. It still learns the order of each feature, the
+    tasks, and when to move on to the next group. Each length is tested on 100 lists a task. Writing
+    freely, an answer counts only if every token is right.
     """
-    scores = _stored_for(by_length, runs)
-    if scores.empty:
+    scores, models = _stored_scores(runs), first_seeds(runs, WITH_GAPS)
+    if scores.empty or not models:
         return {"finding": NOT_RUN}
-    overall = scores.groupby(["seed", "length"], as_index=False)[list(_COLUMNS)].mean()
-    longest = pick(overall, length=LENGTHS[-1])
-    findings = [
-        f"seed {line.seed} gets {accuracy(line.item_accuracy)} of items and "
-        f"{accuracy(line.label_accuracy)} of labels right under teacher forcing, and "
-        f"{tenths(line.exact)} of whole answers"
-        for line in longest.itertuples()
-    ]
-    by_task = pick(scores, length=LENGTHS[-1])
+    both = pd.concat([scores.assign(task="all"), scores])
+    exact = plain_means(both, ["task", "run", "length"], ["exact"])
+    longest = pick(exact, task="all", length=LENGTHS[-1])
+    findings = [f"{tenths(line.mean)} for {line.run}" for line in longest.itertuples()]
+    shade = training.preset(WITHOUT).recipe.lengths
+
+    model = next(iter(models.values()))
+    by_gap = scores_by_gap(model, model.suite.sample(20, shade[1], seed=seed))
+    by_gap = plain_means(by_gap, ["task", "head", "gap"], ["score"])
     return {
-        "finding": f"In six-task-250 at length {LENGTHS[-1]}, {'; '.join(findings)}.",
-        "By length\nThe training lengths are shaded.": _draw(overall),
-        f"At length {LENGTHS[-1]}, by task": _in_words(by_task[["seed", "task", *_COLUMNS]]),
-        "Mistakes inside a group, and the data": {
-            f"At length {LENGTHS[-1]}, by the gap to the next label": _stored_for(by_gap, runs),
-            "By length": _in_words(overall),
-            "By length and task: data": scores,
-        },
-        "source": by_length.source,
+        "finding": f"At length {LENGTHS[-1]}, the share of whole answers that are right is "
+        f"{'; '.join(findings)}.",
+        "Whole answers by length\nThe training lengths are shaded.": draw_summary(
+            exact, "length", "run", panel="task", shade=shade, bands=False, sharey=True
+        ),
+        "What the gap adds to each head's score\nThe gap is the key's label less the query's. "
+        "A head that peaks at +1 and falls away after it looks for the nearest later label.": (
+            draw_summary(by_gap, "gap", "head", panel="task", bands=False, sharey=True)
+        ),
+        "The data": {"All scores, by length and task": scores},
+        "source": f"{by_length.source} The gaps' scores were computed from the stored weights.",
     }
 
 
-def _draw(overall: pd.DataFrame) -> Figure:
-    means = plain_means(overall, ["seed", "length"], list(_COLUMNS))
-    trained_on = training.preset(NAME).recipe.lengths
-    return interp.plot_summary(means, "length", "seed", shade=trained_on, bands=False)
-
-
-def _in_words(table: pd.DataFrame) -> pd.DataFrame:
-    shares = {column: table[column].map(accuracy) for column in _COLUMNS}
-    return table.assign(**shares).rename(columns=_COLUMNS).reset_index(drop=True)
+def _stored_scores(runs: interp.Runs) -> pd.DataFrame:
+    """The stored lines on those of the models that are among `runs`."""
+    tables = []
+    for run in pick(runs.table, name=[WITH_GAPS, WITHOUT], has_weights=True).itertuples():
+        lines = by_length.read(interp.load(runs.folders[run.name, run.recipe, run.seed]))
+        if lines is not None:
+            tables.append(lines.assign(run=f"{run.name}, seed {run.seed}"))
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()

@@ -26,21 +26,17 @@ def test_steps_are_counted_by_their_kind(model):
     }
 
 
-def test_mistakes_inside_a_group_are_counted_by_their_gap():
-    model = interp.load("six-task").copy()
-    model.blocks[1].attn.W_Q.data *= 0.3  # so that it makes mistakes
-    batch = model.suite.sample(30, (2, 45), task="group_shape")
-    scores = interp.evaluate_tokens(model, batch).set_index(["row", "step"])
-    expected = {}
-    for row, outputs in batch.meta.query("role == 'output'").groupby("row"):
-        for step, (this, following) in enumerate(itertools.pairwise(outputs.itertuples()), 1):
-            gap = following.label - this.label
-            if this.group == following.group and 5 <= gap <= 8:
-                score = scores.loc[row, step]
-                expected[row, step] = score["item_accuracy"] * score["label_accuracy"] < 1
-    counted = ten_times.mistakes_by_gap(model, batch).set_index("gap").loc["5 to 8"]
-    assert counted.tolist() == [len(expected), sum(expected.values())]
-    assert 0 < counted["wrong"] < counted["steps"]
+def test_the_scores_by_gap_are_those_that_a_head_without_dot_products_gives(make_model):
+    model = make_model(label_gaps=True)
+    model.blocks[1].attn.W_Q.data.zero_()
+    batch = model.suite.parse("copy: red star solid 20, blue star solid 27")
+    table = ten_times.scores_by_gap(model, batch).set_index(["head", "gap"])["score"]
+    site = "blocks.1.attn.hook_gap_weights"
+    with interp.ablate(model, site, "mean", role="output", reference=batch):
+        scores = model.run_with_cache(batch)[1]["attn_scores", 1][0, 2].detach()
+    # From the answer's two items, to the prompt's two.
+    expected = [[table["L1H2", gap] for gap in gaps] for gaps in ((0, 7), (-7, 0))]
+    np.testing.assert_allclose(scores[5:7, 1:3], expected, atol=1e-5)
 
 
 def test_swapping_everything_steers_the_order_and_swapping_nothing_does_not(trained):

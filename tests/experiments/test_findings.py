@@ -54,7 +54,7 @@ def is_in(quoted, table):
 
 # A threshold and chance, which no figure measures.
 CONSTANTS = {("accuracy_by_length", "95%"), ("cross_decoding", "20%")}
-WITHOUT_TABLES = {"readable_and_used", "ten_times", "testbed"}
+WITHOUT_TABLES = {"testbed"}
 
 
 @pytest.mark.slow

@@ -223,7 +223,13 @@ PARTS = [
         {"item_accuracy": 1e-3, "label_accuracy": 1e-3, "exact": 0.011},
     ),
     ("selecting", "six-select", called_with(), ["test", "condition", "at"], {"mean": 0.011}),
-    ("ten-times-gaps", "six-task-250-quick-1", called_with(), ["gap"], {"steps": 0, "wrong": 2}),
+    (
+        "ten-times",
+        "six-task-10x-quick-0",
+        called_with(lengths=[50]),
+        ["length", "task"],
+        {"item_accuracy": 1e-3, "label_accuracy": 1e-3, "exact": 0.011},
+    ),
     (
         "forming",
         "six-task-fast-1",
