@@ -20,13 +20,14 @@ markdown_extensions:
   - toc: { permalink: true, toc_depth: 3 }
 
 plugins:
+  - search # docs/search/main.js replaces its script
   - mkdocstrings:
       handlers:
         python:
           paths: [.]
           options:
             docstring_section_style: list
-            docstring_options: { warn_missing_types: false }
+            docstring_options: { warn_missing_types: false, returns_multiple_items: false }
             filters: ["!^_"]
             inherited_members: true
             members_order: source

@@ -1,4 +1,4 @@
-"""MkDocs hooks that put the README and the examples into the site, where their links then lead."""
+"""MkDocs hooks: the README and the examples go into the site, and its search needs no server."""
 
 from pathlib import Path
 
@@ -17,3 +17,10 @@ def on_files(files, config):
 
 def on_page_markdown(markdown, **_):
     return markdown.replace("../examples/", "examples/")
+
+
+def on_post_build(config):
+    """A page in a folder may load a script, but not JSON."""
+    index = Path(config.site_dir, "search", "search_index.json")
+    script = f"const searchIndex = {index.read_text(encoding='utf-8')};"
+    index.with_suffix(".js").write_text(script, encoding="utf-8")

@@ -1,6 +1,7 @@
 """How often does one head's repair mend a mistake, and does it name a head that we broke?"""
 
 import argparse
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -55,6 +56,9 @@ def outcomes(explanation):
 batch = model.suite.sample(options.sequences, (26, 50), seed=options.seed)
 wrong = batch[~interp.evaluate(model, batch)["exact"]]
 explanations = [interp.explain(model, wrong, row) for row in range(len(wrong))]
+# The control and `redirect` are for steps that want an item.
+wants_item = np.array([not explanation.wanted.startswith("<") for explanation in explanations])
+wrong, explanations = wrong[wants_item], list(compress(explanations, wants_item))
 real = pd.DataFrame(map(outcomes, explanations)).assign(sequence=wrong.sequence)
 wrong_steps = np.array([explanation.step for explanation in explanations])
 real["control"] = mended_by_chance(wrong, wrong_steps)

@@ -180,7 +180,8 @@ def write(ablated, entry, suite):
 def step(answer, place):
     _words = (
         "Click any token of the model's answer. Lines show what each head attended to as that "
-        "token was written: in the prompt above, or in the answer so far, below."
+        "token was written: in the prompt above, or in the answer so far, below. A thicker line "
+        "is more attention. Point at a head to see its shares."
     )
     _parts = [as_text(_words, "quiet"), as_text(answer.sentence(place()), "sentence")]
     _parts.append(f'<div style="overflow-x: auto">{answer.drawing(place())}</div>')
@@ -225,7 +226,7 @@ def python(answer, place):
 def heads(answer):
     _words = f"These maps are drawn for lists of up to {LONGEST_FOR_CIRCUITSVIS} items."
     _is_short = answer.row.lengths[0] <= LONGEST_FOR_CIRCUITSVIS
-    _maps = mo.iframe(answer.heads()) if _is_short else mo.Html(as_text(_words, "quiet"))
+    _maps = mo.as_html(answer.heads()) if _is_short else mo.Html(as_text(_words, "quiet"))
     mo.vstack([mo.md("## Every head, on the model's own answer"), _maps])
     return
 

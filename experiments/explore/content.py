@@ -148,9 +148,9 @@ class Answer:
         with self.ablated.ablation:
             return interp.explain(self.model, self.row, step=self.explained_step(place))
 
-    def heads(self) -> str:
+    def heads(self) -> interp.AttentionView:
         with self.ablated.ablation:
-            return interp.view_attention(self.model, self.row, mode="free").page()
+            return interp.view_attention(self.model, self.row, mode="free")
 
     def code(self, place: int) -> str:
         loaded, off = self.ablated.loaded, self.ablated.off

@@ -53,6 +53,20 @@ def test_crowded_sequences_have_closer_labels_and_larger_groups():
     assert large > small + 1.5
 
 
+def test_excerpts_are_short_valid_lists_whose_steps_are_close_calls():
+    def share_of_steps_to_the_next_texture(fraction):
+        batch = batches(excerpt_fraction=fraction, lengths=(8, 8), batch_size=1_200)(0)
+        assert set(batch.lengths) == {8}
+        assert (np.diff(batch.sequences.labels.astype(int)) > 0).all()
+        assert all(len(set(items)) == 8 for items in batch.sequences.items.tolist())
+        outputs = batch.meta.query("task == 'sort_shape' and role == 'output'")
+        return (outputs["next_item"] - outputs["item"] == 1).mean()
+
+    # Of 125 items, the next one is among 7 others in 6% of random lists.
+    assert share_of_steps_to_the_next_texture(0) == pytest.approx(7 / 124, abs=0.02)
+    assert share_of_steps_to_the_next_texture(1) > 0.12
+
+
 def test_clustered_labels_put_close_rivals_behind_wide_gaps_and_favour_no_label():
     def labels(fraction):
         batch = batches(clustered_fraction=fraction, lengths=(6, 6), batch_size=4_000)(0)

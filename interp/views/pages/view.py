@@ -20,6 +20,8 @@ _REPLACEMENTS = {
     "ticks:{display:!0},": f"ticks:{{{_EVERY_LABEL}}},",
     "</script": r"<\/script",
 }
+# Markdown would end an element at a blank line, and rewrite tabs, mathematics and code.
+_HIDDEN_FROM_MARKDOWN = {ord(character): f"&#{ord(character)};" for character in "\n\t\\$`"}
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("interp.views.pages"),
     autoescape=True,
@@ -63,8 +65,7 @@ class View(ABC):
     def _repr_html_(self) -> str:
         # A frame of its own keeps the script away from the notebook's page. It sets its own height.
         size = "width: 100%; height: 900px; border: 0"
-        # On one line, since markdown would end the element at a blank one.
-        page = html.escape(self.page()).replace("\n", "&#10;")
+        page = html.escape(self.page()).translate(_HIDDEN_FROM_MARKDOWN)
         return f'<iframe srcdoc="{page}" style="{size}"></iframe>'
 
 
