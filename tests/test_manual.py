@@ -42,7 +42,10 @@ def test_what_a_function_returns_is_one_bullet(site, open_page):
         page = open_page(path)
         for bullets in page.locator("p:text-is('Returns:') + ul").all():
             assert bullets.locator("> li").count() == 1, bullets.inner_text()
-        assert page.get_by_text("Returns:").count() == page.locator("p:text-is('Returns:') + ul").count()
+        assert (
+            page.get_by_text("Returns:").count()
+            == page.locator("p:text-is('Returns:') + ul").count()
+        )
 
 
 def test_each_guide_links_to_its_reference():

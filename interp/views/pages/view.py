@@ -20,8 +20,8 @@ _REPLACEMENTS = {
     "ticks:{display:!0},": f"ticks:{{{_EVERY_LABEL}}},",
     "</script": r"<\/script",
 }
-# Markdown would end an element at a blank line, and rewrite tabs, mathematics and code.
-_HIDDEN_FROM_MARKDOWN = {ord(character): f"&#{ord(character)};" for character in "\n\t\\$`"}
+# Markdown ends an element at a blank line, and rewrites tabs, mathematics, code and {++x++}.
+_HIDDEN_FROM_MARKDOWN = {ord(character): f"&#{ord(character)};" for character in "\n\t\\$`{"}
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("interp.views.pages"),
     autoescape=True,
