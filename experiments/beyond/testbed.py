@@ -9,6 +9,7 @@ import pandas as pd
 from scipy.special import stdtrit
 
 import interp
+from experiments.findings import SEED_DOTS, Number, draw_numbers, draw_summary
 from experiments.measurements import Arguments, measurement
 from experiments.presenting import percent, pick, plain
 from interp.tasks.sort_keys import column_of, sort_keys
@@ -86,14 +87,19 @@ def testbed() -> dict:
     scores["method"] = scores["method"].mask(is_blind, scores["method"] + " (blind)")
     by_track = {track: pick(scores, track=track).dropna(axis=1) for track in TRACKS}
     tables = {track: by_method(lines) for track, lines in by_track.items()}
-    best = {track: table.index[0] for track, table in tables.items()}
-    blind = with_intervals(scores[is_blind], ["track", "method"], "auroc")["mean"]
+    by_seed = scores.pivot_table("auroc", ["track", "method"], "seed")
+    best = [(track, table.index[0]) for track, table in tables.items()]
+    blind = scores[is_blind].groupby(["track", "method"])["auroc"].mean()
+    numbers = [
+        Number(f"{method}, for {track}", (seeds := by_seed.loc[track, method]).mean(), plain, seeds)
+        for track, method in [*best, blind.idxmin(), blind.idxmax()]
+    ]
 
     curves = pd.wide_to_long(
         by_track["edges"].reset_index(), "faithfulness", "index", "size", sep="_"
     ).reset_index()
     curves = with_intervals(curves, ["method", "size"], "faithfulness").reset_index()
-    figure = interp.plot_summary(curves, "size", "method", xlabel="edges kept", size=(7, 3.2))
+    figure, curves = draw_summary(curves, "size", "method", xlabel="edges kept", size=(7, 3.2))
     figure.axes[0].set_xscale("log", base=2)
     figure.axes[0].set_xticks(scoring.CIRCUIT_SIZES, map(str, scoring.CIRCUIT_SIZES))
 
@@ -101,13 +107,15 @@ def testbed() -> dict:
         "The mean AUROC with its 95% interval over seeds, the mean cost in passes, and the share "
         "of cases, tasks and seeds on which each trap fooled the method."
     )
-    leaders = (f"{tables[track]['AUROC'].iloc[0]} for {track} ({best[track]})" for track in TRACKS)
+    *leaders, lowest, highest = numbers
+    quoted = ", ".join(f"{plain(number.value)} ({number.words})" for number in leaders)
     return {
-        "finding": f"The best AUROCs are {', '.join(leaders)}; blind methods score from "
-        f"{plain(blind.min())} to {plain(blind.max())}.",
+        "finding": f"The best AUROCs are {quoted}; blind methods score from "
+        f"{plain(lowest.value)} to {plain(highest.value)}.",
+        f"The best and the blind\n{SEED_DOTS}": draw_numbers(numbers),
         **{f"{track.capitalize()}\n{caption}": table for track, table in tables.items()},
         "Faithfulness against size\nThe share of the model's right steps that a method's top edges "
-        "restore, when all others are resampled.": figure,
+        "restore, when all others are resampled.": (figure, curves),
         "The data": {"By case, task and seed": scores},
         "source": method_scores.source,
     }

@@ -54,7 +54,6 @@ def is_in(quoted, table):
 
 # A threshold and chance, which no figure measures.
 CONSTANTS = {("accuracy_by_length", "95%"), ("cross_decoding", "20%")}
-WITHOUT_TABLES = {"testbed"}
 
 
 @pytest.mark.slow
@@ -63,8 +62,6 @@ def test_every_section_shows_its_numbers_and_links_each_figure_to_a_table(name, 
     interp.write_report(built_in(name, None), name and interp.load(name), tmp_path)
     unseen, checked = [], 0
     for section in json.loads((tmp_path / "report.json").read_text())["sections"]:
-        if section["name"] in WITHOUT_TABLES:
-            continue
         parts = [inner for part in section["parts"] for inner in (part, *part["parts"])]
         tables = [part["links"]["csv"] for part in parts if part["kind"] == "figure"]
         finding = "".join(part["content"] for part in parts if part["kind"] == "finding")

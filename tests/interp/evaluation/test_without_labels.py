@@ -48,14 +48,15 @@ def test_a_palindromes_two_answers_do_not_differ(model):
 def test_ablation_and_explain_leave_the_label_out(model, batch):
     effects = interp.ablation_effects(model, batch, "L0H0")
     assert effects["mean"].isna().equals(effects["metric"] == "label_accuracy")
-    explanation = interp.explain(model, batch, row=3)
-    assert explanation.fields["field"].tolist() == ["bit"] and "#" not in str(explanation)
+    explanation = interp.explain(model, batch, row=3, step=0)
+    assert explanation.fields["field"].tolist() == ["bit", "kind"]
+    assert "#" not in str(explanation)
 
 
 def test_a_repair_holds_whatever_labels_were_generated(model):
     model.b_U[1] += 100.0  # it always says "on"
     batch = model.suite.parse("on, on, off", task="copy")
-    explanation = interp.explain(model, batch)
+    explanation = interp.explain(model, batch, step=2)
     prefix = batch.tokens[:, :8].clone()
     prefix[0, 7] = prefix[0, 6]  # the same item, with the first one's label
     with explanation.repaired(model, "L1H0", "silence"):

@@ -120,7 +120,8 @@ def test_a_methods_own_exception_passes_through_with_the_name_of_the_case():
     ],
 )
 def test_a_wrong_result_gets_the_name_of_the_case(method, message):
-    with pytest.raises(InputError, match=rf"case 'written', under \w+, the method {message}"):
+    opening = r"case 'written', under \w+, the method for track='parts'"
+    with pytest.raises(InputError, match=f"{opening} {message}"):
         score(method)
 
 

@@ -10,6 +10,7 @@ from matplotlib.text import Text
 
 import interp
 from interp import InputError
+from interp.tasks.paper import INKS
 from interp.views.figures.style import render
 
 SITE = "blocks.0.hook_resid_post"
@@ -300,7 +301,7 @@ def test_an_item_is_drawn_in_its_own_shape_and_color(z):
         ).tolist()
         for line in axis.lines
     }
-    assert drawn["*", "#009e73"] == [0.04, 8, 4][: 3 if z else 2]
+    assert drawn["*", INKS["green"].lower()] == [0.04, 8, 4][: 3 if z else 2]
     assert (len(drawn), axis.get_xlabel()) == (4, "PC1 (50%)")
 
 
