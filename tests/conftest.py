@@ -103,7 +103,7 @@ def browser():
 
 @pytest.fixture
 def open_page(browser):
-    """Opens a file offline. The test fails if the page logs an error or asks for anything."""
+    """Opens a file offline. The test fails if the page logs an error or leaves `folder`."""
     context, problems = browser.new_context(offline=True), []
     # circuitsvis paints its tokens, so they are not in the page's text.
     context.add_init_script("""
@@ -112,8 +112,8 @@ def open_page(browser):
         canvas.fillText = function (...args) { painted += args[0]; fillText.apply(this, args) };
     """)
 
-    def open_(path):
-        page, own = context.new_page(), (path.as_uri(), "data:")
+    def open_(path, folder=None):
+        page, own = context.new_page(), ((folder or path).as_uri(), "data:")
         page.on("request", lambda r: r.url.startswith(own) or problems.append(r.url))
         page.on("console", lambda m: m.type == "error" and problems.append(m.text))
         page.on("pageerror", lambda error: problems.append(str(error)))

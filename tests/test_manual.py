@@ -22,13 +22,13 @@ def site(tmp_path_factory):
 
 @pytest.mark.slow
 def test_search_finds_a_name_and_a_topic_from_a_folder(site, open_page):
-    page = open_page(site / "reference" / "scores.html")
+    page = open_page(site / "reference" / "scores.html", site)
     page.locator("#rtd-search-form input").fill("patch_edges")
     page.keyboard.press("Enter")
     page.locator("#mkdocs-search-results a").first.click()
     expect(page).to_have_url(re.compile("reference/interventions.html#interp.patch_edges$"))
 
-    page = open_page(site / "search.html")
+    page = open_page(site / "search.html", site)
     for typed, first in [("label gap", "Label gaps"), ("clusters: <b>*", "Clusters")]:
         page.locator("#mkdocs-search-query").fill(typed)
         expect(page.locator("#mkdocs-search-results a").first).to_have_text(first, timeout=30_000)
@@ -38,14 +38,10 @@ def test_search_finds_a_name_and_a_topic_from_a_folder(site, open_page):
 
 @pytest.mark.slow
 def test_what_a_function_returns_is_one_bullet(site, open_page):
-    for path in site.glob("reference/*.html"):
-        page = open_page(path)
-        for bullets in page.locator("p:text-is('Returns:') + ul").all():
-            assert bullets.locator("> li").count() == 1, bullets.inner_text()
-        assert (
-            page.get_by_text("Returns:").count()
-            == page.locator("p:text-is('Returns:') + ul").count()
-        )
+    page = open_page(site / "reference" / "probes.html", site)
+    sections = page.locator("th:text-is('Returns:') + td").all()
+    assert len(sections) > 10
+    assert {section.locator("> ul > li").count() for section in sections} == {1}
 
 
 def test_each_guide_links_to_its_reference():

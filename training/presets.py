@@ -81,15 +81,24 @@ LABEL_GAPS: Fields = {
     "test_rows": 600,
     "decoded_rows": 120,
 }
-# What is left at length 250 is rare at 25, so this goes on with the lists that are nearly wrong.
+# What is left is rare, so this goes on with the lists that are nearly wrong, or that a search finds.
 HARD_LISTS: Fields = LABEL_GAPS | {
-    "start_from": "six-task-gaps",
+    "start_from": "six-task-gaps-quick-0",
     "recipe": LABEL_GAPS["recipe"]
     | {
-        "steps": 2_600,
+        "steps": 3_000,
         "hard_fraction": 0.5,
+        "own_rows": 24,
+        "own_share": 0.25,
+        "changed_fraction": 0.75,
+        "search_every": 100,
+        "search_lengths": (8, 3, 12, 5, 9, 2),
+        "search_items": 600,
+        "search_rounds": 100,
         "learning_rate": 5e-4,
         "weight_decay": 0.0,
+        "cooldown_fraction": 0.9,
+        "evaluations": 2,
     },
 }
 # For TransformerLens's own tools, which take the stream for a plain sum.
