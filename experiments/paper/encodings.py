@@ -120,7 +120,7 @@ def order_of_labels(model: interp.Transformer, seed: int) -> Numbers:
     "Label embeddings are ordered in the six-task model, and not in the model that only sorts.",
     reported="Fourier modes in the six-task model, and no order in the other (Figs 2B, 2C).",
     of="the best model",
-    rule=["six_task > chance", "(sort <= chance) | (sort < six_task / 4)"],
+    rule=["six_task > chance", "(sort <= chance) | (4 * sort < six_task)"],
     finding="The distance between two labels' embeddings follows their difference with a rank "
     "correlation of {six_task} in the six-task model, and of {sort} in the model that only sorts.",
     shown={

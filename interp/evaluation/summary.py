@@ -26,7 +26,7 @@ def summarize(
 ) -> pd.DataFrame:
     """A line per group and metric: `mean`, its 95% interval `low` to `high`, and `sequences`.
 
-    docs/concepts.md says how the intervals are made, and how often they cover the true mean.
+    docs/reference/scores.md says how intervals are made, and how often they cover the true mean.
 
     Args:
         table: Scores, with a `sequence` column. Each `sample` has sequences of its own. NaN is

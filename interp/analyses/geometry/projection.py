@@ -72,8 +72,9 @@ def _mean_activations(acts: Activations, by: pd.DataFrame) -> pd.DataFrame:
     """A line for each task, if there are tasks, and each combination of the columns of `by`."""
     keys = [acts.meta["task"]] if "task" in acts.meta and "task" not in by else []
     keys += [by[name] for name in by]
+    check_values(acts.values)  # the mean would skip a NaN
     values = pd.DataFrame(acts.values, acts.meta.index)
-    return values.groupby(keys, sort=False, observed=True).mean(skipna=False)
+    return values.groupby(keys, sort=False, observed=True).mean()
 
 
 def _item_columns(acts: Activations, target: str) -> list[str]:
