@@ -15,6 +15,11 @@ sweep --preset six-task-prenorm --preset six-task-prenorm-exact --preset six-tas
 sweep --preset six-select --seeds 0
 sweep --preset six-select-hard --seeds 0
 sweep --preset six-task-250 --seeds 0-1
+sweep --preset six-task-gaps --seeds 0-1
+for seed in 0 1; do
+    sortlens train --preset six-task-10x --seed $seed --start-from six-task-gaps-quick-$seed \
+        --threads 1 --resume --out runs/six-task-10x-quick-$seed
+done
 sweep --preset testbed --seeds 0-3
 
 sweep --no-weights --preset six-task-exact --seeds 1

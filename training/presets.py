@@ -81,7 +81,7 @@ LABEL_GAPS: Fields = {
     "test_rows": 600,
     "decoded_rows": 120,
 }
-# What is left is rare, so this goes on with the lists that are nearly wrong, or that a search finds.
+# What is left is rare, so this goes on with lists that are nearly wrong, or that a search finds.
 HARD_LISTS: Fields = LABEL_GAPS | {
     "start_from": "six-task-gaps-quick-0",
     "recipe": LABEL_GAPS["recipe"]

@@ -32,6 +32,7 @@ OTHERS = (
     "sort",
     "six-task-long",
     "six-task-250",
+    "six-task-10x",
     "six-task-prenorm",
     "six-select",
 )

@@ -76,7 +76,7 @@ def choose_length(suite):
         1,
         suite.max_length,
         value=min(10, suite.max_length),
-        label="Length",
+        label="Length to draw",
         show_value=True,
         debounce=True,
     )
@@ -101,7 +101,7 @@ def type_a_list(entry, show, suite):
     # It is read on Enter. A box that is read between two keys can lose the second.
     box = mo.ui.text(
         entry().text,
-        label="Type a list and press Enter. These are its words, in the order that they sort:",
+        label="Type a list and press Enter. Under the box are the words, in their sort order.",
         full_width=True,
         on_change=lambda text: show(entry().with_text(text)),
     )
@@ -123,9 +123,9 @@ def switch(loaded, set_note):
         on_change=lambda _: set_note(""),
     )
     _words = (
-        "L1H2 is attention head 2 of layer 1, and moves information between tokens. An MLP works "
-        'on each token alone. To switch a part off is to ablate it: under "mean" it gives its '
-        "average output, whatever the list."
+        "L is a layer and H one of its attention heads, both counted from 0. A head moves "
+        "information between tokens, and an MLP works on each token alone. To switch a part off is "
+        'to ablate it: under "mean" it gives its average output, whatever the list.'
     )
     _row = mo.hstack([*switches.values(), method], justify="start", gap=1, wrap=True)
     mo.vstack([_row, mo.Html(as_text(_words, "quiet"))])
@@ -168,7 +168,10 @@ def write(ablated, entry, suite):
             for _place in range(len(answer.written))
         ]
     )
-    _words = "EOS, or <eos>, is the token that ends a list. A dashed box is a mistake."
+    _words = (
+        "EOS, or <eos>, is the token that ends a list. A dashed box is a slip. "
+        "What rightly follows from it gets no box of its own."
+    )
     if suite.labels != "none":
         _words = f"The number under an item is its label, which stands in for a position. {_words}"
     _lines = answer.lines([_pick.text for _pick in picks])

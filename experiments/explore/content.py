@@ -124,6 +124,8 @@ class Answer:
     def sentence(self, place: int) -> str:
         due = self.due[place]
         sentence = describe_step(self.model.suite.vocab, self.wanted, due, self.written[place])
+        if place not in self.mistakes and any(slip < place for slip in self.mistakes):
+            sentence = sentence.replace("which is right", "which rightly follows from its slip")
         step = due - self.first_item
         with suppress(interp.InputError):  # a task that is a function has no keys
             if 0 < step < self.row.answer_lengths[0]:

@@ -12,7 +12,7 @@ from interp.errors import InputError
 from interp.interventions.replacing import Units, by_hook, example_activations, find_units, name_of
 from interp.model.hook_points import Edit, StepwiseEdit, editing
 from interp.model.passes import LOOSE_TOKENS, Pass, running
-from interp.model.sites import Site, SiteNames
+from interp.model.sites import Site, SiteNames, with_gap_weights
 from interp.model.transformer import Transformer
 from interp.seeds import forked_generators, torch_stream
 from interp.tasks import Roles, Selection, Where
@@ -68,6 +68,11 @@ def edit(
     edited_sites, chosen = find_units(model, sites, units), Selection.of(model.suite, role, where)
     if not callable(function):
         raise InputError(f"Pass a function such as lambda x: x + direction, not {function!r}.")
+    if with_gap_weights(model, edited_sites) != edited_sites:
+        raise InputError(
+            "With label gaps a query has two parts, and a function takes one. Edit a site such as "
+            "'L1H0.gap' for the gap weights, or pass units= for coordinates of hook_q."
+        )
     examples = _example_activations(model, edited_sites)
     is_random = any(_is_random(function, site, example) for site, example in examples.items())
     if not is_random:

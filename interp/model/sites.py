@@ -100,7 +100,8 @@ def find_components(model: "Transformer", names: SiteNames) -> list[Site]:
 def find_sites(model: "Transformer", names: SiteNames) -> list[Site]:
     check_is_ours(model)
     model._refresh_hook_points()
-    inputs = [f"{head}.{part}" for head in heads(model) for part in "qkv"]
+    parts = [*"qkv", "gap"] if model.cfg.label_gaps else "qkv"
+    inputs = [f"{head}.{part}" for head in heads(model) for part in parts]
     known = [*components(model), *model.hook_dict, *inputs]
     sites = [_site(name) for name in check_choices("site", names, known)]
     model.select_hooks([site.hook for site in sites])
@@ -163,8 +164,9 @@ def check_is_ours(model: object) -> None:
 
 
 def _site(name: str) -> Site:
-    if head := re.fullmatch(r"L(\d+)H(\d+)(?:\.([qkv]))?", name):
-        return Site(name, f"blocks.{head[1]}.attn.hook_{head[3] or 'z'}", int(head[2]))
+    if head := re.fullmatch(r"L(\d+)H(\d+)(?:\.([qkv]|gap))?", name):
+        part = "gap_weights" if head[3] == "gap" else head[3] or "z"
+        return Site(name, f"blocks.{head[1]}.attn.hook_{part}", int(head[2]))
     if mlp := re.fullmatch(r"L(\d+)MLP", name):
         return Site(name, f"blocks.{mlp[1]}.hook_mlp_out")
     return Site(name, name)

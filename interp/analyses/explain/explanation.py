@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from interp.analyses.explain.mistakes import in_words
 from interp.analyses.explain.repairs import Repair
 from interp.errors import InputError, check_choice
 from interp.model.transformer import Transformer
@@ -42,6 +43,8 @@ class Explanation:
         steps: A line per `step` of the row, which is also its index: the `wanted` and `predicted`
             token, whether that is `right`, and the wanted token's `probability`.
         summary: One sentence on what the model wrote at this step, and what was wrong with it.
+        healthy_is_wrong: Whether the `healthy` model, or this one without its interventions, gets
+            this step wrong too.
         fields: As `steps`, for this step, with a line per `field`: an item's features and label,
             and the token's "kind", which is a task, EOS or an item.
             `rival` is the best other value, and `margin` the logit difference: wanted less rival.
@@ -62,6 +65,7 @@ class Explanation:
     confidence: float
     steps: pd.DataFrame
     summary: str
+    healthy_is_wrong: bool
     fields: pd.DataFrame
     attention: pd.DataFrame
     added: pd.DataFrame
@@ -122,7 +126,7 @@ class Explanation:
             verdict += " That does not use the true answer."
         of_the_same_kind = self._mending[self._mending["uses_answer"] == self.uses_answer]
         if others := [head for head in of_the_same_kind["head"].unique() if head != self.head]:
-            verdict += f" A repair of {' or '.join(others)} mends it too."
+            verdict += f" A repair of {in_words(others, 'or')} mends it too."
         return verdict
 
     def repaired(
@@ -191,7 +195,8 @@ class Explanation:
 
     def _sections(self) -> Iterator[tuple[str, pd.DataFrame | None]]:
         """A sentence, and the table of text that follows it."""
-        yield f"{self._title()} {self.summary}", self._shown_fields()
+        also = " The unchanged model gets this step wrong too." if self.healthy_is_wrong else ""
+        yield f"{self._title()} {self.summary}{also}", self._shown_fields()
         yield "Where each head looked most (* the wanted item):", self._shown_attention()
         if self.added.empty:
             yield "What each head added is left out, because this model's code was changed.", None

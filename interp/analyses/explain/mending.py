@@ -29,13 +29,22 @@ def check_healthy(model: Transformer, healthy: Transformer) -> None:
         raise InputError("Heads are restored only in models of stock layers. Leave healthy out.")
 
 
+def healthy_copy(model: Transformer, healthy: Transformer | None) -> Transformer | None:
+    """The model to compare with, without hooks: by default this one, if it has any."""
+    if healthy is None and is_hooked(model) and has_stock_code(model):
+        healthy = model
+    return None if healthy is None else healthy.copy()
+
+
+def is_right_in(healthy: Transformer, step: Step) -> bool:
+    logits = healthy(step.tokens[None])[0, -1].cpu()
+    return bool(score_prediction(healthy, logits, step.wanted_token)["right"])
+
+
 def list_repairs(
     runner: RowRunner, step: Step, sites: Sequence[Site], healthy: Transformer | None
 ) -> list[Repair]:
-    model = runner.model
-    if healthy is None and is_hooked(model) and has_stock_code(model):
-        healthy = model
-    restores = [] if healthy is None else _restore_repairs(runner, step, sites, healthy.copy())
+    restores = [] if healthy is None else _restore_repairs(runner, step, sites, healthy)
     return [*restores, *(repair for site in sites for repair in attention_repairs(site, step))]
 
 

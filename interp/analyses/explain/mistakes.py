@@ -47,4 +47,10 @@ def describe_step(vocab: Vocabulary, answer: Sequence[int], place: int, token: i
     values = vocab.decode(torch.tensor([token, wanted]))
     differs = (values[0] != values[1]).tolist()
     wrong = [field for field, is_wrong in zip(vocab.fields, differs, strict=True) if is_wrong]
-    return f"The model writes {said} for {due}, with the wrong {' and '.join(wrong)}."
+    return f"The model writes {said} for {due}, with the wrong {in_words(wrong, 'and')}."
+
+
+def in_words(names: Sequence[str], conjunction: str) -> str:
+    """As in "shape, color and label"."""
+    *others, last = names
+    return f"{', '.join(others)} {conjunction} {last}" if others else last

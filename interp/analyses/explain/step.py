@@ -9,7 +9,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from interp.analyses.explain.explanation import Explanation
-from interp.analyses.explain.mending import check_healthy, list_repairs, try_repairs
+from interp.analyses.explain.mending import (
+    check_healthy,
+    healthy_copy,
+    is_right_in,
+    list_repairs,
+    try_repairs,
+)
 from interp.analyses.explain.mistakes import describe_step
 from interp.analyses.explain.observing import (
     attribute_margins,
@@ -87,6 +93,7 @@ def explain(
     is_right = bool(fields["right"].all())
 
     sites = find_heads(model, heads(model))
+    healthy = None if is_right else healthy_copy(model, healthy)
     repairs = [] if is_right else list_repairs(runner, chosen, sites, healthy)
     return Explanation(
         row=row,
@@ -96,6 +103,7 @@ def explain(
         confidence=float(confidence),
         steps=by_step,
         summary=_summary(batch[row], chosen, logits[chosen.pos]),
+        healthy_is_wrong=healthy is not None and not is_right_in(healthy, chosen),
         fields=fields,
         attention=read_attention(runner, chosen, sites),
         added=attribute_margins(runner, chosen, fields),

@@ -60,3 +60,19 @@ def test_it_needs_ascending_labels_and_the_tokens(model):
     with pytest.raises(InputError, match="pass tokens="):
         model(stream, start_at_layer=1)
     torch.testing.assert_close(model(stream, start_at_layer=1, tokens=batch.tokens), model(batch))
+
+
+def test_one_heads_gap_weights_are_a_site_and_an_edit_cannot_take_half_a_query(make_model):
+    model = make_model(label_gaps=True, heads=(2, 2))
+    batch = model.suite.sample(2, 5)
+
+    def silence(weights, hook):
+        weights[:, :, 1] = 0
+
+    expected = model.run_with_hooks(batch.tokens, fwd_hooks=[(GAP_WEIGHTS, silence)])
+    assert not torch.allclose(expected, model(batch.tokens))
+    for off in (interp.ablate(model, "L0H1.gap"), interp.edit(model, "L0H1.gap", torch.zeros_like)):
+        with off:
+            torch.testing.assert_close(model(batch.tokens), expected)
+    with pytest.raises(interp.InputError, match="two parts"):
+        interp.edit(model, "L0H1.q", torch.zeros_like)

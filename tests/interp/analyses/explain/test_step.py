@@ -292,3 +292,14 @@ def test_a_slip_is_one_mistake_and_has_its_name(known, written, mistakes):
     ]
     assert [name for name, _ in found] == list(mistakes)
     assert all(mistakes[name] in sentence for name, sentence in found)
+
+
+def test_a_mistake_that_the_unchanged_model_makes_too_is_not_left_to_the_ablation(trained):
+    both = "sort_color: pentagon red dotted #6, circle purple dashed #18, cross red dashed #30"
+    assert not interp.evaluate(trained, trained.suite.parse(both), "free")["exact"][0]
+    ablated_only = "sort_shape: square red dotted, square blue empty, square red solid"
+    with interp.ablate(trained, "L1H2"):
+        shared, caused = (interp.explain(trained, text) for text in (both, ablated_only))
+    assert (shared.right, caused.right) == (False, False)
+    assert (shared.healthy_is_wrong, caused.healthy_is_wrong) == (True, False)
+    assert "wrong too" in " ".join(str(shared).split())
