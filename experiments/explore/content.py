@@ -134,8 +134,9 @@ class Answer:
 
     def drawing(self, place: int) -> str:
         pos = self.model.suite.vocab.prompt_size(int(self.row.lengths[0])) + place
+        patterns = list(self.cache.values())
         attention = {
-            f"L{layer}H{head}": self.cache["pattern", layer][0, head, pos - 1, :pos].cpu().numpy()
+            f"L{layer}H{head}": patterns[layer][0, head, pos - 1, :pos].cpu().numpy()
             for layer, n_heads in enumerate(self.model.cfg.heads)
             for head in range(n_heads)
         }
