@@ -16,10 +16,14 @@ sweep --preset six-select --seeds 0
 sweep --preset six-select-hard --seeds 0
 sweep --preset six-task-250 --seeds 0-1
 sweep --preset six-task-gaps --seeds 0-1
-for seed in 0 1; do
-    sortlens train --preset six-task-10x --seed $seed --start-from six-task-gaps-quick-$seed \
-        --threads 1 --resume --out runs/six-task-10x-quick-$seed
-done
+sweep --preset six-task-10x --seeds 0
+# The second seed goes on from its own start, under the same name.
+python -P - <<'PYTHON'
+import training
+
+config = training.preset("six-task-10x").replace(seed=1, start_from="six-task-gaps-quick-1")
+training.train(config, out="runs/six-task-10x-quick-1", threads=1, resume=True)
+PYTHON
 sweep --preset testbed --seeds 0-3
 
 sweep --no-weights --preset six-task-exact --seeds 1

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from concept_erasure import LeaceEraser
 from torch import Tensor
 
 from interp.analyses.activations.collecting import collect
 from interp.analyses.activations.core import Activations, check_collected
 from interp.analyses.activations.reading import flat
-from interp.analyses.causal.leace import Concept, TaskAndLength, concepts_of
+from interp.analyses.causal.leace import Concept, LeaceEraser, TaskAndLength, concepts_of
 from interp.analyses.probes.api import probe
 from interp.analyses.probes.targets import Target
 from interp.errors import InputError

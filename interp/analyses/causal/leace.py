@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from math import ceil
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import torch
-from concept_erasure import LeaceEraser
 from jaxtyping import Bool, Float
 from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score, roc_auc_score
@@ -19,6 +19,10 @@ from interp.analyses.activations.core import Activations
 from interp.analyses.probes.targets import Target, holds_quantities, target_name, target_table
 from interp.errors import InputError
 from interp.seeds import stream
+
+# It compiles two functions that we never call with torch.jit.script, which torch 2.16 has dropped.
+with mock.patch("torch.jit.script", lambda function: function, create=True):
+    from concept_erasure import LeaceEraser
 
 _HELD_OUT_SHARE = 1 / 3
 # The most that a fresh probe may still get, on any class or quantity.
