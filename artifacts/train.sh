@@ -26,7 +26,7 @@ training.train(config, out="runs/six-task-10x-quick-1", threads=1, resume=True)
 PYTHON
 sweep --preset testbed --seeds 0-3
 
-sweep --no-weights --preset six-task-exact --seeds 1
+sweep --no-weights --preset six-task-exact --preset six-task-gaps --seeds 1
 sweep --no-weights --seeds 0 $(printf -- '--config %s ' configs/*.toml)
 sweep --no-weights --preset table-s2 --preset table-s3
 sweep --recipe quick --no-weights --preset six-task
