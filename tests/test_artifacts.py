@@ -12,9 +12,9 @@ from training.config import stored_config
 RUNS = interp.Runs()
 
 
-def test_every_run_finished_and_they_fit_in_48_mb():
+def test_every_run_finished_and_they_fit_in_53_mb():
     assert RUNS.unfinished == []
-    assert sum(path.stat().st_size for path in ARTIFACTS.rglob("*") if path.is_file()) < 48e6
+    assert sum(path.stat().st_size for path in ARTIFACTS.rglob("*") if path.is_file()) < 53e6
 
 
 def test_every_run_has_the_configuration_that_its_name_stands_for():
@@ -38,3 +38,15 @@ def test_the_weights_score_as_recorded_on_a_fresh_sample(name):
         interp.evaluate(model, batch)[["item_accuracy", "label_accuracy"]].mean().items()
     ):
         assert mean == pytest.approx(listed[metric], abs=0.005)
+
+
+def test_second_stages_are_seeds_of_one_configuration_only_beside_their_own_starts(tmp_path):
+    def link(*names):
+        for name in names:
+            (tmp_path / name).symlink_to(ARTIFACTS / "runs" / name)
+
+    link("six-task-10x-quick-0", "six-task-10x-quick-1", "six-task-gaps-quick-0")
+    with pytest.raises(interp.InputError, match="cannot be pooled"):
+        interp.Runs(tmp_path)
+    link("six-task-gaps-quick-1")
+    assert interp.Runs(tmp_path).table["seed"].tolist() == [0, 1, 0, 1]

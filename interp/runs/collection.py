@@ -47,6 +47,7 @@ class Runs:
     Raises:
         InputError: If no run has finished, or two of one name and recipe share a seed or differ in
             anything else: a setting, their hooks, their frozen weights, or where they started.
+            Each may, though, go on from its own seed of one configuration in the folder.
     """
 
     def __init__(self, folder: PathLike | None = None) -> None:
@@ -56,8 +57,9 @@ class Runs:
         self.unfinished: list[Path] = []
         self._settings: dict[Key, dict[str, Any]] = {}
         self._first_seeds: dict[tuple[str, str], Key] = {}
-        for path in _run_folders(self.folder, set()):
-            record = read_record(path)
+        found = {path: read_record(path) for path in _run_folders(self.folder, set())}
+        self._by_weights = {r["weights_sha256"]: _key(r) for r in found.values() if "metrics" in r}
+        for path, record in found.items():
             if "metrics" in record:
                 self._add(path, record)
             elif "training" in record:
@@ -173,8 +175,7 @@ class Runs:
         return {key: load(self.folders[key], bare_weights=bare_weights) for key in keys}
 
     def _add(self, path: Path, record: Record) -> None:
-        training = record["training"]
-        key = (training["name"], training["recipe"]["name"], training["seed"])
+        key = _key(record)
         settings = run_settings.model_settings(record) | run_settings.recipe_settings(record)
         sibling = self._first_seeds.setdefault(key[:2], key)
         if sibling in self.records:
@@ -198,6 +199,8 @@ class Runs:
         starts = {run_settings.as_cell(side["start_from"]) for side in (known, settings)}
         if differing == ["start_from"] and starts == {run_settings.OWN_WEIGHTS}:
             return  # untrained weights of the user's own are drawn anew for each seed
+        if differing == ["start_from"] and self._are_second_stages(self.records[other], record):
+            return
         if not differing:
             return
         problem = f"{first} and {path} share a name and a recipe"
@@ -212,6 +215,17 @@ class Runs:
             f"differ in {', '.join(differing)}. Move one, or train it under another name."
         )
 
+    def _are_second_stages(self, *records: Record) -> bool:
+        """Whether each goes on from its own seed of one configuration in this folder."""
+        first_stages = set()
+        for record in records:
+            start = record["training"]["start_from"]
+            key = start and self._by_weights.get(start["weights_sha256"])
+            if not key or key[2] != record["training"]["seed"]:
+                return False
+            first_stages.add(key[:2])
+        return len(first_stages) == 1
+
     def _with_settings(self, table: pd.DataFrame) -> pd.DataFrame:
         return table.join(self.settings.set_index(RUN_KEYS), on=RUN_KEYS)
 
@@ -222,6 +236,11 @@ class Runs:
         }
         table = pd.concat(tables, names=RUN_KEYS).reset_index(RUN_KEYS).reset_index(drop=True)
         return self._with_settings(table.assign(task=table["task"].map(from_csv)))
+
+
+def _key(record: Record) -> Key:
+    training = record["training"]
+    return training["name"], training["recipe"]["name"], training["seed"]
 
 
 def _run_folders(folder: Path, visited: set[Path]) -> Iterator[Path]:
