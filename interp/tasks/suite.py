@@ -298,7 +298,7 @@ class Suite(Settings):
         return self.vocab.encode(self.vocab.best_values(logits))
 
     def kl_divergence(
-        self, logits: Float[Tensor, "*shape d_out"], reference: Float[Tensor, "*shape d_out"]
+        self, logits: Float[Tensor, "*shape d_out"], reference: Float[Tensor, "*same d_out"]
     ) -> Float[Tensor, "*shape"]:
         """KL(reference || logits) in nats, summed over the fields. Gradients flow through it.
 
