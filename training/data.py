@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from interp import Batch, Suite, Transformer
 from interp.analyses.failures import least_margins
@@ -67,7 +67,7 @@ def fresh_lists(
     sequences = suite.draw(rng, lengths, item_weights, label_weights, left_out=left_out)
     if recipe.excerpt_fraction:
         is_excerpt = rng.random(len(rows)) < recipe.excerpt_fraction
-        sequences = joined([sequences, _excerpts(suite, lengths, tasks, rng)])
+        sequences = joined([sequences, _excerpts(suite, lengths, tasks, left_out, rng)])
         sequences = sequences[rows + is_excerpt * len(rows)]
     return Batch(suite, sequences, rows, tasks)
 
@@ -76,10 +76,10 @@ def _excerpts(
     suite: Suite,
     lengths: Int[np.ndarray, " row"],
     tasks: Int[np.ndarray, " row"],
+    left_out: Bool[np.ndarray, "row item_pool"] | None,
     rng: np.random.Generator,
 ) -> Sequences:
     """Short sequences in which most steps are as close a call as in a long one."""
-    left_out = held_out_mask(suite)[tasks] if suite.held_out else None
     long_lengths = rng.integers(lengths, suite.max_length + 1)
     long = suite.draw(rng, long_lengths, left_out=left_out)
     answers = answer_order(suite, long.items.astype(int), long_lengths, tasks)
