@@ -8,9 +8,10 @@ ROOT = Path(__file__).parents[1]
 
 
 def on_files(files, config):
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
-    for path in [ROOT / "CITATION.cff", ROOT / "CHANGELOG.md", *ROOT.glob("examples/*.*")]:
+    for name, page in {"README.md": "index.md", "CHANGELOG.md": "CHANGELOG.md"}.items():
+        text = (ROOT / name).read_text(encoding="utf-8")
+        files.append(File.generated(config, page, content=text.replace("](docs/", "](")))
+    for path in [ROOT / "CITATION.cff", *ROOT.glob("examples/*.*")]:
         files.append(File.generated(config, path.relative_to(ROOT).as_posix(), abs_src_path=path))
     return files
 
