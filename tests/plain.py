@@ -209,8 +209,11 @@ def edge_pass(model, row, source=None, weights=None):
         stages.append((names, ln1))
         if architecture.d_mlp:
             mlp, name = block.mlp, f"L{layer}MLP"
-            hidden = (stream(name, ln2) @ mlp.W_in + mlp.b_in).relu()
-            outputs[name] = hidden @ mlp.W_out + mlp.b_out
+            x = stream(name, ln2)
+            if hasattr(mlp, "plainly"):  # a test's own MLP
+                outputs[name] = mlp.plainly(x)
+            else:
+                outputs[name] = (x @ mlp.W_in + mlp.b_in).relu() @ mlp.W_out + mlp.b_out
             stages.append(([name], ln2))
     return unembed(model, stream("logits", getattr(model, "ln_final", None))), outputs
 

@@ -8,6 +8,7 @@ Where the stream is a plain sum and nothing else is on, the changes are just add
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -43,6 +44,7 @@ def patch_edges(
 
     Layer norms on the way are recomputed for each receiver. The source, and each receiver's stream,
     are under the other interventions and hooks that are on. An MLP receives at its `hook_pre`.
+    One with code of its own may read its input elsewhere, so its whole output is replaced too.
 
     Args:
         model: The model to patch. Run it on `pairs.base`.
@@ -223,6 +225,12 @@ class EdgePatcher:
         edits = self._sending(sending, starts or ["embed"], change or self._to_source)
         for hook, sites in by_hook(with_gap_weights(self.model, receiving)).items():
             edits[hook] = partial(self._receive, weights, sites)
+        for site in _with_own_code(self.model, receiving):
+            output = replace(site, hook=self.senders[site.name].hook)
+            receive = partial(self._receive, weights, [output])
+            edits[output.hook] = partial(_in_order, receive, edits.get(output.hook))
+            if not hasattr(self.model.blocks[site.layer].mlp, "hook_pre"):
+                del edits[site.hook]
         return editing(self.model, edits, note, self.runner, row_specific=True, tokens=self.tokens)
 
     def noting(self) -> editing:
@@ -345,6 +353,18 @@ class EdgePatcher:
                 block.mlp.forward = partial(
                     output, f"blocks.{layer}.hook_mlp_out", block.mlp.forward
                 )
+
+
+def _with_own_code(model: Transformer, sites: Sequence[Site]) -> list[Site]:
+    """The MLPs among `sites` that the user has changed, such as with a gate or a skip."""
+    mlps = [site for site in sites if site.name.endswith("MLP")]
+    changed = {change.part for change in model.changes() if change.code} if mlps else set()
+    return [site for site in mlps if f"blocks.{site.layer}.mlp" in changed]
+
+
+def _in_order(first: Edit, second: Edit | None, activation: Tensor, forward_pass: Pass) -> Tensor:
+    edited = first(activation, forward_pass)
+    return edited if second is None else second(edited, forward_pass)
 
 
 def _constant(value: Tensor, activation: Tensor, forward_pass: Pass) -> Tensor:

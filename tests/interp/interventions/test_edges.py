@@ -9,6 +9,7 @@ from variants import VARIANTS
 
 import interp
 from interp import InputError
+from interp.model.layers import MLP
 
 close = partial(torch.testing.assert_close, atol=3e-4, rtol=1e-3)
 
@@ -43,6 +44,42 @@ def test_weights_and_their_gradients_match_a_plain_pass(make_model, variant):
         logits = model(pairs.base)
     close(logits, expected)
     close(*(torch.autograd.grad(side.square().mean(), weights) for side in (logits, expected)))
+
+
+class GatedMLP(MLP):
+    """Its gate reads the stream, and does not pass `hook_pre`."""
+
+    def forward(self, x):
+        return super().forward(x) * x.sigmoid()
+
+    def plainly(self, x):
+        return ((x @ self.W_in + self.b_in).relu() @ self.W_out + self.b_out) * x.sigmoid()
+
+
+class HooklessMLP(torch.nn.Tanh):
+    plainly = staticmethod(torch.tanh)
+
+
+@pytest.mark.parametrize("norm", ["post", "pre", "none"])
+def test_an_mlp_with_its_own_code_gets_its_whole_input_from_its_edges(make_model, norm):
+    model = make_model(norm=norm)
+    model.blocks[0].mlp.__class__ = GatedMLP
+    model.blocks[1].mlp = HooklessMLP()
+    pairs = model.suite.pairs(model.suite.sample(1, 4, task="sort_color"), "color")
+    weights = torch.rand(len(model.edges), generator=torch.Generator().manual_seed(0))
+    weights.requires_grad_()
+    expected = plain_logits(model, pairs, dict(zip(model.edges, weights, strict=True)))
+    with interp.patch_edges(model, pairs, weights):
+        logits = model(pairs.base)
+    close(logits, expected)
+    close(*(torch.autograd.grad(side.square().mean(), weights) for side in (logits, expected)))
+
+    edges = ["embed->L0MLP", "L0MLP->L1MLP"]
+    table = interp.patching_effects(model, pairs, edges).query("metric == 'source_log_prob'")
+    intact = pairs.log_probs(model(pairs.base))[1]
+    for edge, mean in zip(edges, table["mean"], strict=True):
+        rise = pairs.log_probs(plain_logits(model, pairs, {edge: 1}))[1] - intact
+        assert mean == pytest.approx(rise.item(), abs=1e-4)
 
 
 def test_a_set_of_edges_in_every_spelling(model, pairs):
