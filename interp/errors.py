@@ -1,7 +1,7 @@
 """The one error that a user's mistake raises, and its wording for a name we don't know."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _MOST_LISTED = 12
 
@@ -22,11 +22,14 @@ def unknown(
     by_folded = {str(choice).casefold(): str(choice) for choice in choices}
     nearest = difflib.get_close_matches(str(value).casefold(), by_folded, n=1, cutoff=0.5)
     hint = f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
-    names = list(by_folded.values())
-    listed = ", ".join(names[:most])
-    if len(names) > most:
-        listed += f" and {len(names) - most} more"
-    return InputError(f"Unknown {kind} {value!r}.{hint} Choose from: {listed or 'none'}.")
+    names = listed(list(by_folded.values()), most) or "none"
+    return InputError(f"Unknown {kind} {value!r}.{hint} Choose from: {names}.")
+
+
+def listed(names: Sequence[str], most: int = _MOST_LISTED) -> str:
+    """Names for a message: the first few, and a count of the rest."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
 
 
 def check_choice(kind: str, value: object, choices: Iterable[object]) -> None:

@@ -61,8 +61,10 @@ def ten_times(runs: interp.Runs, seed: int) -> dict:
     Both models have 350 items and 256 labels, and are trained on lists of at most 25. six-task-250
     must learn how labels compare, as the paper's models do. six-task-10x is given that: each head's
     score has a term for the gap between two labels. It still learns the order of each feature, the
-    tasks, and when to move on to the next group. Each length is tested on 100 lists a task. Writing
-    freely, an answer counts only if every token is right.
+    tasks, and when to move on to the next group. The term is not the only difference: six-task-10x
+    has fewer heads, half of its lists are cut from longer ones, and it ends on lists that are hard
+    for it. Each length is tested on 100 lists a task. Writing freely, an answer counts only if
+    every token is right.
     """
     scores, models = _stored_scores(runs), first_seeds(runs, WITH_GAPS)
     if scores.empty or not models:

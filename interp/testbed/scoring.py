@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from interp.analyses.causal.circuits import Circuit
 from interp.analyses.causal.searches import faithfulness
-from interp.errors import InputError, check_choice, check_choices
+from interp.errors import InputError, check_choice, check_choices, listed
 from interp.model.passes import counting_tokens
 from interp.tasks import Batch
 from interp.testbed.cases import LENGTH, NAMES, Case, make_case
@@ -108,18 +108,14 @@ def _checked(given: Any, names: list[str], place: str) -> pd.Series:
     if not isinstance(given, Mapping | pd.Series):
         raise InputError(f"{place} gave a {type(given).__name__}. Return a number for each name.")
     if unknown := [str(name) for name in dict(given) if name not in names]:
-        raise InputError(f"{place} scored {_some(unknown)}. That track has {_some(names)}.")
+        raise InputError(f"{place} scored {listed(unknown)}. That track has {listed(names)}.")
     if missing := [name for name in names if name not in given]:
-        raise InputError(f"{place} left out {_some(missing)}. Give each a number, if only 0.")
+        raise InputError(f"{place} left out {listed(missing)}. Give each a number, if only 0.")
     scores = pd.Series({name: _as_number(given[name]) for name in names})
     if scores.isna().any():
         name = scores.isna().idxmax()
         raise InputError(f"{place} gave {name} {given[name]!r}, which is not one number.")
     return scores
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
 def _as_number(value: Any) -> float:

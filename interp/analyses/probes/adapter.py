@@ -65,10 +65,15 @@ class Adapter:
     @property
     def classes_(self) -> np.ndarray:
         """The class of each column of `predict_proba`."""
-        if self.classes is None or not self._modules:
-            return self.estimator.classes_
-        # A module has an output for every class, whichever it has been trained on.
-        return np.arange(len(self.classes)) if self.is_numbered else self.classes
+        if self.classes is not None and self._modules:
+            # A module has an output for every class, whichever it has been trained on.
+            return np.arange(len(self.classes)) if self.is_numbered else self.classes
+        if self.classes is not None and not hasattr(self.estimator, "classes_"):
+            raise InputError(
+                f"This score needs the order of the classes, and {type(self.estimator).__name__} "
+                "has no classes_. Set it in fit, as in self.classes_ = np.unique(y)."
+            )
+        return self.estimator.classes_
 
     def fitted(
         self, values: np.ndarray, target: np.ndarray, folds: np.ndarray, seed: int

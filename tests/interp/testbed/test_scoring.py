@@ -112,7 +112,7 @@ def test_a_methods_own_exception_passes_through_with_the_name_of_the_case():
     ("method", "message"),
     [
         (lambda model, batch: [1], "gave a list"),
-        (lambda model, batch: pd.Series({"L0H0": 1}), "left out L0H1, .* and 15 more"),
+        (lambda model, batch: pd.Series({"L0H0": 1}), "left out L0H1, .* and 11 more"),
         (lambda *given: oracle()(*given) | {"embed": 1}, "scored embed"),
         (oracle(lambda line: float("nan")), "gave L0H0 nan"),
         (oracle(lambda line: torch.ones(2)), "gave L0H0 tensor"),

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from sklearn import metrics
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -108,3 +109,21 @@ def test_a_module_is_seeded_and_takes_any_classes(acts):
     pd.testing.assert_frame_equal(first.scores, again.scores)
     assert first.scores["neg_log_loss"].item() > first.scores["chance"].item()
     assert set(first.predict(acts)) == {"rare", "usual"}
+
+
+class WithoutClasses(ClassifierMixin, BaseEstimator):
+    def fit(self, values, target):
+        self.inner_ = LogisticRegression().fit(values, target)
+        return self
+
+    def predict(self, values):
+        return self.inner_.predict(values)
+
+    def predict_proba(self, values):
+        return self.inner_.predict_proba(values)
+
+
+@pytest.mark.parametrize("scoring", ["neg_log_loss", "f1_macro"])
+def test_a_classifier_that_does_not_name_its_classes_is_told_to(acts, scoring):
+    with pytest.raises(InputError, match="WithoutClasses has no classes_"):
+        interp.probe(acts, "kind", estimator=WithoutClasses(), scoring=scoring)
