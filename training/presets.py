@@ -86,17 +86,17 @@ HARD_LISTS: Fields = LABEL_GAPS | {
     "start_from": "six-task-gaps-quick-0",
     "recipe": LABEL_GAPS["recipe"]
     | {
-        "steps": 3_000,
+        "steps": 9_000,
         "hard_fraction": 0.5,
-        "own_rows": 24,
-        "own_share": 0.25,
+        "own_rows": 16,
+        "own_share": 0.15,
         "changed_fraction": 0.75,
-        "search_every": 100,
+        "search_every": 200,
         "search_lengths": (8, 3, 12, 5, 9, 2),
         "search_items": 600,
         "search_rounds": 100,
-        "learning_rate": 5e-4,
-        "weight_decay": 0.0,
+        "special_token_weight": 0.3,  # with less, it forgets to stop at the end of a long sort
+        "learning_rate": 1e-3,
         "cooldown_fraction": 0.9,
         "evaluations": 2,
     },
