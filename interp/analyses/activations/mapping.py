@@ -261,9 +261,9 @@ def _check_same_axes(by_block: np.ndarray, at_once: np.ndarray, block: ByRow) ->
 
 def _fitted_to_each_side() -> InputError:
     return InputError(
-        f"{_ON_EACH_SIDE} What it gives for a row differs from call to call, so the sides do not "
-        "fit together. Put a PCA or the like in the estimator's pipeline, and draw a random "
-        "projection once, outside the function."
+        f"{_ON_EACH_SIDE} What it gives for a row depends on which other rows it gets, or on "
+        "chance, so the sides do not fit together. Put a PCA or the like in the estimator's "
+        "pipeline, and draw a random projection once, outside the function."
     )
 
 
