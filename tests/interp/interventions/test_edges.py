@@ -28,6 +28,17 @@ def plain_logits(model, pairs, weights):
     return torch.stack(by_row)
 
 
+def assert_matches_a_plain_pass(model, pairs):
+    """In the logits and in their gradients, under a random weight for each edge."""
+    weights = torch.rand(len(model.edges), generator=torch.Generator().manual_seed(0))
+    weights.requires_grad_()
+    expected = plain_logits(model, pairs, dict(zip(model.edges, weights, strict=True)))
+    with interp.patch_edges(model, pairs, weights):
+        logits = model(pairs.base)
+    close(logits, expected)
+    close(*(torch.autograd.grad(side.square().mean(), weights) for side in (logits, expected)))
+
+
 def test_the_papers_model_has_56_edges(trained):
     edges = trained.edges
     assert (len(edges), edges[0], edges[-1]) == (56, "embed->L0H0.q", "L1MLP->logits")
@@ -37,13 +48,7 @@ def test_the_papers_model_has_56_edges(trained):
 def test_weights_and_their_gradients_match_a_plain_pass(make_model, variant):
     model = make_model(**variant)
     pairs = model.suite.pairs(model.suite.sample(1, 4, task="sort_color"), "color")
-    weights = torch.rand(len(model.edges), generator=torch.Generator().manual_seed(0))
-    weights.requires_grad_()
-    expected = plain_logits(model, pairs, dict(zip(model.edges, weights, strict=True)))
-    with interp.patch_edges(model, pairs, weights):
-        logits = model(pairs.base)
-    close(logits, expected)
-    close(*(torch.autograd.grad(side.square().mean(), weights) for side in (logits, expected)))
+    assert_matches_a_plain_pass(model, pairs)
 
 
 class GatedMLP(MLP):
@@ -66,13 +71,7 @@ def test_an_mlp_with_its_own_code_gets_its_whole_input_from_its_edges(make_model
     model.blocks[0].mlp.__class__ = GatedMLP
     model.blocks[1].mlp = HooklessMLP()
     pairs = model.suite.pairs(model.suite.sample(1, 4, task="sort_color"), "color")
-    weights = torch.rand(len(model.edges), generator=torch.Generator().manual_seed(0))
-    weights.requires_grad_()
-    expected = plain_logits(model, pairs, dict(zip(model.edges, weights, strict=True)))
-    with interp.patch_edges(model, pairs, weights):
-        logits = model(pairs.base)
-    close(logits, expected)
-    close(*(torch.autograd.grad(side.square().mean(), weights) for side in (logits, expected)))
+    assert_matches_a_plain_pass(model, pairs)
 
     edges = ["embed->L0MLP", "L0MLP->L1MLP"]
     table = interp.patching_effects(model, pairs, edges).query("metric == 'source_log_prob'")
